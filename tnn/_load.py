@@ -1,0 +1,67 @@
+"""Build a network from a model file."""
+
+import os
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from tnn._errors import ConfigError, TNNError, printable, quoted
+from tnn._model_file import ModelFile, read
+from tnn._model_file.reading import damaged
+from tnn._network import Network
+
+
+def load(path: str | os.PathLike[str], **options: Any) -> Network:
+    """Open a model written by `net.save` or `tnn train`.
+
+    `options` are those of `Network`. `batch_size`, `chunk_size`, `seed`, `lookahead` and `dtype` default to the
+    saved ones. With the saved batch size, every row goes on from its carried state (`net.reset()` drops that);
+    with another, every row starts afresh.
+
+        net = tnn.load("run/best.safetensors", batch_size=1, backend="numpy")
+    """
+    return build(read(path), path, **options)
+
+
+def build(model: ModelFile, path: object, **options: Any) -> Network:
+    """The network of a file that has been read already. `path` is for messages."""
+    saved = {name: getattr(model, name) for name in ("batch_size", "chunk_size", "seed", "lookahead", "dtype")}
+    if options.get("backend") == "opencl":
+        saved["dtype"] = "float32"
+    options = saved | options
+    if options["dtype"] == "float64":
+        options.setdefault("backend", "numpy")
+    try:
+        net = Network(model.config, **options)
+    except ConfigError as error:
+        raise ConfigError(
+            f"Cannot build the network saved in {printable(path)}: {error}\n"
+            "A model file holds no code: if it uses a layer type of your own, register that type before loading."
+        ) from error
+    _assign(net.params, model.params, "parameter", path)
+    _assign(net.statistics, model.statistics, "running statistic", path)
+    if net.batch_size == model.batch_size:
+        try:
+            net.set_state(model.state)
+        except TNNError as error:
+            raise damaged(path, f"its carried state does not fit its network ({error})") from error
+    net.train_steps = model.train_steps
+    net._extras = model.extras
+    return net
+
+
+def _assign(into: MutableMapping[str, np.ndarray], saved: Mapping[str, np.ndarray], kind: str, path: object) -> None:
+    def mismatch(cause: str) -> TNNError:
+        return TNNError(
+            f"{printable(path)} does not fit the network that it describes: {cause}. If it uses a layer type "
+            "of your own, register that type as it was when the model was saved. Otherwise the file is damaged."
+        )
+
+    for name in sorted(set(into) ^ set(saved)):
+        raise mismatch(f"the {kind} {quoted(name)} is {'not used' if name in saved else 'missing'}")
+    for name, array in saved.items():
+        shape = into[name].shape
+        if array.shape != shape or array.dtype.kind != "f":
+            raise mismatch(f"the {kind} {quoted(name)} is {array.dtype} {array.shape}, not floats {shape}")
+        into[name] = array
