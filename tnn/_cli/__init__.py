@@ -1,0 +1,120 @@
+"""The `tnn` command. Each subcommand is a module with HELP, EXAMPLE, add_arguments(parser) and run(args)."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import textwrap
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from tnn._errors import TNNError, printable
+from tnn._mpi import FailedElsewhere
+
+COMMANDS = {
+    "demo": "demo",
+    "train": "train",
+    "eval": "evaluate",
+    "sample": "sample",
+    "score": "score",
+    "explain": "explain",
+    "check": "check",
+    "devices": "devices",
+    "export": "export",
+}
+# The shell's statuses for a process that a signal ended.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+_REFUSED = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_REFUSED, f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from importlib.metadata import version  # slow to import
+
+        print(f"tnn {version('tnn')}")
+        parser.exit()
+
+
+def build_parser(commands: Iterable[str] = COMMANDS) -> argparse.ArgumentParser:
+    """The parser, with these subcommands."""
+    parser = _Parser(
+        prog="tnn",
+        description="Train and run networks unrolled in time.",
+        epilog="example:\n  tnn demo\n  tnn train --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name in commands:
+        module = importlib.import_module(f"{__name__}.{COMMANDS[name]}")
+        subparser = subparsers.add_parser(
+            name,
+            help=module.HELP,
+            description=module.HELP,
+            epilog="example:\n" + textwrap.indent(module.EXAMPLE, "  "),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # An abbreviation that works today would stop working when a later option shares it.
+            allow_abbrev=False,
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not crash a sample.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            try:
+                return _run(list(sys.argv[1:] if argv is None else argv))
+            finally:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _drop_unwritable_output()
+        return _BROKEN_PIPE
+    except FailedElsewhere:
+        pass
+    except TNNError as error:
+        _tell(str(error))
+    except OSError as error:
+        _drop_unwritable_output()
+        _tell(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
+    except MemoryError:
+        _tell("out of memory. Use fewer rows, a shorter chunk or a smaller model.")
+    return _REFUSED
+
+
+def _run(argv: list[str]) -> int:
+    # Only the command that runs is imported, which keeps its start quick.
+    parser = build_parser(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)
+    args = parser.parse_args(argv)
+    if "run" not in args:
+        parser.print_help(sys.stderr)
+        return _REFUSED
+    return args.run(args) or 0
+
+
+def _tell(message: str) -> None:
+    print("tnn:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes both streams again as it exits, and would report the failure a second time."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,54 @@
+"""Options that several commands share."""
+
+import argparse
+from contextlib import suppress
+
+from tnn._config.lua import Table
+from tnn._config.vars import load_with_vars
+
+
+def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name") -> None:
+    """Add CONFIG and --set."""
+    parser.add_argument("config", metavar="CONFIG", help=help)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_assignment,
+        metavar="NAME=VALUE",
+        help="give the config vars.NAME: a number, true, false or text (may be repeated)",
+    )
+
+
+def config_from(args: argparse.Namespace, **default_vars: object) -> Table:
+    """The table of CONFIG. It must read every --set name, and may read `default_vars`."""
+    return load_with_vars(args.config, dict(args.set), default_vars)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add --backend and --device."""
+    parser.add_argument("--backend", choices=["auto", "opencl", "numpy"], default="auto", help="default: auto")
+    parser.add_argument("--device", help="an OpenCL device, by its number or part of its name in `tnn devices`")
+
+
+def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
+    """Add --encoding."""
+    parser.add_argument("--encoding", help="of text with no byte-order mark, such as latin-1 (default: utf-8)")
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    """Add MODEL."""
+    parser.add_argument("model", metavar="MODEL", help="a model file, such as DIR/best.safetensors")
+
+
+def _assignment(text: str) -> tuple[str, object]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals and value):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, such as hidden=256, not {text!r}")
+    # As text, "False" would be true in Lua.
+    if value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
+    for number in (int, float):
+        with suppress(ValueError):
+            return name, number(value)
+    return name, value

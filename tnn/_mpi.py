@@ -1,0 +1,170 @@
+"""Data-parallel training: the ranks of an MPI job share the rows of every batch."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from tnn._errors import TNNError, printable, require
+
+if TYPE_CHECKING:
+    from tnn._engine import Engine
+
+_Result = TypeVar("_Result")
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # set by MPICH's, Intel's and Open MPI's launchers
+_THREAD_VARIABLES = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # the name changed in PoCL 4
+
+
+class FailedElsewhere(TNNError):
+    """A refusal that rank 0 reports for the whole job."""
+
+
+class Ranks:
+    """The processes of one job, as `tnn.data_parallel` gives them. Without mpiexec there is one."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        self._world = mpi and mpi.COMM_WORLD
+        self._agreed_failure: BaseException | None = None
+        self.rank: int = self._world.rank if mpi else 0
+        """This process's number, from 0."""
+        self.size: int = self._world.size if mpi else 1
+        """The number of processes."""
+        self._rank_on_host = self._share_cores() if mpi else 0
+
+    def rows(self, batch_size: int) -> slice:
+        """This rank's rows of the global batch. The first ranks take one more where they do not divide evenly."""
+        if batch_size < self.size:
+            raise TNNError(
+                f"A batch of {batch_size} rows cannot be shared among {self.size} ranks. "
+                f"Use a batch size of at least {self.size}, or fewer ranks."
+            )
+        each, spare = divmod(batch_size, self.size)
+        start = self.rank * each + min(self.rank, spare)
+        return slice(start, start + each + (self.rank < spare))
+
+    def device(self) -> int | None:
+        """The `device=` that gives the ranks of one host different GPUs, or None where the default serves."""
+        if self.size == 1 or os.environ.get("TNN_DEVICE"):
+            return None
+        gpus = _gpu_numbers()
+        return gpus[self._rank_on_host % len(gpus)] if gpus else None
+
+    def sum(self, values: Any) -> np.ndarray:
+        """A number or an array, summed over the ranks in float64. Every rank must call this."""
+        return self._sum_in_place(np.array(values, np.float64, order="C"))
+
+    def sum_gradients(self, net: "Engine") -> None:
+        """Replace `net.grads` with their sum over the ranks, and average BatchNorm's running statistics.
+
+        Every rank must call this, between `backpropagate` and the optimiser's `step`.
+        """
+        if self.size == 1:
+            return
+        net._write_gradients(self._sum_in_place(net._read_gradients()))
+        if net.statistics:
+            rows = self.sum(net.batch_size)
+            for name in sorted(net.statistics):
+                net.statistics[name] = self.sum(net.statistics[name].astype(np.float64) * net.batch_size) / rows
+
+    def _sum_in_place(self, array: np.ndarray) -> np.ndarray:
+        if self.size > 1:
+            self._world.Allreduce(self._mpi.IN_PLACE, array.reshape(-1))
+        return array
+
+    def _gather(self, value: _Result) -> list[_Result]:
+        """Every rank's value, on every rank."""
+        return self._world.allgather(value) if self.size > 1 else [value]
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """A refusal in this block, on any rank, is raised on all and reported once. The block must not communicate."""
+        if self.size == 1:
+            yield
+            return
+        failure: Exception | None = None
+        try:
+            yield
+        except (TNNError, OSError) as error:
+            failure = error
+        # MPI's own waits spin, which would take cores from a rank that is still at work.
+        arrival = self._world.Ibarrier()
+        while not arrival.Test():
+            time.sleep(0.002)
+        for rank, message in enumerate(self._gather(failure and str(failure))):
+            if message is not None:
+                if self.rank > 0:
+                    failure = FailedElsewhere(message)
+                elif failure is None:
+                    failure = TNNError(f"Rank {rank} failed: {message}")
+                self._agreed_failure = failure
+                raise failure
+
+    def _on_first(self, work: Callable[[], _Result]) -> _Result:
+        """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
+        with self._failing_together():
+            results = [work()] if self.rank == 0 else []
+        return (self._world.bcast(results) if self.size > 1 else results)[0]
+
+    def _share_cores(self) -> int:
+        """Limit PoCL to this rank's share of the cores it may run on, and return its number on its host."""
+        host = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
+        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        rivals = [rank for rank, cores in enumerate(host.allgather(mine)) if cores & mine]
+        rank_on_host = host.rank
+        host.Free()
+        share = len(range(rivals.index(rank_on_host), len(mine), len(rivals)))
+        chosen = next((os.environ[name] for name in _THREAD_VARIABLES if name in os.environ), str(max(share, 1)))
+        for name in _THREAD_VARIABLES:
+            os.environ.setdefault(name, chosen)
+        return rank_on_host
+
+
+@contextmanager
+def data_parallel() -> Iterator[Ranks]:
+    """Join the MPI job that this process belongs to. Enter this before making the first `Network`.
+
+    An exception that leaves the block on one rank ends the whole job when that process exits.
+
+        with tnn.data_parallel() as ranks:
+            rows = ranks.rows(20)
+            net = tnn.Network(config, rows.stop - rows.start, 35, device=ranks.device())
+            net.first_row = rows.start
+            ...
+            ranks.sum_gradients(net)
+    """
+    ranks = Ranks(_start_mpi())
+    try:
+        yield ranks
+    except BaseException as error:
+        if ranks.size > 1 and error is not ranks._agreed_failure:
+            # Otherwise this rank would wait in MPI_Finalize while the others wait for its gradients.
+            status = 2 if isinstance(error, TNNError | OSError | MemoryError) else error
+            require("mpi4py.run", "mpi", "Training on MPI").set_abort_status(status)
+        raise
+
+
+def _start_mpi() -> Any:
+    """mpi4py's MPI module if this process is one of several, or else None."""
+    launched = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), None)
+    if launched in (None, "1") and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
+        return None
+    require("mpi4py", "mpi", "Training on MPI")
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise TNNError(f"mpi4py finds no MPI library ({printable(error)}). Install one: pip install mpich") from error
+    if launched not in (None, str(MPI.COMM_WORLD.size)):
+        raise TNNError(
+            f"The launcher started {printable(launched)} ranks, but MPI sees {MPI.COMM_WORLD.size}. "
+            "Use the mpiexec that belongs to the MPI library that mpi4py loads."
+        )
+    return MPI if MPI.COMM_WORLD.size > 1 else None
+
+
+def _gpu_numbers() -> list[int]:
+    return []
