@@ -1,0 +1,133 @@
+"""Choosing an OpenCL device. Every use of OpenCL in a process begins here."""
+
+import os
+import threading
+import warnings
+from numbers import Integral
+
+import pyopencl as cl
+
+from tnn._backends.opencl.cache import cache_folder
+from tnn._backends.opencl.drivers import find_drivers, loading_only
+from tnn._backends.opencl.probe import Finding, probe
+from tnn._backends.opencl.probe_worker import describe, visible_devices
+from tnn._errors import DeviceError, printable, quoted
+
+__all__ = ["cache_folder", "choose_device", "describe", "guard_fork", "open_device", "select", "survey"]
+
+_INSTALL = (
+    "Install your GPU's OpenCL driver, or PoCL for the CPU "
+    "(apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu)."
+)
+_lock = threading.RLock()
+_started_by: int | None = None  # the process that loaded the drivers
+_findings: list[Finding] | None = None
+_opened: list[cl.Device] = []
+
+
+def guard_fork() -> None:
+    """Refuse to go on in a process forked after OpenCL started: the driver's threads did not come along."""
+    if _started_by is not None and _started_by != os.getpid():
+        raise DeviceError(
+            "This process was forked after its parent started OpenCL, and the driver would hang here. "
+            'Start workers with multiprocessing.get_context("spawn"), fork before making the first network, '
+            'or use backend="numpy".'
+        )
+
+
+def choose_device(selector: str | int | None = None) -> cl.Device:
+    """The device that `selector` names, or else TNN_DEVICE, or else the best one that works.
+
+    A selector is a number in the list that `tnn devices` prints, "gpu", "cpu", or a part of a description.
+    """
+    guard_fork()
+    with _lock:
+        return open_device(select(selector)[0])
+
+
+def survey(*, afresh: bool = False) -> list[Finding]:
+    """Every device, the best first, and then the drivers that gave none. Nothing is loaded into this process."""
+    global _findings
+    guard_fork()
+    with _lock:
+        if _findings is None or (afresh and _started_by is None):
+            try:
+                found = [finding for driver in find_drivers() for finding in probe(driver, afresh=afresh)]
+            except OSError as error:
+                raise DeviceError(
+                    f"Cannot try the OpenCL drivers: {printable(error)}. Check that the temporary folder has room."
+                ) from error
+            _findings = sorted(found, key=lambda finding: finding.merit, reverse=True)
+        return _findings
+
+
+def select(selector: str | int | None = None) -> tuple[int, str]:
+    """The chosen device's number in the survey, and why it was chosen."""
+    if selector is not None and (isinstance(selector, bool) or not isinstance(selector, str | Integral)):
+        raise DeviceError(f"device={quoted(selector)} is neither a device's number nor a part of its name.")
+    wanted, asker = ("" if selector is None else str(selector).strip()), "device"
+    if not wanted:
+        wanted, asker = os.environ.get("TNN_DEVICE", "").strip(), "TNN_DEVICE"
+
+    with _lock:
+        findings = survey()
+        if _only_old_faults(wanted, findings):  # the user may have just mended it
+            findings = survey(afresh=True)
+    working = [number for number in _matching(wanted, findings) if not findings[number].fault]
+    if not working:
+        listing = "".join(
+            f"\n  {number}: {printable(finding.description)}{f'. {finding.fault}' if finding.fault else ''}"
+            for number, finding in enumerate(findings)
+        )
+        if all(finding.fault for finding in findings):
+            raise DeviceError(f"No OpenCL device works. {_INSTALL}{listing}")
+        raise DeviceError(
+            f"{asker}={quoted(wanted)} matches no working OpenCL device. "
+            f"Give a number or a part of a name from this list, or leave {asker} unset:{listing}"
+        )
+    if wanted:
+        return working[0], f"it matches {asker}={quoted(wanted)}"
+    if findings[0].fault and findings[0].kind == "GPU" and findings[working[0]].kind != "GPU":
+        warnings.warn(f"Not using {printable(findings[0].description)}. {findings[0].fault}", stacklevel=2)
+    if len(working) == 1:
+        return working[0], "it is the only device that works"
+    return working[0], "it is the best that works: GPUs come before CPUs, and installed drivers before the PoCL wheel"
+
+
+def _matching(wanted: str, findings: list[Finding]) -> list[int]:
+    if wanted.lstrip("-").isdigit():
+        return [number for number in range(len(findings)) if str(number) == wanted]
+    if wanted.upper() in ("CPU", "GPU"):
+        return [number for number, finding in enumerate(findings) if finding.kind == wanted.upper()]
+    return [number for number, finding in enumerate(findings) if wanted.lower() in finding.description.lower()]
+
+
+def _only_old_faults(wanted: str, findings: list[Finding]) -> bool:
+    matches = [findings[number] for number in _matching(wanted, findings)]
+    return bool(matches) and all(finding.fault and finding.remembered for finding in matches)
+
+
+def open_device(number: int) -> cl.Device:
+    """The working device with that number in the survey. The first call loads the drivers that have one."""
+    global _started_by, _opened
+    findings = survey()
+    usable = list(dict.fromkeys(finding.driver for finding in findings if not finding.fault))
+    description = findings[number].description
+    with _lock:
+        if not _opened:
+            # pyopencl's own caches raise when their folder is damaged or read-only; `programs` takes their place.
+            cl._PYOPENCL_NO_CACHE = True
+            _started_by = os.getpid()
+            try:
+                with loading_only(usable):
+                    _opened = visible_devices()
+            except (cl.Error, OSError) as error:
+                raise DeviceError(f"OpenCL did not start: {printable(error)}. Run `tnn devices` to see why.") from error
+    twins = [device for device in _opened if describe(device) == description]
+    place = sum(finding.description == description and finding.driver in usable for finding in findings[:number])
+    if place >= len(twins):
+        raise DeviceError(
+            f"{printable(description)} worked when it was tried, but is not there now. Run `tnn devices` to try again. "
+            "If this program uses OpenCL itself, make the first network before it does."
+        )
+    return twins[place]
