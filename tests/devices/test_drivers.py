@@ -1,0 +1,204 @@
+"""Drivers and caches that misbehave. OpenCL starts once in a process, so most cases run in a new one."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tnn._backends.opencl import cache, devices, drivers, probe
+from tnn._errors import DeviceError
+
+USE_A_DEVICE = """
+import numpy as np, pyopencl as cl
+from tnn._backends.opencl.devices import choose_device, describe
+from tnn._backends.opencl.programs import build_program
+
+device = choose_device()
+queue = cl.CommandQueue(cl.Context([device]))
+program = build_program(queue.context, "__kernel void fill(__global int *x) { x[0] = 6 * 7; }")
+result, buffer = np.zeros(1, np.int32), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
+cl.Kernel(program, "fill")(queue, (1,), (1,), buffer)
+cl.enqueue_copy(queue, result, buffer)
+print(result[0], describe(device))
+"""
+NO_CHILD_PROCESSES = "import subprocess; subprocess.run = None\n"
+
+
+def python(script, **settings):
+    environment = os.environ | {name: str(value) for name, value in settings.items()}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=300)
+
+
+def assert_works(result):
+    assert (result.returncode, result.stdout[:3]) == (0, "42 "), result.stderr
+
+
+def build_driver(library, fault):
+    source = Path(__file__).with_name("faulty_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-DFAULT={fault}", "-o", library, source], check=True)
+    return str(library)
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("TNN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TNN_DEVICE", raising=False)
+    return tmp_path / "cache"
+
+
+def test_drivers_that_abort_do_not_stop_one_that_works(tmp_path):
+    faulty = [build_driver(tmp_path / f"{fault}.so", fault) for fault in ("ABORT_ON_LOAD", "ABORT_ON_USE")]
+    for number, library in enumerate([*faulty, "libabsent.so", *drivers.find_drivers()]):
+        (tmp_path / f"{number}.icd").write_text(library)
+    assert python("import pyopencl; pyopencl.get_platforms()", OCL_ICD_VENDORS=tmp_path).returncode < 0
+
+    assert_works(python(USE_A_DEVICE, OCL_ICD_VENDORS=tmp_path))
+    assert_works(python(NO_CHILD_PROCESSES + USE_A_DEVICE, OCL_ICD_VENDORS=tmp_path))  # all is remembered
+
+
+def test_each_device_of_a_driver_is_tried(tmp_path):
+    findings = probe.probe(build_driver(tmp_path / "driver.so", "ABORT_ON_USE"))
+    assert [finding.description for finding in findings] == ["Card A (GPU, Faulty 1.0)", "Card B (GPU, Faulty 1.0)"]
+    for finding in findings:
+        assert "unknown target CPU" in finding.fault
+        assert "Install a newer PoCL" in finding.fault
+
+
+def test_a_driver_that_hangs(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "STEP_SECONDS", 1)
+    [finding] = probe.probe(build_driver(tmp_path / "driver.so", "HANG_ON_LOAD"))
+    assert "It hung" in finding.fault
+
+
+@pytest.mark.skipif("/.libs/" not in drivers.find_drivers()[-1], reason="a fault of the PoCL wheel")
+def test_no_linker_is_explained_and_mending_it_is_noticed(monkeypatch):
+    wheel = drivers.find_drivers()[-1]
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "/nonexistent")
+        assert "apt install binutils" in probe.probe(wheel)[0].fault
+    assert probe.probe(wheel)[0].fault is None
+
+
+def test_drivers_that_the_loader_misses_are_found(tmp_path, monkeypatch):
+    for name in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH", "OCL_ICD_FILENAMES"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(drivers, "VENDOR_FOLDERS", [str(tmp_path)])
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    (tmp_path / "empty.icd").touch()
+    (tmp_path / "other.icd").write_text("libother.so\r\n")
+    (tmp_path / "libnvidia-opencl.so.1").touch()
+    assert drivers.find_drivers()[:2] == ["libother.so", str(tmp_path / "libnvidia-opencl.so.1")]
+    (tmp_path / "nvidia.icd").write_text("libnvidia-opencl.so.1")
+    assert sum("nvidia-opencl" in driver for driver in drivers.find_drivers()) == 1
+
+
+def test_a_cache_that_is_shared_and_then_damaged(cache_dir):
+    with ThreadPoolExecutor() as pool:
+        for result in pool.map(python, [USE_A_DEVICE] * 3):
+            assert_works(result)
+    # With no linker PoCL could not compile, so this passes only if the machine code comes from the cache.
+    no_linker = "import os, tnn._backends.opencl.devices as d; d.survey(); os.environ['PATH'] = '/nonexistent'\n"
+    assert_works(python(NO_CHILD_PROCESSES + no_linker + USE_A_DEVICE))
+
+    entries = list(cache_dir.glob("*/*"))
+    assert {entry.parent.name for entry in entries} == {"devices", "kernels"}
+    for entry in entries:
+        data = entry.read_bytes()
+        entry.write_bytes(data[:100] + bytes(len(data) // 2) + data[100 + len(data) // 2 :])
+    assert_works(python(USE_A_DEVICE, POCL_CACHE_DIR=""))
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()  # not even root can make a folder under a file
+    blocked = tmp_path / "file" / "cache"
+    assert_works(python(USE_A_DEVICE, TNN_CACHE_DIR=blocked, POCL_CACHE_DIR=blocked, XDG_CACHE_HOME=blocked))
+
+
+def test_an_entry_is_read_whole_or_not_at_all(cache_dir):
+    parts = {"a/b": b"first", "c": b"second"}
+    assert cache.write_entry("section", "key", parts)
+    [entry] = cache_dir.glob("section/*")
+    good = entry.read_bytes()
+    assert cache.read_entry("section", "key") == parts
+    for position in range(len(good)):
+        for damaged in (good[:position], good[:position] + bytes([good[position] ^ 0x41]) + good[position + 1 :]):
+            entry.write_bytes(damaged)
+            assert cache.read_entry("section", "key") in ({}, parts)
+
+
+def test_the_entries_used_longest_ago_go_first(cache_dir, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
+    for key in "abc":
+        cache.write_entry("section", key, {"data": bytes(10_000)})
+    for entry in cache_dir.glob("section/*"):
+        os.utime(entry, (0, 0))
+    for key in "ac":
+        cache.read_entry("section", key)
+    cache.trim("section")
+    assert [bool(cache.read_entry("section", key)) for key in "abc"] == [True, False, True]
+
+
+def test_only_the_scratch_folders_of_ended_processes_are_removed(tmp_path):
+    running, ended, new = (tmp_path / f"tnn-opencl-{name}" for name in ("running", "ended", "new"))
+    running.mkdir()
+    drivers._claim_and_sweep(running)
+    for folder in (ended, new):
+        folder.mkdir()
+    for folder in (running, ended):
+        os.utime(folder, (0, time.time() - 100))
+    drivers._claim_and_sweep(new)
+    assert set(tmp_path.glob("tnn-opencl-*")) == {running, new}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Replaces the drivers by a dict of their findings."""
+    installed = {}
+    monkeypatch.setattr(devices, "_findings", None)
+    monkeypatch.setattr(devices, "_started_by", None)
+    monkeypatch.setattr(devices, "find_drivers", lambda: list(installed))
+    monkeypatch.setattr(devices, "probe", lambda driver, afresh: installed[driver])
+    return installed
+
+
+def test_selection(machine, monkeypatch):
+    machine["pocl"] = [probe.Finding("pocl", "Xeon (CPU, PoCL 3.0)", "CPU", [1, 1, 0], None)]
+    machine["cards"] = [probe.Finding("cards", f"Card {size} GB", "GPU", [2, 1, size], None) for size in (8, 24)]
+    chosen = {None: 0, "gpu": 0, "CPU": 2, 1: 1, " 2 ": 2, "card 8": 1, "pocl 3": 2}
+    assert {selector: devices.select(selector)[0] for selector in chosen} == chosen
+    assert devices.survey()[0].description == "Card 24 GB"
+    for selector in (3, -1, True, 1.0, "Radeon"):
+        with pytest.raises(DeviceError, match="device="):
+            devices.select(selector)
+
+    monkeypatch.setenv("TNN_DEVICE", "xeon")
+    assert (devices.select()[0], devices.select(0)[0]) == (2, 0)
+    monkeypatch.setenv("TNN_DEVICE", "Radeon")
+    with pytest.raises(DeviceError, match=r'(?s)TNN_DEVICE="Radeon" matches no working.*2: Xeon'):
+        devices.choose_device()
+
+
+def test_a_broken_gpu_is_not_passed_over_in_silence(machine):
+    machine["pocl"] = [probe.Finding("pocl", "Xeon", "CPU", [1, 1, 0], None)]
+    machine["cards"] = [probe.Finding("cards", "Card", "GPU", [2, 1, 8], "It crashed.")]
+    with pytest.warns(UserWarning, match="Not using Card. It crashed"):
+        assert devices.select()[0] == 1
+    with pytest.raises(DeviceError, match=r"Card\. It crashed"):
+        devices.select("gpu")
+
+
+def test_a_remembered_fault_is_tried_again_before_refusing(machine, monkeypatch):
+    busy = probe.Finding("cards", "Card", "GPU", [2], "It was busy.", remembered=True)
+    free = probe.Finding("cards", "Card", "GPU", [2], None)
+    machine["cards"] = None
+    monkeypatch.setattr(devices, "probe", lambda driver, afresh: [free if afresh else busy])
+    assert devices.select()[0] == 0
+
+
+def test_no_driver(machine):
+    with pytest.raises(DeviceError, match=r"No OpenCL device works.*apt install pocl-opencl-icd"):
+        devices.choose_device()
