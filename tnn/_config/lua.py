@@ -97,7 +97,7 @@ def _read(origin: str) -> bytes:
             except UnicodeDecodeError as error:
                 raise ConfigError(f"{shown}: byte {error.start} is not {encoding}. Save the file as UTF-8.") from None
             break
-    if b"\0" in raw or raw.startswith(b"\x1bLua"):
+    if b"\0" in raw or raw.startswith(b"\x1b"):
         raise ConfigError(f"{shown}: this is not Lua source text. Give a .lua file saved as UTF-8.")
     raw = raw.removeprefix(codecs.BOM_UTF8)
     return b"--" + raw if raw.startswith(b"#!") else raw
