@@ -1,0 +1,47 @@
+# Each target makes the virtual environment and installs what it needs. ARGS goes to the command:
+#   make test ARGS="-k lua"      make bench ARGS="train --only word"
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+# The tests spend their time compiling kernels, which takes one core each; BLAS threads would only spin beside them.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8
+
+.PHONY: demo test lint bench oclgrind gpu
+
+demo: $(VENV)/installed
+	"$(BIN)/tnn" demo $(ARGS)
+
+test: $(VENV)/installed-test
+	$(PYTEST) --ignore tests/oclgrind $(ARGS)
+
+lint: $(VENV)/installed-lint
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+
+bench: $(VENV)/installed-bench
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+oclgrind: $(VENV)/installed-test
+	@command -v oclgrind >/dev/null || { echo "Install Oclgrind first: apt install oclgrind" >&2; exit 1; }
+	$(PYTEST) tests/oclgrind $(ARGS)
+
+gpu: export TNN_DEVICE ?= gpu
+gpu: $(VENV)/installed-test
+	"$(BIN)/tnn" devices --tune
+	$(PYTEST) --ignore tests/oclgrind
+	"$(BIN)/python" -m benchmarks train sweep --gpu $(ARGS)
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("TNN needs Python 3.11: make PYTHON=python3.11")'
+	$(PYTHON) -m venv "$(VENV)"
+
+$(VENV)/installed: pyproject.toml | $(VENV)/bin/pip
+	"$(BIN)/python" -m pip install --quiet --no-compile --editable .
+	@touch $@
+
+$(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
+	"$(BIN)/python" -m pip install --quiet --no-compile --editable ".[$*]"
+	@touch $@
