@@ -1,0 +1,1 @@
+"""TNN's benchmarks. Run `python -m benchmarks --help` in a checkout."""

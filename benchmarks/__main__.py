@@ -1,0 +1,126 @@
+"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about five minutes."""
+
+import argparse
+import os
+
+from benchmarks import overheads
+from benchmarks.race import check_agreement, race
+from benchmarks.workloads import INFERENCE, SWEEP, TRAINING
+
+ENGINES = {"tnn": "TNN", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "onnxruntime"}
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(title, *columns):
+    print(f"\n## {title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def milliseconds(result):
+    return f"{result.seconds * 1e3:.{1 if result.seconds > 0.01 else 3}f}"
+
+
+def megabytes(result):
+    return f"{result.peak_bytes / 1e6:.0f}"
+
+
+def compare(args, title, task, workloads, engines, seconds):
+    workloads = {name: work for name, work in workloads.items() if not args.only or name in args.only}
+    engines = [engine for engine in engines if engine in args.engines]
+    if not workloads or not engines:
+        return
+    names = [ENGINES[engine] for engine in engines]
+    times, peaks = [f"{name} ms" for name in names], [f"{name} peak MB" for name in names]
+    heading(title, "Workload", "Cell", "Vocabulary", "Width", "Rows", "Steps", *times, "Faster peer / TNN", *peaks)
+    for name, work in workloads.items():
+        entries = {engine: (engine, work) for engine in engines}
+        results = race(task, entries, rounds=args.rounds, seconds=args.seconds or seconds, gpu=args.gpu)
+        if not results:
+            return
+        check_agreement(name, results)
+        peers = [result.seconds for engine, result in results.items() if engine != "tnn"]
+        ratio = f"{min(peers) / results['tnn'].seconds:.2f}" if peers and "tnn" in results else "-"
+        times, peaks = (
+            [show(results[engine]) if engine in results else "-" for engine in engines]
+            for show in (milliseconds, megabytes)
+        )
+        row(name, *(value or "-" for value in work), *times, ratio, *peaks)
+    print("\n" + "; ".join(f"{ENGINES[engine]}: {result.description}" for engine, result in results.items()))
+
+
+def train(args):
+    compare(args, "One training step", "train", TRAINING, ["tnn", "torch", "jax"], seconds=0.4)
+
+
+def sweep(args):
+    compare(args, "Awkward sizes and other wirings", "train", SWEEP, ["tnn", "torch", "jax"], seconds=0.15)
+
+
+def inference(args):
+    compare(args, "Inference with two LSTM layers", "infer", INFERENCE, ["tnn", "onnxruntime"], seconds=0.2)
+
+
+def length(args):
+    heading("Ten times the steps", "Workload", "Steps", "ms", "Times as long", "Peak MB")
+    for name in [name for name in args.only or ["char"] if name in TRAINING | SWEEP]:
+        work = (TRAINING | SWEEP)[name]
+        entries = {times * work.steps: ("tnn", work._replace(steps=times * work.steps)) for times in (1, 5, 10)}
+        results = race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.3, gpu=args.gpu)
+        for steps, result in results.items():
+            ratio = result.seconds / results[work.steps].seconds
+            row(name, steps, milliseconds(result), f"{ratio:.1f}", megabytes(result))
+
+
+def startup(args):
+    heading("From `import tnn` to the end of the first training step", "Case", "Seconds")
+    for case, seconds in overheads.start_up(args.rounds).items():
+        row(case, f"{seconds:.2f}")
+
+
+def planning(args):
+    heading("From a table to its training plan", "Schedule", "Layers", "Steps", "Seconds")
+    for schedule in ("fused", "dfs"):
+        for layers, steps in ((200, 20), (2000, 20), (200, 200)):
+            row(schedule, layers, steps, f"{overheads.planning(layers, steps, schedule, min(args.rounds, 3)):.2f}")
+
+
+# Planning comes last: it makes this process large, and a child's peak memory starts from its parent's.
+SUITES = {suite.__name__: suite for suite in (train, sweep, inference, length, startup, planning)}
+
+
+def main():
+    workloads = [*TRAINING, *SWEEP, *INFERENCE]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="example: python -m benchmarks train --only word,char --engines tnn,torch --rounds 3",
+    )
+
+    def names(text):
+        return text.split(",")
+
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--only", type=names, default=[], help=f"some of {', '.join(workloads)}")
+    parser.add_argument("--engines", type=names, default=list(ENGINES), help=f"some of {', '.join(ENGINES)}")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each engine takes (default 5)")
+    parser.add_argument("--seconds", type=float, help="the length of a turn (default 0.15 to 0.4)")
+    parser.add_argument("--gpu", action="store_true", help="use the GPU, and leave out the peers that cannot")
+    args = parser.parse_args()
+    for given, known in ((args.suites, SUITES), (args.only, workloads), (args.engines, ENGINES)):
+        if unknown := set(given) - set(known):
+            parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    print(f"{os.cpu_count()} cores, float32, medians over {args.rounds} interleaved rounds.")
+    for name, suite in SUITES.items():
+        if name in (args.suites or SUITES):
+            suite(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Timing several engines fairly: each in its own process, taking turns, with the others stopped so that none spins."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import resource
+import signal
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+CHECKED_STEPS = 3  # later results depend on the gradients, the update and the carried state
+TOLERANCE = 1e-4  # of the largest value
+
+
+@dataclass
+class Result:
+    description: str
+    first_results: np.ndarray
+    times: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    @property
+    def seconds(self):
+        return statistics.median(self.times)
+
+
+def race(task, entries, *, rounds, seconds, gpu=False):
+    """Time `task` for each entry, {label: (engine, workload)}. An engine that is not installed is left out."""
+    results, workers = {}, {}
+    with contextlib.ExitStack() as stack:
+        for label, (engine, work) in entries.items():
+            process, pipe = stack.enter_context(_worker(engine, task, work, gpu))
+            answer = _take_turn(process, pipe, None)
+            if isinstance(answer, str):
+                print(f"{engine} is left out: {answer}", file=sys.stderr)
+            else:
+                results[label], workers[label] = answer, (process, pipe)
+        order = list(workers)
+        for _ in range(rounds):
+            for label in order:
+                times, results[label].peak_bytes = _take_turn(*workers[label], seconds)
+                results[label].times += times
+            order = order[1:] + order[:1]
+    return results
+
+
+def check_agreement(name, results):
+    """Refuse to compare engines that did not compute the same thing."""
+    (first, expected), *others = ((label, result.first_results) for label, result in results.items())
+    for label, found in others:
+        error = np.abs(found - expected).max() / np.abs(expected).max()
+        if not error <= TOLERANCE:
+            sys.exit(f"{name}: {label} and {first} differ by {error:.1e} of the largest value")
+
+
+@contextlib.contextmanager
+def _worker(engine, *arguments):
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, engine, *arguments), name=engine)
+    process.start()
+    theirs.close()
+    try:
+        yield process, ours
+    finally:
+        ours.close()
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGCONT)
+        process.join(30)  # a clean exit lets TNN keep its kernels for the next run
+        process.kill()
+
+
+def _take_turn(process, pipe, request):
+    os.kill(process.pid, signal.SIGCONT)
+    try:
+        if request is not None:
+            pipe.send(request)
+        answer = pipe.recv()
+    except (EOFError, OSError):
+        sys.exit(f"{process.name} failed: see its error above")
+    os.kill(process.pid, signal.SIGSTOP)
+    return answer
+
+
+def _serve(pipe, engine, task, work, gpu):
+    try:
+        step, description = getattr(importlib.import_module(f"benchmarks.engines.with_{engine}"), task)(work, gpu)
+    except ImportError as error:
+        if engine == "tnn":
+            raise
+        pipe.send(str(error))
+    else:
+        pipe.send(Result(description, np.array([step() for _ in range(CHECKED_STEPS)])))
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            seconds = pipe.recv()
+            step()  # untimed: wakes the threads and refills the caches
+            times, end = [], time.perf_counter() + seconds
+            while (start := time.perf_counter()) < end or not times:
+                step()
+                times.append(time.perf_counter() - start)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            pipe.send((times, peak if sys.platform == "darwin" else peak * 1024))

@@ -1,0 +1,80 @@
+"""The models that are timed: an embedding, two recurrent layers and a full softmax, with the same weights everywhere.
+
+The cells, where a = x·weight_ihᵀ + bias and U = weight_hh:
+
+    lstm, gru   as PyTorch defines them (the LSTM with one bias)
+    peephole    an LSTM whose gates i and f also see c(t-1), and whose gate o sees c(t)
+    minimal     f = sigmoid(a₁ + U₁h), n = tanh(a₂ + U₂(f*h)), h ← h + f*(n - h): two dependent products in a step
+    delays      h(t) = tanh(a + U₁h(t-1) + U₂h(t-4))
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+LAYERS = 2
+LEARNING_RATE = 0.1
+CLIP_NORM = 5.0
+FAR_DELAY = 4
+# How many times the width each cell's weight_ih and weight_hh are tall.
+BLOCKS = {"lstm": (4, 4), "gru": (3, 3), "peephole": (4, 4), "minimal": (2, 2), "delays": (1, 2)}
+
+
+class Workload(NamedTuple):
+    cell: str
+    vocab: int
+    width: int
+    rows: int
+    steps: int
+
+
+TRAINING = {
+    "word": Workload("lstm", 10_000, 200, 20, 20),
+    "medium": Workload("lstm", 10_000, 650, 20, 35),
+    "char": Workload("lstm", 65, 128, 50, 50),
+    "gru": Workload("gru", 65, 128, 50, 50),
+    "wired": Workload("peephole", 65, 128, 50, 50),
+    "single": Workload("lstm", 65, 128, 1, 200),
+}
+# Sizes that are multiples of nothing, or powers of two, and other wirings: a cliff would show here.
+SWEEP = {
+    "tiny": Workload("lstm", 53, 37, 5, 41),
+    "odd": Workload("lstm", 97, 129, 13, 47),
+    "tall": Workload("lstm", 71, 83, 101, 23),
+    "few": Workload("lstm", 1009, 211, 3, 61),
+    "power": Workload("lstm", 256, 256, 32, 32),
+    "odd-gru": Workload("gru", 331, 173, 29, 31),
+    "minimal": Workload("minimal", 65, 128, 50, 50),
+    "delays": Workload("delays", 65, 128, 50, 50),
+}
+# Two LSTM layers alone, on float inputs.
+INFERENCE = {
+    "50x50": Workload("lstm", 0, 128, 50, 50),
+    "1x200": Workload("lstm", 0, 128, 1, 200),
+    "1x1": Workload("lstm", 0, 128, 1, 1),
+}
+
+
+def initial_weights(work: Workload) -> tuple[dict[str, np.ndarray], list[dict[str, np.ndarray]]]:
+    """The weights outside the recurrent layers, and those of each layer."""
+    random = np.random.default_rng(0)
+    width, (inward, recurrent) = work.width, BLOCKS[work.cell]
+
+    def draw(scale, *shape):
+        return (2 * random.random(shape, np.float32) - 1) * np.float32(scale)
+
+    outer = {"embed.weight": draw(1, work.vocab, width), "out.weight": draw(0.1, work.vocab, width)}
+    outer["out.bias"] = draw(0.1, work.vocab)
+    shapes = {"weight_ih": (inward * width, width), "weight_hh": (recurrent * width, width), "bias": (inward * width,)}
+    shapes |= {"gru": {"bias_hh": (3 * width,)}, "peephole": {"peepholes": (3, width)}}.get(work.cell, {})
+    return outer, [{name: draw(width**-0.5, *shape) for name, shape in shapes.items()} for _ in range(LAYERS)]
+
+
+def token_batches(work: Workload) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Pairs of tokens and targets, each (steps, rows): too many to learn by heart while being timed."""
+    tokens = np.random.default_rng(1).integers(work.vocab, size=(64, work.steps + 1, work.rows))
+    return [(chunk[:-1], chunk[1:]) for chunk in tokens]
+
+
+def float_input(work: Workload) -> np.ndarray:
+    return np.random.default_rng(1).standard_normal((work.steps, work.rows, work.width), np.float32)
