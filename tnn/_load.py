@@ -35,10 +35,7 @@ def build(model: ModelFile, path: object, **options: Any) -> Network:
     try:
         net = Network(model.config, **options)
     except ConfigError as error:
-        raise ConfigError(
-            f"Cannot build the network saved in {printable(path)}: {error}\n"
-            "A model file holds no code: if it uses a layer type of your own, register that type before loading."
-        ) from error
+        raise ConfigError(f"Cannot build the network saved in {printable(path)}: {error}") from error
     _assign(net.params, model.params, "parameter", path)
     _assign(net.statistics, model.statistics, "running statistic", path)
     if net.batch_size == model.batch_size:

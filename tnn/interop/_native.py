@@ -1,0 +1,124 @@
+"""A network's layers as the converters see them, and the checks before foreign weights go into one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tnn._engine import Engine
+from tnn._errors import TNNError, quoted, suggest
+from tnn.interop._foreign import GATES, ForeignLayer
+
+LayerNames = str | Sequence[str]
+
+
+@dataclass
+class NativeLayer:
+    """One layer of a network. `params` maps its own names for its parameters to their keys in `net.params`."""
+
+    name: str
+    type: str
+    options: dict[str, Any]
+    params: dict[str, str]
+
+
+def native_layers(net: Engine) -> dict[str, NativeLayer]:
+    """Every layer by its full name, nested ones too."""
+    if not isinstance(net, Engine):
+        raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}.")
+    wiring, layers = net._wiring, {}
+    for name, layer in wiring.layers.items():
+        # A cell also runs backwards if its loop was wired so by hand.
+        loops = [connection.offset for connection in wiring.feeding(layer) if connection.source.layer == name]
+        options = layer.options | {"dim": layer.dim, "reverse": min(loops) < 0 if loops else layer.reverse}
+        params = {own: parameter.name for own, parameter in layer.parameters.items()}
+        layers[name] = NativeLayer(name, layer.type.name, options, params)
+    return layers
+
+
+def find(layers: Mapping[str, NativeLayer], names: LayerNames) -> list[NativeLayer]:
+    """The layers that the user named."""
+    listed = [names] if isinstance(names, str) else names
+    if not isinstance(listed, Sequence) or not listed or not all(isinstance(name, str) for name in listed):
+        raise TNNError(f"Expected a layer's name or a list of names, not {quoted(names)}.")
+    for name in listed:
+        if name not in layers:
+            raise TNNError(f"The network has no layer {quoted(name)}. {suggest(name, layers)}")
+    if len(set(listed)) < len(listed):
+        raise TNNError(f"{quoted(listed)} names a layer twice. Give each set of weights its own layer.")
+    return [layers[name] for name in listed]
+
+
+def pair(foreign: Sequence[ForeignLayer], layers: Sequence[NativeLayer]) -> list[tuple[ForeignLayer, NativeLayer]]:
+    """Each foreign layer with the one it goes into."""
+    if len(foreign) != len(layers):
+        raise TNNError(
+            f"Found weights for {len(foreign)} layer(s): {', '.join(source.label for source in foreign)}. "
+            f"But {len(layers)} were named: {quoted([layer.name for layer in layers])}. "
+            "Name one layer for each, in that order."
+        )
+    return list(zip(foreign, layers, strict=True))
+
+
+def assign(net: Engine, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) -> None:
+    """Copy the weights in. Nothing changes unless all of them fit."""
+    values: dict[str, tuple[np.ndarray, str]] = {}
+    for source, layer in pairs:
+        check_options(source, layer)
+        for name, value in _restated(source, layer).items():
+            key = layer.params[name]
+            if value.shape != (shape := net.params[key].shape):
+                raise TNNError(
+                    f"{source.label} gives {quoted(key)} the shape {value.shape}, but it has {shape} here. "
+                    "Give the layer and its input the same widths as there."
+                )
+            earlier, origin = values.setdefault(key, (value, source.label))
+            if not np.array_equal(earlier, value, equal_nan=True):
+                raise TNNError(
+                    f"{origin} and {source.label} give different values to {quoted(key)}, which is one parameter "
+                    "here. Untie it, or give each its own layer."
+                )
+    for key, (value, _) in values.items():
+        net.params[key] = value
+
+
+def check_options(source: ForeignLayer, layer: NativeLayer) -> None:
+    """Refuse a layer that would compute something else from the same weights."""
+    if layer.type != source.type:
+        raise TNNError(
+            f"{source.label} matches a layer of type {source.type}, but {quoted(layer.name)} is of type "
+            f"{quoted(layer.type)}. Name another layer, or change its type."
+        )
+    needed = {"layer_norm": False, "peephole": "peephole_i" in source.params} if source.type == "LSTM" else {}
+    for option, value in (needed | source.options).items():
+        if (layer.options.get(option) or False) != (value or False):
+            remedy = "Leave that option out" if value is None else f"Set {option} = {quoted(value)} on it"
+            raise TNNError(
+                f"The layer {quoted(layer.name)} has {option} = {quoted(layer.options.get(option))}, so it would not "
+                f"compute what {source.label} does. {remedy}."
+            )
+
+
+def _restated(source: ForeignLayer, layer: NativeLayer) -> dict[str, np.ndarray]:
+    """The source's weights under the layer's own names, with its number of biases."""
+    values = dict(source.params)
+    if layer.options.get("transpose"):
+        values["weight"] = values["weight"].T
+    if layer.type in GATES and "bias_ih" not in values:
+        values["bias_ih"] = values["bias_hh"] = np.zeros(len(values["weight_hh"]))
+    if layer.type == "Affine" and "bias" not in values:
+        values["bias"] = np.zeros(len(source.params["weight"]))
+    if layer.type in GATES and "bias" in layer.params:
+        inner = values.pop("bias_hh")
+        # The reset gate multiplies this third of the bias, so no sum can stand for it.
+        if layer.type == "GRU" and layer.options["reset_after"] and inner[len(inner) * 2 // 3 :].any():
+            raise TNNError(
+                f"{source.label} has a bias inside the reset gate, which the single bias of {quoted(layer.name)} "
+                "cannot hold. Set integrate_bias = False on it."
+            )
+        values["bias"] = values.pop("bias_ih") + inner
+    for name in [name for name in values if name not in layer.params]:
+        if values.pop(name).any():
+            raise TNNError(f"{source.label} has a {name}, and {quoted(layer.name)} has none. Set bias = True on it.")
+    return values

@@ -1,0 +1,53 @@
+"""Export a network to ONNX."""
+
+import json
+import os
+from collections.abc import Iterable
+
+from tnn._engine import Engine
+from tnn._errors import TNNError, quoted, require, suggest
+from tnn._model_file.atomic import write_atomically
+from tnn._primitives.program import Key
+
+
+def export_onnx(
+    net: Engine,
+    path: str | os.PathLike[str],
+    *,
+    flags: bool = False,
+    streaming: bool = False,
+    outputs: Iterable[Key] | None = None,
+) -> None:
+    """Write what `net` computes with `train=False` as an ONNX model, for any number of steps and rows.
+
+    Args:
+        flags: Add the input `flags`, for padding and for several sequences in a row.
+        streaming: Add an input `state.PORT` and an output `next_state.PORT` for all that is carried between calls.
+            If the network looks ahead, also add the input `emit`: how many of the steps fed to give outputs for.
+        outputs: The ports to export, with only the inputs that they need. By default, those that depend on no loss.
+
+        tnn.export_onnx(net, "model.onnx", streaming=True)
+    """
+    require("onnx", "onnx", "Exporting to ONNX")
+    from tnn.interop._onnx_writer.model import build_model
+
+    if not isinstance(net, Engine):
+        raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
+    keys = None if outputs is None else list(dict.fromkeys([outputs] if isinstance(outputs, str | int) else outputs))
+    for key in keys or ():
+        if key not in net.outputs:
+            raise TNNError(f"The network has no output {quoted(key)}. {suggest(key, net.outputs)}")
+    if keys == [] or not net.outputs:
+        raise TNNError("There is no output to export. Name one, and connect it to <output>.")
+    if streaming and net._needs_whole_sequences:
+        name = next(members[0] for members, direction in net._wiring.loops if direction < 0)
+        raise TNNError(
+            f"The layer {quoted(name)} is in a loop that runs backwards, so it needs whole sequences and cannot be "
+            "streamed. Export without streaming, or give the network a lookahead."
+        )
+    model = build_model(net, keys, flags=flags, streaming=streaming)
+    model.metadata_props.add(key="lookahead", value=str(net.lookahead))
+    extras = getattr(net, "_extras", None)
+    if extras is not None and "vocabulary" in extras.metadata:
+        model.metadata_props.add(key="vocabulary", value=json.dumps(extras.metadata["vocabulary"]))
+    write_atomically(path, model.SerializeToString())
