@@ -70,7 +70,9 @@ def loader_settings(libraries: Sequence[str], pocl_cache: Path) -> dict[str, str
         vendors = tempfile.mkdtemp(dir=scratch_folder())
         for number, library in enumerate(libraries):
             Path(vendors, f"{number:03}.icd").write_text(f"{library}\n")
-        settings |= {"OCL_ICD_VENDORS": vendors, "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
+        # The wheel's loader adds the drivers in PYOPENCL_HOME/.libs, and older ones crash if that is unset.
+        Path(vendors, ".libs").mkdir()
+        settings |= {"OCL_ICD_VENDORS": vendors, "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": vendors}
     return settings
 
 

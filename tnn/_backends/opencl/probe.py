@@ -94,10 +94,11 @@ def _run_worker(driver: str, skip: int) -> tuple[list, str | None]:
         path = os.pathsep.join(filter(None, sys.path))
         settings = {**os.environ, "PYTHONPATH": path, "PYOPENCL_NO_CACHE": "1", "OPENBLAS_NUM_THREADS": "1"}
         environment = settings | loader_settings([driver], Path(name))
+        arguments = [str(report), str(STEP_SECONDS), str(skip), environment.get("PYOPENCL_HOME") or ""]
         with log.open("wb") as output:
             try:
                 status: int | None = subprocess.run(
-                    [sys.executable, "-P", probe_worker.__file__, str(report), str(STEP_SECONDS), str(skip)],
+                    [sys.executable, "-P", probe_worker.__file__, *arguments],
                     env={name: value for name, value in environment.items() if value is not None},
                     stdin=subprocess.DEVNULL,
                     stdout=output,

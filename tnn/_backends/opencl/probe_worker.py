@@ -1,6 +1,6 @@
 """The child process that tries one driver. It writes a line of JSON at each step, since any step may be its last.
 
-Arguments: the file to report to, the seconds that a step may take, and how many devices to skip.
+Arguments: the file to report to, the seconds that a step may take, how many devices to skip, and PYOPENCL_HOME.
 """
 
 import json
@@ -55,7 +55,7 @@ def run_kernel(device: cl.Device) -> None:
         raise ArithmeticError("a test kernel gave wrong results")
 
 
-def main(report_path: str, seconds: int, skip: int) -> None:
+def main(report_path: str, seconds: int, skip: int, pyopencl_home: str) -> None:
     if sys.platform != "win32":
         import resource
 
@@ -67,7 +67,8 @@ def main(report_path: str, seconds: int, skip: int) -> None:
         if sys.platform != "win32":
             signal.alarm(seconds)  # ends a hung process, even one whose parent has gone
 
-    os.environ.pop("PYOPENCL_HOME", None)  # or the loader adds the PoCL wheel to the driver on trial
+    if pyopencl_home:  # importing pyopencl overwrote it
+        os.environ["PYOPENCL_HOME"] = pyopencl_home
     report("started")
     devices = visible_devices()
     report([(describe(device), kind_of(device), merit(device)) for device in devices])
@@ -78,4 +79,4 @@ def main(report_path: str, seconds: int, skip: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
