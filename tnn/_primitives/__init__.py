@@ -1,0 +1,1 @@
+"""The primitives that every layer is written in, and their derivatives."""
