@@ -1,0 +1,1 @@
+"""Reads a network's table, from Lua or from Python, into plain data."""

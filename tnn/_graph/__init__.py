@@ -1,0 +1,25 @@
+"""From a table to a checked graph of layers, and from that to primitives."""
+
+from typing import Any
+
+from tnn._errors import ConfigError
+from tnn._graph.loops import check_loops
+from tnn._graph.nesting import remove_junctions
+from tnn._graph.parameters import resolve_parameters
+from tnn._graph.reading import read_table
+from tnn._graph.widths import infer_widths
+from tnn._graph.wiring import Wiring
+
+
+def wire(table: dict[str, Any], origin: str = "config") -> Wiring:
+    """Check a plain table and work out all that follows from it."""
+    try:
+        wiring = read_table(table)
+        check_loops(wiring)
+        infer_widths(wiring)
+        resolve_parameters(wiring)
+        if remove_junctions(wiring):
+            check_loops(wiring)
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error}") from error.__cause__
+    return wiring

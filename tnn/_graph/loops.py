@@ -1,0 +1,81 @@
+"""The rule for loops, the order of layers and the default look-ahead."""
+
+from collections import defaultdict
+
+import networkx as nx
+
+from tnn._config.connections import INPUT, OUTPUT, show
+from tnn._errors import ConfigError, printable
+from tnn._graph.lags import blocking_cycle, relax
+from tnn._graph.wiring import Edge, Wiring
+
+
+def check_loops(wiring: Wiring) -> None:
+    edges = list(wiring.edges())
+    at_once: nx.DiGraph[str] = nx.DiGraph()
+    at_once.add_nodes_from([INPUT, *wiring.layers, OUTPUT])
+    everything = at_once.copy()
+    everything.add_edges_from((edge.source.layer, edge.target.layer) for edge in edges)
+    undelayed = {(edge.source.layer, edge.target.layer): edge for edge in edges if edge.offset == 0}
+    at_once.add_edges_from(undelayed)
+    if not nx.is_directed_acyclic_graph(at_once):
+        raise _no_delay([undelayed[pair[0], pair[1]] for pair in nx.find_cycle(at_once)], wiring)
+    rank = {name: number for number, name in enumerate(nx.lexicographical_topological_sort(at_once))}
+    wiring.layers = {name: wiring.layers[name] for name in rank if name in wiring.layers}
+
+    components = nx.condensation(everything)
+    component_of = components.graph["mapping"]
+    arriving: dict[int, list[Edge]] = defaultdict(list)
+    for edge in sorted(edges, key=lambda edge: rank[edge.source.layer]):
+        arriving[component_of[edge.target.layer]].append(edge)
+    wiring.loops, ahead = [], dict.fromkeys(rank, 0)
+    for component in nx.topological_sort(components):
+        if inner := [edge for edge in arriving[component] if component_of[edge.source.layer] == component]:
+            members = sorted(components.nodes[component]["members"], key=rank.__getitem__)
+            wiring.loops.append((members, _direction(inner, wiring)))
+            _refuse_pooling(members, wiring)
+        relax(ahead, _between_layers(arriving[component]))
+    wiring.lookahead = 0 if wiring.has_backward_loop else max(ahead.values())
+
+
+def _refuse_pooling(members: list[str], wiring: Wiring) -> None:
+    for layer in map(wiring.layers.__getitem__, members):
+        if layer.type.name == "BatchNorm" and layer.options["over"] == "chunk":
+            raise ConfigError(f'{layer} is in a loop, where later steps are not known yet. Remove over = "chunk".')
+
+
+def _between_layers(edges: list[Edge]) -> list[tuple[str, str, int]]:
+    return [(edge.source.layer, edge.target.layer, edge.offset) for edge in edges]
+
+
+def _direction(edges: list[Edge], wiring: Wiring) -> int:
+    blocking = []
+    for direction in 1, -1:
+        cycle = [edges[number] for number in blocking_cycle(_between_layers(edges), direction)]
+        if not cycle:
+            return direction
+        blocking.append(cycle)
+    for cycle in blocking:
+        if sum(edge.offset for edge in cycle) == 0:
+            raise _no_delay(cycle, wiring)
+    raise ConfigError(
+        f"two loops feed each other but run in opposite directions of time:\n{_trace(blocking[1])}\n"
+        f"{_trace(blocking[0])}\nGive both one sign, or let only one of them feed the other."
+    )
+
+
+def _trace(cycle: list[Edge]) -> str:
+    hops = [f"{edge.source} -{f'({edge.offset:+})-' if edge.offset else ''}> {edge.target}" for edge in cycle]
+    return f"  {printable(' -> '.join(hops))}  (offsets sum to {sum(edge.offset for edge in cycle)})"
+
+
+def _no_delay(cycle: list[Edge], wiring: Wiring) -> ConfigError:
+    position = {target: number for number, target in enumerate(wiring.connections)}
+    last = max(cycle, key=lambda edge: position[edge.target])
+    likely = next((edge for edge in cycle if str(edge.target.key).endswith("_prev")), last)
+    if likely.source != likely.connection.source:
+        remedy = "A fallback is read at the reader's own step: take it from outside the loop."
+    else:
+        example = show([str(likely.source), str(likely.target), likely.offset + 1])
+        remedy = f"Give one of these connections a delay, such as {example}."
+    return ConfigError(f"{last.connection.written} closes a loop with no delay:\n{_trace(cycle)}\n{remedy}")

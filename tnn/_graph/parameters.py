@@ -1,0 +1,52 @@
+"""Names each parameter, and resolves ties."""
+
+from tnn._errors import ConfigError, quoted, suggest
+from tnn._graph.initializers import choose_initializers
+from tnn._graph.wiring import Layer, Owned, Wiring
+from tnn._primitives.value import Parameter
+
+
+def resolve_parameters(wiring: Wiring) -> None:
+    declared = {
+        f"{layer.name}.{name}": (layer, name) for layer in wiring.layers.values() for name in layer.declarations
+    }
+    owned = {}
+    for layer in wiring.layers.values():
+        for name in layer.ties.keys() - layer.declarations.keys():
+            raise ConfigError(f"{layer} ties the unknown parameter {quoted(name)}. {suggest(name, layer.declarations)}")
+        try:
+            initializers = choose_initializers(layer.init, layer.declarations) if layer.declarations else {}
+        except ConfigError as error:
+            raise ConfigError(f"{layer}: {error}") from None
+        for name, declaration in layer.declarations.items():
+            if name not in layer.ties:
+                learned = declaration.role != "statistic" and not layer.frozen
+                parameter = Parameter(f"{layer.name}.{name}", declaration.shape, learned)
+                owned[parameter.name] = Owned(parameter, declaration, initializers[name], layer.lr_scale)
+    wiring.parameters = dict(sorted(owned.items()))
+    for full_name, (layer, name) in declared.items():
+        seen = set()
+        while full_name not in owned:
+            if full_name in seen:
+                raise ConfigError(f"{layer} ties {name} in a circle. Leave one of the tied layers without params.")
+            seen.add(full_name)
+            full_name = _follow(*declared[full_name], declared)
+        layer.parameters[name] = owned[full_name].parameter
+
+
+def _follow(layer: Layer, name: str, declared: dict[str, tuple[Layer, str]]) -> str:
+    """The parameter that a tie names: at the layer's own level of nesting, or else at the nearest one above."""
+    tie, levels = layer.ties[name], layer.name.split(".")[:-1]
+    candidates = (".".join([*levels[:depth], tie]) for depth in range(len(levels), -1, -1))
+    found = next((candidate for candidate in candidates if candidate in declared), None)
+    if found is None:
+        raise ConfigError(f"{layer} ties {name} to the unknown parameter {quoted(tie)}. {suggest(tie, declared)}")
+    mine, theirs = layer.declarations[name], declared[found][0].declarations[declared[found][1]]
+    if "statistic" in (mine.role, theirs.role):
+        raise ConfigError(f"{layer} ties {name} to {quoted(tie)}. Running statistics cannot be tied: remove the tie.")
+    if mine.shape != theirs.shape:
+        remedy = "Switch the Affine layer's transpose option." if mine.shape == theirs.shape[::-1] else "Change a dim."
+        raise ConfigError(
+            f"{layer} needs {name} of shape {mine.shape}, but ties it to {quoted(tie)} of shape {theirs.shape}. {remedy}"
+        )
+    return found

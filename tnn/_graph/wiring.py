@@ -1,0 +1,146 @@
+"""The layers and connections of a network, with nested graphs laid flat."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import networkx as nx
+
+from tnn._config.connections import INPUT, OUTPUT
+from tnn._errors import ConfigError, quoted
+from tnn._graph.initializers import Initializer
+from tnn._primitives.program import Key
+from tnn._primitives.value import Builder, Parameter, Value
+from tnn.layers._registry import LayerType
+from tnn.layers._step import Declaration, Step
+
+INDEX: Literal["index"] = "index"
+Width = int | Literal["index"]
+
+
+def columns(width: Width) -> int:
+    return 1 if isinstance(width, str) else width
+
+
+class Port(NamedTuple):
+    layer: str
+    key: Key
+
+    def __str__(self) -> str:
+        return f"{self.layer}[{self.key}]" if isinstance(self.key, int) else f"{self.layer}.{self.key}"
+
+
+@dataclass(frozen=True)
+class Connection:
+    source: Port
+    target: Port
+    offset: int
+    fallback: Port | None
+    written: str  # Where and how the user wrote it, for messages.
+
+
+class Edge(NamedTuple):
+    """One of a connection's reads: of its source, or of its fallback at offset 0."""
+
+    source: Port
+    target: Port
+    offset: int
+    connection: Connection
+
+
+@dataclass
+class Layer:
+    name: str
+    type: LayerType
+    options: dict[str, Any]
+    inputs: tuple[Key, ...]
+    outputs: tuple[Key, ...]
+    dim: int | None = None
+    reverse: bool = False
+    ties: dict[str, str] = field(default_factory=dict)
+    init: Any = None
+    frozen: bool = False
+    lr_scale: float = 1.0
+    # An Identity that stands for a port of a nested Graph, and the width that the Graph declares for it.
+    junction: bool = False
+    declared: Width | None = None
+    declarations: dict[str, Declaration] = field(default_factory=dict)
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"the port {quoted(self.name)}" if self.junction else f"layer {quoted(self.name)} ({self.type.name})"
+
+    def apply(
+        self, builder: Builder, inputs: Sequence[Value], training: bool, declare: Callable[[Declaration], Parameter]
+    ) -> tuple[Sequence[Value], Step]:
+        """Run the layer's definition."""
+        step = Step(builder, self.dim, training, declare)
+        try:
+            result = self.type.define(step, *inputs, **self.options)
+        except ConfigError as error:
+            raise ConfigError(f"{self}: {error}") from error.__cause__
+        except Exception as error:
+            raise ConfigError(f"{self}: its definition raised {quoted(error)}. Mend the definition.") from error
+        outputs = result if isinstance(result, list | tuple) else [result]
+        if len(outputs) != len(self.outputs) or not all(isinstance(x, Value) and x.builder is builder for x in outputs):
+            ports = ", ".join(map(quoted, self.outputs))
+            raise ConfigError(f"{self}: its definition must return one value of this step for each output: {ports}.")
+        return outputs, step
+
+
+@dataclass(frozen=True)
+class Owned:
+    """A parameter, with what its own layer says of it."""
+
+    parameter: Parameter
+    declaration: Declaration
+    initializer: Initializer
+    lr_scale: float
+
+
+@dataclass
+class Wiring:
+    inputs: dict[Key, Width] = field(default_factory=dict)
+    layers: dict[str, Layer] = field(default_factory=dict)  # After `check_loops`, offset-0 sources come first.
+    connections: dict[Port, Connection] = field(default_factory=dict)  # By target.
+    widths: dict[Port, Width] = field(default_factory=dict)  # Of output ports.
+    index_limits: dict[Port, int] = field(default_factory=dict)  # Of input ports that take an index.
+    parameters: dict[str, Owned] = field(default_factory=dict)
+    loops: list[tuple[list[str], int]] = field(default_factory=list)  # Layers, and 1 for forward or -1 for backward.
+    lookahead: int = 0
+
+    @property
+    def outputs(self) -> dict[Key, int]:
+        wired = [connection for target, connection in self.connections.items() if target.layer == OUTPUT]
+        return {connection.target.key: columns(self.widths[connection.source]) for connection in wired}
+
+    @property
+    def has_backward_loop(self) -> bool:
+        return any(direction < 0 for _, direction in self.loops)
+
+    def feeding(self, layer: Layer) -> list[Connection]:
+        return [self.connections[Port(layer.name, key)] for key in layer.inputs]
+
+    def edges(self) -> Iterator[Edge]:
+        for connection in self.connections.values():
+            yield Edge(connection.source, connection.target, connection.offset, connection)
+            if connection.fallback:
+                yield Edge(connection.fallback, connection.target, 0, connection)
+
+    def longest_delays(self) -> dict[Port, Connection]:
+        """For each port that is read at a later step, the connection that sets its left margin."""
+        delays = sorted((c for c in self.connections.values() if c.offset > 0), key=lambda c: c.offset)
+        return {connection.source: connection for connection in delays}
+
+    def graph(self) -> "nx.MultiDiGraph[str]":
+        graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+        graph.add_node(INPUT, type=INPUT, widths=dict(self.inputs))
+        for name, layer in self.layers.items():
+            widths = {key: self.widths[Port(name, key)] for key in layer.outputs}
+            graph.add_node(name, type=layer.type.name, widths=widths)
+        graph.add_node(OUTPUT, type=OUTPUT, widths=self.outputs)
+        for source, target, offset, connection in self.edges():
+            fallback = (source, offset) != (connection.source, connection.offset)
+            ports = {"source_port": source.key, "target_port": target.key}
+            graph.add_edges_from([(source.layer, target.layer, {**ports, "offset": offset, "fallback": fallback})])
+        return graph
