@@ -1,0 +1,36 @@
+"""TNN: a scheduler for networks unrolled in time, with exact gradients and fused OpenCL kernels."""
+
+from tnn import interop, lm, ops
+from tnn._config.lua import load_config
+from tnn._errors import ConfigError, DeviceError, TNNError
+from tnn._flags import Flag
+from tnn._load import load
+from tnn._mpi import data_parallel
+from tnn._network import Network
+from tnn._optimizers import SGD, Adam, Optimizer
+from tnn._primitives.value import Value
+from tnn._sequences import Stream, batches
+from tnn.layers._registry import layer
+from tnn.layers._step import Step
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "ConfigError",
+    "DeviceError",
+    "Flag",
+    "Network",
+    "Optimizer",
+    "Step",
+    "Stream",
+    "TNNError",
+    "Value",
+    "batches",
+    "data_parallel",
+    "interop",
+    "layer",
+    "lm",
+    "load",
+    "load_config",
+    "ops",
+]

@@ -1,0 +1,1 @@
+"""Backends run plans: on NumPy, or on an OpenCL device."""

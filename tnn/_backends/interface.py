@@ -1,0 +1,92 @@
+"""What the engine asks of a backend."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tnn._plan.commands import Command, Plan
+from tnn._plan.stores import Store
+
+Buffer = Any  # A flat array of the backend's own kind.
+
+
+def hash_name(name: object) -> int:
+    """31 bits that stand for a seed or a mask's name."""
+    return int.from_bytes(hashlib.sha256(str(name).encode(errors="surrogatepass")).digest()[:4]) >> 1
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A learned parameter, as an optimiser sees it."""
+
+    store: Store
+    lr_scale: float
+    seen: Store | None
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step. With g the clipped gradient plus weight_decay * parameter:
+
+    no slots: parameter -= lr * g
+    one slot: m = decay1 * m + g; parameter -= lr * m
+    two slots: m and v are averages of g and g * g; parameter -= lr * m / (sqrt(v) * correction + eps)
+    """
+
+    lr: float
+    weight_decay: float
+    clip_norm: float | None
+    decay1: float = 0.0
+    decay2: float = 0.0
+    correction: float = 1.0
+    eps: float = 0.0
+
+
+class Updater(ABC):
+    @abstractmethod
+    def step(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def gradient_norm(self) -> float:
+        """Of the last step, before clipping."""
+
+
+class Executable(ABC):
+    """A plan bound to its buffers. It reads the feed space for all that changes between chunks."""
+
+    @abstractmethod
+    def run(self, commands: Sequence[Command], steps: int) -> None:
+        """Start some of the plan's commands. Reading a buffer waits for them."""
+
+
+class Backend(ABC):
+    name: str
+    description: str
+    dtype: np.dtype
+    largest_buffer: int  # bytes
+    memory: int  # bytes
+    launches = 0
+    parameters_version = 0  # Goes up whenever the parameters change.
+
+    @abstractmethod
+    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        """`values` is contiguous, and the caller leaves it unchanged from now on."""
+
+    @abstractmethod
+    def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
+        """A copy of each (buffer, offset, size), with one wait for them all. With no parts, it only waits."""
+
+    @abstractmethod
+    def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable: ...
+
+    @abstractmethod
+    def updater(
+        self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
+    ) -> Updater: ...

@@ -1,0 +1,39 @@
+"""The NumPy backend: slow, plain, and able to work in float64."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from tnn._backends.interface import Backend, Buffer, Executable, Segment, Updater
+from tnn._backends.numpy.executable import NumpyExecutable
+from tnn._backends.numpy.updater import NumpyUpdater
+from tnn._plan.commands import Plan
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self.description = f"NumPy {np.__version__}"
+        known = hasattr(os, "sysconf")
+        self.memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 1 << 40
+        self.largest_buffer = self.memory
+
+    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
+        return np.zeros(size, self.dtype)
+
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        buffer[offset : offset + values.size].view(np.uint8)[:] = values.reshape(-1).view(np.uint8)
+
+    def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
+        return [buffer[offset : offset + size].copy() for buffer, offset, size in parts]
+
+    def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable:
+        return NumpyExecutable(self, plan, buffers)
+
+    def updater(
+        self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
+    ) -> Updater:
+        return NumpyUpdater(segments, parameters, gradients, slots)

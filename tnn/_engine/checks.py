@@ -1,0 +1,59 @@
+"""Checks on the arguments that users pass."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from tnn._errors import TNNError, quoted, suggest
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise TNNError(f"{name} is {quoted(value)}. Give a whole number from {least:,} to {most:,}.")
+    return int(value)
+
+
+def number(name: str, value: Any, least: float = 0.0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise TNNError(f"{name} is {quoted(value)}. Give a finite number that is at least {least:g}{limit}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, known: Iterable[Any]) -> Any:
+    known = list(known)
+    if not isinstance(value, str | Integral) or value not in known:
+        raise TNNError(f"There is no {name} {quoted(value)}. {suggest(value, known)}")
+    return value
+
+
+def numbers(what: str, value: Any) -> np.ndarray:
+    """Any array of real numbers: lists, other dtypes and strided views too."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TNNError(f"{what} is not a rectangular array of numbers: {quoted(error)}. Pad it to one.") from error
+    if array.dtype.kind not in "biuf":
+        raise TNNError(f"{what} holds {array.dtype} values. Give an array of real numbers.")
+    return array
+
+
+def shaped(what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """An array of exactly this shape, or one number for every element."""
+    array = numbers(what, value)
+    if array.shape not in (shape, ()):
+        raise TNNError(f"{what} has shape {array.shape}. Give it shape {shape}.")
+    return np.broadcast_to(array, shape)
+
+
+def chosen_rows(rows: Any, batch_size: int) -> list[int] | None:
+    if rows is None:
+        return None
+    listed = list(rows) if isinstance(rows, Iterable) else [rows]
+    listed = [whole_number("A row", row, 0, batch_size - 1) for row in listed]
+    if not listed or len(set(listed)) < len(listed):
+        raise TNNError(f"rows is {quoted(listed)}. List one row or more, each once.")
+    return listed
