@@ -51,8 +51,14 @@ class Ranks:
         """The `device=` that gives the ranks of one host different GPUs, or None where the default serves."""
         if self.size == 1 or os.environ.get("TNN_DEVICE"):
             return None
-        gpus = _gpu_numbers()
-        return gpus[self._rank_on_host % len(gpus)] if gpus else None
+        from tnn._backends.opencl.devices import survey
+
+        gpus = {
+            number: found.driver for number, found in enumerate(survey()) if found.kind == "GPU" and not found.fault
+        }
+        # Only the best GPU's driver: another may list the same card again, or a slow built-in one.
+        alike = [number for number, driver in gpus.items() if driver == gpus[min(gpus)]]
+        return alike[self._rank_on_host % len(alike)] if alike else None
 
     def sum(self, values: Any) -> np.ndarray:
         """A number or an array, summed over the ranks in float64. Every rank must call this."""
@@ -164,7 +170,3 @@ def _start_mpi() -> Any:
             "Use the mpiexec that belongs to the MPI library that mpi4py loads."
         )
     return MPI if MPI.COMM_WORLD.size > 1 else None
-
-
-def _gpu_numbers() -> list[int]:
-    return []

@@ -1,0 +1,71 @@
+"""Two ranks of one core against one rank of one core, at 20 rows a rank, on the word workload (ptb_small's sizes).
+
+python -m benchmarks.mpi_scaling
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tnn
+from benchmarks.made_up_text import write_text
+from benchmarks.workloads import TRAINING
+
+WORK = TRAINING["word"]
+LOG_EVERY = 10
+ONE_CORE = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "OMP_NUM_THREADS"), "1")
+
+
+def speeds(folder, ranks, steps):
+    """Tokens a second over each stretch of steps but the first, which compiles."""
+    mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    if mpiexec is None:
+        sys.exit("There is no mpiexec: pip install mpi4py mpich")
+    command = [mpiexec, "-bind-to", "core", "-n", ranks, sys.executable, "-m", "tnn", "train", "ptb_small"]
+    command += ["--train", folder / "text.txt", "--out", folder / "run", "--overwrite", "--backend", "opencl"]
+    command += ["--batch-size", ranks * WORK.rows, "--max-steps", LOG_EVERY + steps, "--log-every", LOG_EVERY]
+    result = subprocess.run(list(map(str, command)), env=os.environ | ONE_CORE, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return [
+        json.loads(line)["tokens_per_second"] for line in (folder / "run/metrics.jsonl").read_text().splitlines()[1:]
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=60, help="timed in each round")
+    args = parser.parse_args()
+    found = {1: [], 2: []}
+    with tempfile.TemporaryDirectory() as scratch:
+        write_text(Path(scratch, "text.txt"), 2, WORK.vocab - 2)
+        for _ in range(args.rounds):
+            for ranks in found:
+                found[ranks] += speeds(Path(scratch), ranks, args.steps)
+        params = tnn.load(Path(scratch, "run", "last.safetensors"), backend="numpy").params
+    medians = {ranks: statistics.median(values) for ranks, values in found.items()}
+    print("| Ranks | Rows | Step | Tokens a second | Speed-up |\n|---|---|---|---|---|")
+    for ranks, speed in medians.items():
+        rows = ranks * WORK.rows
+        print(
+            f"| {ranks} | {rows} | {1000 * rows * WORK.steps / speed:.0f} ms | {speed:,.0f} | {speed / medians[1]:.2f} |"
+        )
+
+    compute, size = WORK.rows * WORK.steps / medians[1], sum(array.nbytes for array in params.values())
+    print(f"\nEstimated for many hosts, from {1000 * compute:.0f} ms of compute and {size / 1e6:.1f} MB of gradient:\n")
+    print("| Link | All-reduce | Efficiency at 20 rows a rank | Rows a rank at half efficiency |\n|---|---|---|---|")
+    for gigabits in (10, 100):
+        exchange = 2 * size * 8 / (gigabits * 1e9)  # a ring sends the gradient about twice, whatever its length
+        efficiency, break_even = compute / (compute + exchange), WORK.rows * exchange / compute
+        print(f"| {gigabits} Gbit/s | {1000 * exchange:.0f} ms | {efficiency:.0%} | {break_even:.1f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Several ranks train the model that one does."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import mpi_job
+import numpy as np
+import pytest
+from compare import assert_close
+from lm_tools import ONE_THREAD, SMALL_FLAGS, TNN, records, run, weights
+
+from tnn import _model_file
+
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+JOB = [sys.executable, mpi_job.__file__]
+TRAIN = ["train", "lstm_lm", "--train", "train.txt", "--out", "run", *SMALL_FLAGS]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_train_what_one_process_trains(ranks):
+    mpi_job.train("one-", 14)
+    mpi_job.train("moved-", 4)
+    env = {name: value for name, value in ONE_THREAD.items() if not name.startswith(("POCL_", "TNN_DEVICE"))}
+    result = run(MPIEXEC, "-n", ranks, *JOB, "train", env=env)
+    assert result.returncode == 0, result.stderr
+    mpi_job.train("handed-", 14, resume=True)
+
+    for name in mpi_job.RUNS:
+        expected = weights(f"one-{name}/last.safetensors")
+        for prefix in ("many-", "moved-", "handed-"):  # all on MPI, resumed on MPI, and resumed from MPI
+            for key, array in weights(f"{prefix}{name}/last.safetensors").items():
+                assert_close(array, expected[key])
+        for key in ("step", "lr", "train_loss", "valid_loss", "grad_norm"):
+            one, many = ([line[key] for line in records(Path(prefix + name))] for prefix in ("one-", "many-"))
+            assert many == pytest.approx(one, rel=1e-4)
+
+    for rank in range(ranks):
+        with np.load(f"driven{rank}.npz") as driven:
+            for key, array in mpi_job.drive_a_network().items():
+                assert_close(driven[key], array)
+
+    shares = [json.loads(Path(f"share{rank}.json").read_text()) for rank in range(ranks)]
+    assert [share["device"] for share in shares] == [1, 2, 1][:ranks]
+    assert sum(share["threads"] for share in shares) == max(ranks, len(os.sched_getaffinity(0)))
+
+
+def test_rank_0_alone_prints():
+    result = run(MPIEXEC, "-n", 2, *TNN, *TRAIN, "--max-steps", 3)
+    assert result.returncode == 0, result.stderr
+    assert (result.stdout, result.stderr.count("Device: "), result.stderr.count("train loss")) == ("", 1, 1)
+    refused = run(MPIEXEC, "-n", 2, *TNN, *TRAIN, "--batch-size", 1, "--overwrite")
+    assert refused.returncode == 2
+    assert refused.stderr.count("\n") == refused.stderr.count("cannot be shared among 2 ranks") == 1
+
+
+@pytest.mark.parametrize(
+    ("how", "message", "step"), [("refusal", "the device is gone", 3), ("SIGKILL", "", 3), ("SIGTERM", "Stopped at", 4)]
+)
+def test_one_rank_that_fails_ends_the_job(how, message, step):
+    result = run(MPIEXEC, "-n", 2, *JOB, how, *TRAIN, "--epochs", 10**6, "--checkpoint-seconds", 0)
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+    assert _model_file.read("run/last.safetensors").extras.metadata["run"]["position"]["step"] == step
+
+
+def test_without_mpi4py_the_command_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    status, _, err = cli(*TRAIN)
+    assert status == 2
+    assert "mpi extra" in err
+    assert not Path("run").exists()

@@ -1,0 +1,36 @@
+"""`tnn sample`."""
+
+import argparse
+import re
+import sys
+
+from tnn import lm
+from tnn._cli.options import add_device_arguments, add_model_argument
+from tnn._errors import printable
+
+HELP = "Generate text from a language model."
+EXAMPLE = 'tnn sample runs/first/best.safetensors --prompt "It is a truth" --temperature 0.8 --seed 1'
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
+    parser.add_argument("--length", type=int, default=200, metavar="N", help="tokens to generate (default: 200)")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw only from the K likeliest tokens")
+    parser.add_argument("--seed", type=int, metavar="S", help="to repeat a sample (default: a new one each time)")
+    add_device_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
+    text = model.sample(args.prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
+    ids = model.vocabulary.encode(args.prompt)
+    if unknown := (ids == model.vocabulary._unknown_id).sum():
+        print(f"{unknown} of the prompt's {len(ids)} tokens were read as the unknown token.", file=sys.stderr)
+    print_text(args.prompt + text)
+
+
+def print_text(text: str) -> None:
+    """A model's tokens come from its file, and must not drive a terminal."""
+    print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text) if sys.stdout.isatty() else text)

@@ -1,0 +1,90 @@
+"""Writing a run to its folder and reading it back. Every rank takes part, and rank 0 alone writes."""
+
+import math
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tnn import _model_file
+from tnn._engine import Engine
+from tnn._model_file import Extras, ModelFile
+from tnn._mpi import Ranks
+from tnn._optimizers import Optimizer
+from tnn.lm._model import LanguageModel
+from tnn.lm._position import Run
+from tnn.lm._run_folder import RunFolder
+
+Weights = dict[str, np.ndarray]
+
+
+def get_weights(net: Engine) -> Weights:
+    """A copy of the parameters and the running statistics."""
+    return {
+        f"{group}/{name}": array for group in ("params", "statistics") for name, array in getattr(net, group).items()
+    }
+
+
+def set_weights(net: Engine, weights: Weights) -> None:
+    for key, array in weights.items():
+        group, _, name = key.partition("/")
+        getattr(net, group)[name] = array
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, model: LanguageModel, optimizer: Optimizer, run: Run, ranks: Ranks) -> None:
+        self.folder = folder
+        self._model, self._optimizer, self._run, self._ranks = model, optimizer, run, ranks
+        self.plateau_weights: Weights = {}
+        """Where the plateau schedule goes back to. The checkpoint holds them, so that it depends on no other file."""
+        self.saved_step = run.position.step
+        self._saved_at = time.monotonic()
+        self._best_loss = math.inf
+
+    def start(self) -> None:
+        """Begin a new run. Saving at once shows that the folder can be written, and leaves something to resume."""
+        self._ranks._on_first(self.folder.start)
+        self.save_last()
+
+    def resume(self, file: ModelFile) -> None:
+        """Take up the run that `file` holds, with this rank's rows of its carried state."""
+        net, rows = self._model.network, self._ranks.rows(file.batch_size)
+        with self._ranks._failing_together():
+            assert file.optimizer is not None
+            self._optimizer._restore(*file.optimizer)
+            net.set_state({name: array[:, rows] for name, array in file.state.items()})
+        self.plateau_weights = {key.removeprefix("plateau/"): array for key, array in file.extras.arrays.items()}
+        self._best_loss = self._ranks._on_first(self._read_best_loss)
+
+    def is_due(self) -> bool:
+        return self._ranks.rank == 0 and time.monotonic() - self._saved_at >= self._run.settings.checkpoint_seconds
+
+    def save_last(self) -> None:
+        arrays = {f"plateau/{key}": array for key, array in self.plateau_weights.items()}
+        self._save(self.folder.last, self._optimizer, {"run": asdict(self._run)}, arrays)
+        self.saved_step, self._saved_at = self._run.position.step, time.monotonic()
+
+    def offer_best(self, valid_loss: float | None) -> bool:
+        """Keep these weights if they are the best yet. With no validation text, the latest count as the best."""
+        if valid_loss is not None and valid_loss >= self._best_loss:
+            return False
+        self._save(self.folder.best, None, {"step": self._run.position.step, "valid_loss": valid_loss}, {})
+        self._best_loss = math.inf if valid_loss is None else valid_loss
+        return True
+
+    def _save(self, path: Path, optimizer: Optimizer | None, metadata: dict[str, Any], arrays: Weights) -> None:
+        net = self._model.network
+        shares = self._ranks._gather(net.get_state())
+        state = {name: np.concatenate([share[name] for share in shares], axis=1) for name in shares[0]}
+        extras = Extras(self._model._metadata() | metadata, arrays)
+        rows = self._run.settings.batch_size
+        self._ranks._on_first(lambda: _model_file.save(net, path, optimizer, extras, state=state, batch_size=rows))
+
+    def _read_best_loss(self) -> float:
+        # From the file itself, which may be newer than the checkpoint.
+        loss = (
+            _model_file.read(self.folder.best).extras.metadata.get("valid_loss") if self.folder.best.exists() else None
+        )
+        return loss if isinstance(loss, float) else math.inf

@@ -1,0 +1,69 @@
+"""The lines of metrics.jsonl, and what is shown and drawn from them."""
+
+import importlib.util
+import math
+import time
+
+from tnn._mpi import Ranks
+from tnn.lm._curves import plot_curves
+from tnn.lm._position import Position
+from tnn.lm._run_folder import Record, RunFolder
+from tnn.lm._scoring import perplexity
+
+
+class Metrics:
+    def __init__(self, folder: RunFolder, position: Position, ranks: Ranks, *, has_penalty: bool) -> None:
+        self._folder, self._position, self._ranks, self._has_penalty = folder, position, ranks, has_penalty
+        earlier = ranks._on_first(lambda: folder.rewind(position)[-1:])
+        self._started = time.monotonic() - (earlier[0].get("seconds", 0) if earlier else 0)
+        self._timed_tokens, self._timed_seconds = 0, 0.0
+        self._grad_norm: float | None = None
+        self.can_plot = importlib.util.find_spec("matplotlib") is not None
+
+    def count_step(self, tokens: int, loss: float, penalty: float, grad_norm: float, seconds: float) -> None:
+        self._position.tokens += tokens
+        self._position.loss += loss
+        self._position.penalty += penalty
+        self._grad_norm = grad_norm
+        self._timed_tokens += tokens
+        self._timed_seconds += seconds
+
+    def write(self, epoch: float, lr: float, valid_loss: float | None = None) -> Record:
+        """Write one line, with the training figures averaged since the line before."""
+        position = self._position
+        record: Record = {"step": position.step, "epoch": round(epoch, 4), "lr": lr}
+        if position.tokens:
+            record["train_loss"] = position.loss / position.tokens
+            if self._has_penalty:
+                record["penalty"] = position.penalty / position.tokens
+        if valid_loss is not None:
+            record |= {"valid_loss": valid_loss, "valid_perplexity": perplexity(valid_loss)}
+        if self._timed_tokens:
+            record["grad_norm"] = self._grad_norm
+            record["tokens_per_second"] = round(self._timed_tokens / self._timed_seconds, 1)
+        record["seconds"] = round(time.monotonic() - self._started, 2)
+        self._ranks._on_first(lambda: self._folder.append(record))
+        position.tokens, position.loss, position.penalty = 0, 0.0, 0.0
+        self._timed_tokens, self._timed_seconds = 0, 0.0
+        return record
+
+    def plot(self) -> None:
+        def draw() -> None:
+            if self.can_plot and (records := self._folder.records()):
+                plot_curves(records, self._folder.curves)
+
+        self._ranks._on_first(draw)
+
+
+def summary(record: Record, unit: str) -> str:
+    """A record as one line for people."""
+    parts = [f"epoch {record['epoch']:.2f}", f"step {record['step']}", f"lr {record['lr']:.3g}"]
+    if "train_loss" in record:
+        parts.append(f"train loss {record['train_loss']:.4g}")
+    if "valid_loss" in record:
+        parts.append(f"validation perplexity {record['valid_perplexity']:.5g}")
+        if unit == "char":
+            parts[-1] += f" ({record['valid_loss'] / math.log(2):.4g} bits/char)"
+    if "tokens_per_second" in record:
+        parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
+    return "  ".join(parts)

@@ -1,0 +1,136 @@
+"""A network with its vocabulary."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tnn import _model_file
+from tnn._errors import TNNError, printable, quoted
+from tnn._load import build
+from tnn._model_file import Extras, ModelFile
+from tnn._model_file.reading import damaged
+from tnn._network import Network
+from tnn.lm._batching import Rows
+from tnn.lm._sampling import Predictor, draw
+from tnn.lm._scoring import SENTENCE_ROWS, Score, borrowed, evaluation_rows, log_probabilities
+from tnn.lm._settings import Rule, checked
+from tnn.lm._text import PathLike, clean
+from tnn.lm._vocabulary import Vocabulary
+from tnn.lm._wiring import check_language_model
+
+
+class LanguageModel:
+    """A network with inputs `tokens` and `targets` and outputs `logits` and `loss`, and the vocabulary it uses.
+
+    `batching` says how it reads: "stream" carries state from line to line, and "sentences" starts each line afresh.
+    The methods leave the network's size, carried state and random counters as they found them, so they can be called
+    between training steps. From here on, `network.save` and `tnn.export_onnx` keep the vocabulary too.
+    """
+
+    def __init__(self, network: Network, vocabulary: Vocabulary, *, batching: str = "stream") -> None:
+        if not isinstance(network, Network) or not isinstance(vocabulary, Vocabulary):
+            raise TNNError("LanguageModel takes a tnn.Network and a tnn.lm.Vocabulary. To open a file, use lm.load.")
+        self.network = network
+        self.vocabulary = vocabulary
+        self.batching: str = checked("batching", batching)
+        check_language_model(network, len(vocabulary), batching, "This network")
+        # A run's position is left out: these weights may be trained on, and would no longer match it.
+        network._extras = Extras(self._metadata())
+
+    def evaluate(
+        self,
+        path: PathLike,
+        *,
+        batching: str | None = None,
+        batch_size: int = SENTENCE_ROWS,
+        chunk_size: int | None = None,
+        encoding: str | None = None,
+    ) -> Score:
+        """Score every token of a file once. The sizes change only speed and memory; a stream is always one row."""
+        batching = self.batching if batching is None else checked("batching", batching)
+        batch_size = checked("batch_size", batch_size)
+        chunk_size = None if chunk_size is None else checked("chunk_size", chunk_size)
+        if batching != self.batching:
+            check_language_model(self.network, len(self.vocabulary), batching, "This network")
+        text = self.vocabulary._read(path, encoding)
+        totals = self._log_probabilities(evaluation_rows(text, batching, batch_size), chunk_size)
+        return self._score(text[1:], totals.sum())
+
+    def score(self, lines: Iterable[str]) -> list[Score]:
+        """Score each line on its own, from the start token to its end token, in the order given."""
+        if isinstance(lines, str | bytes) or not isinstance(lines, Iterable):
+            raise TNNError(f"score takes a list of lines, not {quoted(lines)}. For one line, write score([line]).")
+        encoded = [self.vocabulary.encode(clean(line).removesuffix("\n") + "\n") for line in lines]
+        if not encoded:
+            return []
+        text = np.concatenate([[self.vocabulary._end_id], *encoded])
+        bounds = np.cumsum([0, *map(len, encoded)])
+        totals = self._log_probabilities(Rows(text, bounds, SENTENCE_ROWS), None)
+        return [self._score(ids, total) for ids, total in zip(encoded, totals, strict=True)]
+
+    def sample(
+        self,
+        prompt: str = "",
+        length: int = 200,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> str:
+        """The `length` tokens that follow `prompt`, as text to append to it. Without a seed, each call differs."""
+        length = Rule("", int).check("length", length)
+        temperature = Rule("", float).check("temperature", temperature)
+        top_k = None if top_k is None else Rule("", int, least=1).check("top_k", top_k)
+        rng = np.random.default_rng(None if seed is None else checked("seed", seed))
+        vocabulary = self.vocabulary
+        # The unknown token may stand for a word in a sample, but it is not a character.
+        banned = vocabulary._unknown_id if vocabulary.unit == "char" else None
+        predictor = Predictor(self.network, vocabulary._end_id if self.batching == "sentences" else None)
+        unread, drawn = [vocabulary._end_id, *vocabulary.encode(prompt).tolist()], []
+        with borrowed(self.network, 1, 1):
+            for _ in range(length):
+                unread = [draw(predictor.logits_after(unread), temperature, top_k, banned, rng)]
+                drawn += unread
+        text = vocabulary.decode(drawn)
+        joins_words = vocabulary.unit == "word" and prompt[-1:].strip() and text[:1].strip()
+        return " " + text if joins_words else text
+
+    def save(self, path: PathLike) -> None:
+        """Write a model file that `lm.load` and the commands open."""
+        _model_file.save(self.network, path, extras=Extras(self._metadata()))
+
+    def _metadata(self) -> dict[str, Any]:
+        return {"vocabulary": self.vocabulary._to_json(), "batching": self.batching}
+
+    def _score(self, ids: np.ndarray, log_probability: float) -> Score:
+        return Score(len(ids), int(np.count_nonzero(ids == self.vocabulary._unknown_id)), float(log_probability))
+
+    def _log_probabilities(self, rows: Rows, chunk_size: int | None) -> np.ndarray:
+        totals = log_probabilities(self.network, rows, chunk_size)
+        if not np.isfinite(totals).all():
+            raise TNNError(
+                "The model's loss on this text is not finite, so it has diverged. Use an earlier checkpoint."
+            )
+        return totals
+
+
+def load(path: PathLike, **options: Any) -> LanguageModel:
+    """Open a model that `train` or `LanguageModel.save` wrote. `options` are those of `tnn.load`."""
+    file = _model_file.read(path)
+    vocabulary, batching = read_vocabulary(file, path)
+    return LanguageModel(build(file, path, **options), vocabulary, batching=batching)
+
+
+def read_vocabulary(file: ModelFile, path: PathLike) -> tuple[Vocabulary, str]:
+    """The vocabulary and the batching that a model file holds."""
+    metadata = file.extras.metadata
+    if "vocabulary" not in metadata:
+        raise TNNError(
+            f"{printable(path)} holds a network but no vocabulary, so it cannot read text. "
+            "Use a file from `tnn train`, or save it with tnn.lm.LanguageModel(network, vocabulary).save(path)."
+        )
+    try:
+        return Vocabulary(**metadata["vocabulary"]), checked("batching", metadata.get("batching", "stream"))
+    except (TypeError, TNNError) as error:
+        raise damaged(path, f"its vocabulary cannot be read ({printable(error)})") from error

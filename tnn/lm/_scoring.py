@@ -1,0 +1,86 @@
+"""The log-probability of a text, with every token scored once."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnn._engine import Engine
+from tnn.lm._batching import Rows, even_bounds, line_bounds
+
+SENTENCE_ROWS = 16
+# One row is slow in short chunks, so chunks are as long as these two caps allow.
+_MAX_TOKENS = 1024
+_MAX_LOGITS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Score:
+    """How probable a model finds a text."""
+
+    tokens: int
+    unknown: int
+    """How many of the tokens were scored as the unknown token."""
+    log_probability: float
+    """The natural logarithm of the whole text's probability."""
+
+    @property
+    def loss(self) -> float:
+        """Nats per token."""
+        return -self.log_probability / self.tokens
+
+    @property
+    def bits_per_token(self) -> float:
+        return self.loss / math.log(2)
+
+    @property
+    def perplexity(self) -> float:
+        """exp(loss), or the largest float where that is larger."""
+        return perplexity(self.loss)
+
+
+def perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return sys.float_info.max
+
+
+@contextmanager
+def borrowed(net: Engine, rows: int, steps: int) -> Iterator[None]:
+    """Use a network at another size and from a clean state, then give it back as it was."""
+    size, state = (net.batch_size, net.chunk_size), net.get_state()
+    net.resize(rows, steps)
+    try:
+        net.reset()
+        yield
+    finally:
+        net.resize(*size)
+        net.set_state(state)
+
+
+def evaluation_rows(text: np.ndarray, batching: str, batch_size: int = SENTENCE_ROWS) -> Rows:
+    """A stream is one row, since cutting it would take context away. Only independent lines are batched."""
+    return Rows(text, even_bounds(text, 1), 1) if batching == "stream" else Rows(text, line_bounds(text), batch_size)
+
+
+def log_probabilities(
+    net: Engine, rows: Rows, chunk_size: int | None = None, before_chunk: Callable[[], None] = lambda: None
+) -> np.ndarray:
+    """The log-probability of each piece, summed in float64."""
+    if chunk_size is None:
+        steps = max(1, min(_MAX_TOKENS, _MAX_LOGITS // int(net.outputs["logits"])) // rows.count)
+    else:
+        steps = min(chunk_size, rows.length)
+    totals = np.zeros(rows.pieces)
+    with borrowed(net, rows.count, steps):
+        for start in range(0, rows.length, steps):
+            before_chunk()
+            chunk = rows.chunk(start, steps + net.lookahead)
+            losses = net.propagate(chunk.feed, chunk.flags, outputs=["loss"])["loss"][..., 0]
+            pieces = chunk.pieces[:steps]
+            np.subtract.at(totals, pieces[pieces >= 0], losses[pieces >= 0].astype(np.float64))
+    return totals

@@ -1,0 +1,125 @@
+"""The tokens that a model knows, and their numbers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tnn._errors import TNNError, printable, quoted, suggest
+from tnn.lm._settings import checked
+from tnn.lm._text import PathLike, clean, read_blocks
+from tnn.lm._tokens import Tokens, split_words, tokenize
+
+UNKNOWN = "<unk>"
+ENDS = {"char": "\n", "word": "<eos>"}
+
+
+class Vocabulary:
+    """Tokens in a fixed order: a token's id is its place in `tokens`.
+
+    `unknown` stands for every token that is not listed. `end` closes each line and is the start token as well;
+    it is "\\n" for characters, and "<eos>" by default for words. Both must be among `tokens`.
+
+        vocabulary = Vocabulary(["<unk>", "<eos>", "the", "cat"], "word")
+        vocabulary.encode("the dog\\n")  # array([2, 0, 1])
+    """
+
+    def __init__(self, tokens: Iterable[str], unit: str, *, unknown: str = UNKNOWN, end: str | None = None) -> None:
+        self.unit: str = checked("unit", unit)
+        self.tokens = tuple(tokens)
+        self.unknown = unknown
+        self.end = ENDS[unit] if end is None else end
+        self._ids: dict[str, int] = {}
+        for token in self.tokens:
+            if not isinstance(token, str) or not (token == unknown or self._can_occur(token)):
+                kind = "one character" if unit == "char" else "a string with no white space"
+                raise TNNError(f"{quoted(token)} cannot be a token: with unit {quoted(unit)}, each is {kind}.")
+            if token in self._ids:
+                raise TNNError(f"The vocabulary lists {quoted(token)} twice. List each token once.")
+            self._ids[token] = len(self._ids)
+        for role, token in (("unknown", unknown), ("end", self.end)):
+            if token not in self.tokens:
+                raise TNNError(
+                    f"The vocabulary lacks its {role} token, {quoted(token)}. Add it, or name another with {role}=. "
+                    + suggest(token, self.tokens[:1000])
+                )
+        if self.end == unknown or (unit == "char" and self.end != "\n"):
+            raise TNNError('The end token must differ from the unknown one, and for characters it is always "\\n".')
+
+    @classmethod
+    def from_file(
+        cls,
+        path: PathLike,
+        unit: str = "char",
+        *,
+        max_vocab: int | None = None,
+        min_count: int = 1,
+        encoding: str | None = None,
+    ) -> "Vocabulary":
+        """The vocabulary that `train` builds: the unknown and end tokens, then the rest from the most frequent down."""
+        max_vocab = None if max_vocab is None else checked("max_vocab", max_vocab)
+        min_count = checked("min_count", min_count)
+        tokens = tokenize(read_blocks(path, encoding), unit, ENDS[checked("unit", unit)])
+        return cls._from_tokens(tokens, path, unit, max_vocab, min_count)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids of a string. Each newline gives the end token; nothing is added before or after."""
+        text = clean(text)
+        return self._look_up(text if self.unit == "char" else split_words(text, self.end))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of these ids. Words are joined by spaces, and the end token gives a newline."""
+        pieces = []
+        for number in ids:
+            if not isinstance(number, int | np.integer) or not 0 <= number < len(self):
+                raise TNNError(f"{quoted(number)} is not an id of this vocabulary. Ids run from 0 to {len(self) - 1}.")
+            pieces.append("\n" if self.tokens[number] == self.end else self.tokens[number])
+        if self.unit == "char":
+            return "".join(pieces)
+        return " ".join(pieces).replace(" \n", "\n").replace("\n ", "\n")
+
+    @classmethod
+    def _from_tokens(
+        cls, tokens: Tokens, path: PathLike, unit: str, max_vocab: int | None, min_count: int
+    ) -> "Vocabulary":
+        counts, special = tokens.counts(), (UNKNOWN, ENDS[unit])
+        # The second sort is stable, so equally frequent tokens stay in alphabetical order.
+        kept = sorted(token for token, count in counts.items() if count >= min_count and token not in special)
+        kept.sort(key=counts.__getitem__, reverse=True)
+        if not kept and any(token not in special for token in counts):
+            raise TNNError(f"No token occurs {min_count} times in {printable(path)}. Lower --min-count.")
+        if not kept:
+            raise TNNError(f"{printable(path)} is empty, or holds only blank lines. Give a file with text in it.")
+        return cls([*special, *kept][:max_vocab], unit)
+
+    @property
+    def _unknown_id(self) -> int:
+        return self._ids[self.unknown]
+
+    @property
+    def _end_id(self) -> int:
+        return self._ids[self.end]
+
+    def _can_occur(self, token: str) -> bool:
+        return len(token) == 1 if self.unit == "char" else token.split() == [token]
+
+    def _look_up(self, tokens: Sequence[str]) -> np.ndarray:
+        ids, unknown = self._ids, self._unknown_id
+        return np.array([ids.get(token, unknown) for token in tokens], np.int32)
+
+    def _read(self, path: PathLike, encoding: str | None) -> np.ndarray:
+        """The start token, then the ids of a file."""
+        return self._number(tokenize(read_blocks(path, encoding), self.unit, self.end), path)
+
+    def _number(self, tokens: Tokens, path: PathLike) -> np.ndarray:
+        """The start token, then the ids of `tokens`, in the narrowest type that holds them."""
+        if not len(tokens):
+            raise TNNError(f"{printable(path)} is empty. Give a file with text in it.")
+        table = self._look_up(tokens.distinct).astype(np.min_scalar_type(len(self) - 1))
+        return np.concatenate([np.array([self._end_id], table.dtype), *(table[block] for block in tokens.blocks)])
+
+    def _to_json(self) -> dict[str, Any]:
+        return {"unit": self.unit, "tokens": list(self.tokens), "unknown": self.unknown, "end": self.end}

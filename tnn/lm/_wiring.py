@@ -1,0 +1,108 @@
+"""Is this network a language model? It must have the right ports, and no way to see what it is to predict."""
+
+import itertools
+from collections.abc import Iterator
+
+import networkx as nx
+
+from tnn._engine import Engine
+from tnn._errors import ConfigError, printable, quoted
+
+_TOKENS, _TARGETS, _LOGITS, _LOSS = "<input>.tokens", "<input>.targets", "<output>.logits", "<output>.loss"
+_ANY_LAYER = "<any>"
+
+
+def check_language_model(net: Engine, vocab: int, batching: str, origin: object) -> None:
+    """Refuse a network whose perplexity would mean nothing."""
+    graph = _connections(net)
+    problems = itertools.chain(_port_problems(net, vocab), _leaks(graph, batching), _pooling_problems(net, graph))
+    if problem := next(problems, None):
+        raise ConfigError(f"{printable(origin)} is not a language model: {problem}")
+
+
+def _port_problems(net: Engine, vocab: int) -> Iterator[str]:
+    if dict(net.inputs) != {"tokens": "index", "targets": "index"}:
+        yield f'its inputs are {quoted(dict(net.inputs))}. Give it inputs = {{tokens = "index", targets = "index"}}.'
+    for port, source in (("loss", "a SoftmaxCE's loss"), ("logits", "the scores of the next token")):
+        if port not in net.outputs:
+            yield f'it has no output {quoted(port)}. Connect {source} to "<output>.{port}".'
+    if net.outputs["loss"] != 1:
+        yield f"its loss is {net.outputs['loss']} wide, not 1. Connect a SoftmaxCE's loss to {quoted(_LOSS)}."
+    if net.outputs["logits"] != vocab:
+        yield (
+            f"its logits are {net.outputs['logits']} wide, but the vocabulary has {vocab} tokens. "
+            "Size the embedding and the output layer by vars.vocab."
+        )
+
+
+def _connections(net: Engine) -> nx.DiGraph:
+    """The layers and the network's own ports, with the connection that looks furthest ahead between each pair."""
+    graph: nx.DiGraph = nx.DiGraph()
+    graph.add_nodes_from([_TOKENS, _TARGETS, _LOGITS, _LOSS])
+    for source, target, edge in sorted(net.graph.edges(data=True), key=lambda edge: -edge[2]["offset"]):
+        ends = _port(source, edge["source_port"]), _port(target, edge["target_port"])
+        graph.add_edge(
+            ends[0] if source == "<input>" else source,
+            ends[1] if target == "<output>" else target,
+            offset=edge["offset"],
+            text=printable(" -> ".join(ends)) + (f"  (offset {edge['offset']})" if edge["offset"] else ""),
+        )
+    return graph
+
+
+def _port(layer: str, port: str | int) -> str:
+    return f"{layer}[{port}]" if str(port).isdigit() else f"{layer}.{port}"
+
+
+def _leaks(graph: nx.DiGraph, batching: str) -> Iterator[str]:
+    remedy = "A prediction may use only the tokens up to its own step: remove the negative offset or the reverse."
+    for source, output in ((_TOKENS, _LOGITS), (_TOKENS, _LOSS), (_TARGETS, _LOSS)):
+        offset, route = _furthest_ahead(graph, source, output)
+        if route and offset < 0:
+            yield f"{output} can see later tokens, through\n{route}\n{remedy}"
+    if route := _furthest_ahead(graph, _TARGETS, _LOGITS)[1]:
+        yield (
+            f"{_LOGITS} can see the targets, which are the later tokens, through\n{route}\n"
+            f"Connect the targets only to the loss, and take earlier tokens from {_TOKENS}."
+        )
+    offset, route = _furthest_ahead(graph, _TARGETS, _LOSS)
+    if not route or offset:
+        yield f"{_LOSS} does not score each step's own target. Connect {_TARGETS} to its label with no offset."
+    if batching == "sentences":
+        # Even where offsets cancel out, a read of a later step finds nothing after the last word.
+        graph = graph.copy()
+        graph.add_edges_from([(_ANY_LAYER, layer) for layer in graph], offset=0, text="")
+        offset, route = _furthest_ahead(graph, _ANY_LAYER, _LOSS)
+        if offset < 0:
+            yield f"{_LOSS} can see where a sentence ends, through\n{route}\n{remedy}"
+
+
+def _furthest_ahead(graph: nx.DiGraph, source: str, output: str) -> tuple[int, str]:
+    """The least sum of offsets on the way (negative if a backward loop lies on it), and that way, printed."""
+    between = graph.subgraph(nx.ancestors(graph, output) | {output})
+    if source not in between:
+        return 0, ""
+    try:
+        offset, path = nx.single_source_bellman_ford(between, source, output, weight="offset")
+    except nx.NetworkXUnbounded:
+        loop = nx.find_negative_cycle(between, source, weight="offset")
+        offset = -1
+        path = nx.shortest_path(between, source, loop[0])[:-1] + loop + nx.shortest_path(between, loop[0], output)[1:]
+    steps = (graph.edges[pair]["text"] for pair in itertools.pairwise(path))
+    return offset, "\n".join(f"  {step}" for step in steps if step)
+
+
+def _pooling_problems(net: Engine, graph: nx.DiGraph) -> Iterator[str]:
+    upstream = nx.ancestors(graph, _LOGITS) | nx.ancestors(graph, _LOSS)
+    for name, layer in net._wiring.layers.items():
+        if name not in upstream:
+            continue
+        if layer.type.name == "BatchNorm" and layer.options.get("over") == "chunk":
+            cause = 'pools the later steps of its chunk. Remove over = "chunk".'
+        elif layer.type.name == "Mean" and layer.options.get("axis") == "batch":
+            cause = "reads the other rows, which hold later text. Use it only for the penalty."
+        else:
+            continue
+        output = _LOGITS if nx.has_path(graph, name, _LOGITS) else _LOSS
+        route = _furthest_ahead(graph, name, output)[1]
+        yield f"{output} can see later tokens, through\n{route}\nThe layer {quoted(name)} {cause}"
