@@ -183,7 +183,9 @@ class Engine:
             wrt_inputs: Also return the gradient of each float input, for every step fed.
         """
         if self._runner.last is None:
-            raise TNNError("backpropagate has no chunk to work on. Call propagate first, and again after a resize.")
+            raise TNNError(
+                "backpropagate has no chunk to work on. Call propagate first, and again after resize, run or a stream."
+            )
         if not isinstance(seeds, Mapping):
             raise TNNError(f'backpropagate takes a dict of outputs, such as {{"loss": 1.0}}, not {quoted(seeds)}.')
         feed = self._runner.last[1]

@@ -1,0 +1,114 @@
+"""Feeding a network as data arrives."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tnn._engine import Engine
+from tnn._errors import TNNError, quoted
+from tnn._flags import Flag
+from tnn._primitives.program import Key
+from tnn._sequences.arrays import Arrays, Given, checked_feed, output_keys, steps_of
+from tnn._sequences.packing import borders_matter
+from tnn._sequences.running import borrowed
+
+
+@dataclass(frozen=True)
+class _Position:
+    """How far a stream has come. It is replaced whole, so that a refused push changes nothing."""
+
+    state: dict[str, np.ndarray] | None = None  # the network's state before the held steps; None at the start
+    held: tuple[Arrays, ...] = ()
+    steps: int = 0  # how many are held
+    returned: int = 0  # held steps whose outputs the caller already has
+
+
+class Stream:
+    """One sequence in each row, fed in pieces of any length. Made by `net.stream()`.
+
+    A stream keeps its own state: it starts afresh, and other calls on the network do not disturb it.
+
+        stream = net.stream()
+        for frames in source:
+            use(stream.push({"x": frames}))
+        use(stream.flush())
+    """
+
+    def __init__(self, net: Engine, *, outputs: Iterable[Key] | None = None) -> None:
+        self._net = net
+        self._keys = output_keys(net, outputs)
+        self._rows = net.batch_size
+        self._has_batch_axis = True
+        self._position = _Position()
+
+    def push(self, feed: Given) -> Arrays:
+        """Take `(steps, batch, width)` arrays, and return the outputs that are now final, which may be none.
+
+        With a `batch_size` of 1 the batch axis may be left out, and then the outputs have none either.
+        """
+        self._check_rows()
+        arrays, has_batch_axis = checked_feed(self._net, feed)
+        old = self._position
+        if old.held and arrays.keys() != old.held[0].keys():
+            raise TNNError(
+                f"The feed holds {quoted(list(arrays))}, but earlier ones held {quoted(list(old.held[0]))}. "
+                "Push the same inputs each time."
+            )
+        position = _Position(old.state, (*old.held, arrays), old.steps + steps_of(arrays), old.returned)
+        outputs, self._position = self._advance(position, self._final_steps(position.steps))
+        self._has_batch_axis = has_batch_axis
+        return self._shaped(outputs)
+
+    def flush(self) -> Arrays:
+        """End the sequences and return the rest of their outputs. The next push starts new ones."""
+        self._check_rows()
+        outputs, _ = self._advance(self._position, self._position.steps)
+        self._position = _Position()
+        return self._shaped(outputs)
+
+    def _check_rows(self) -> None:
+        if self._net.batch_size != self._rows:
+            raise TNNError(
+                f"The stream has {self._rows} rows, but its network was resized to {self._net.batch_size}. "
+                "Resize it back, or make a new stream."
+            )
+
+    def _final_steps(self, held: int) -> int:
+        net = self._net
+        seen_far_enough = 0 if net._needs_whole_sequences else max(0, held - net.lookahead)
+        return seen_far_enough - seen_far_enough % net.chunk_size if borders_matter(net) else seen_far_enough
+
+    def _advance(self, position: _Position, final: int) -> tuple[list[Arrays], _Position]:
+        """Compute the first `final` held steps' outputs, and let go of the steps that are done with."""
+        if final <= position.returned:
+            return [], position
+        net, state, outputs = self._net, position.state, []
+        held = {key: np.concatenate([arrays[key] for arrays in position.held]) for key in position.held[0]}
+        flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
+        done = 0
+        with borrowed(net, position.steps):
+            if state is None:
+                flags[0] |= Flag.SEQ_START
+            else:
+                net.set_state(state)
+            for start in range(0, final, net.chunk_size):
+                window = slice(start, start + net.chunk_size + net.lookahead)
+                feed = {key: array[window] for key, array in held.items()}
+                new = slice(max(0, position.returned - start), final - start)
+                emitted = net.propagate(feed, flags[window], outputs=self._keys)
+                outputs.append({key: array[new] for key, array in emitted.items()})
+                # A short feed also emits steps that have not seen their look-ahead. Its state is
+                # then of no use, and the next push runs that chunk again.
+                if (stop := min(start + net.chunk_size, position.steps)) <= final:
+                    state, done = net.get_state(), stop
+        rest = {key: array[done:].copy() for key, array in held.items()}
+        return outputs, _Position(state, (rest,), position.steps - done, final - done)
+
+    def _shaped(self, outputs: list[Arrays]) -> Arrays:
+        net, joined = self._net, {}
+        for key in self._keys:
+            nothing = np.zeros((0, self._rows, net.outputs[key]), net.dtype)
+            array = np.concatenate([nothing, *(piece[key] for piece in outputs)])
+            joined[key] = array if self._has_batch_axis else array[:, 0]
+        return joined
