@@ -57,6 +57,9 @@ class Reference:
         for t in self._steps:
             for name in self.wiring.layers:
                 self._value((name, 0), t)
+            for port in self.wiring.wires:
+                if port[0] not in self.wiring.layers:
+                    self._offered(port, t)
         self._outputs = {
             key: torch.stack([self._read((OUTPUT, key), t)[0] for t in self._emitted]) for key in self.wiring.outputs
         }

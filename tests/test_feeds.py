@@ -1,0 +1,117 @@
+"""What propagate and backpropagate accept, and what they refuse."""
+
+import numpy as np
+import pytest
+from compare import assert_close
+from tables import LIVE, column, exact, random_feed, table
+
+import tnn
+
+CONFIG = table(
+    {"x": 3, "ids": "index", "label": "index"},
+    {
+        "embed": {"type": "Embedding", "vocab": 7, "dim": 3},
+        "sum": {"type": "Add"},
+        "rnn": {"type": "RNN", "dim": 5},
+        "ce": {"type": "SoftmaxCE"},
+    },
+    *[("<input>.ids", "embed"), ("embed", "sum[1]"), ("<input>.x", "sum[2]"), ("sum", "rnn"), ("rnn", "ce.logits")],
+    *[("<input>.label", "ce.label"), ("ce", "<output>.loss"), ("rnn", "<output>.logits")],
+)
+GOOD = {"x": np.ones((4, 2, 3), np.float32), "ids": np.ones((4, 2), np.int32), "label": np.ones((4, 2), np.int32)}
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+def test_lists_wide_types_and_strided_arrays_are_accepted(backend):
+    net = tnn.Network(CONFIG, 2, 4, backend=backend)
+    feed = random_feed(net, np.random.default_rng(0), 4, 2)
+    expected = net.propagate({key: array.astype(GOOD[key].dtype) for key, array in feed.items()})
+    for convert in np.ndarray.tolist, np.asarray, np.asfortranarray, lambda array: array.repeat(2, 0)[::2]:
+        net.reset()
+        outputs = net.propagate({key: convert(array) for key, array in feed.items()}, [[LIVE] * 2] * 4)
+        assert_close(outputs, expected, 0)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+def test_results_and_feeds_belong_to_the_caller(backend):
+    net = tnn.Network(CONFIG, 2, 4, backend=backend)
+    feed = {key: array.copy() for key, array in GOOD.items()}
+    outputs = net.propagate(feed, train=True)
+    net.backpropagate({"loss": 1})
+    kept, grads = {key: array.copy() for key, array in outputs.items()}, dict(net.grads)
+    for array in feed.values():
+        array[:] = 0
+    net.backpropagate({"loss": 1})
+    assert_close(net.grads, grads, 0)
+    net.propagate(feed, train=True)
+    assert_close(outputs, kept, 0)
+
+
+def test_listed_ports_are_keyed_from_one():
+    wires = ("<input>[1]", "less[1]"), ("<input>[2]", "less[2]"), ("less", "<output>[1]")
+    net = exact(table([1, 1], {"less": {"type": "Subtract"}}, *wires))
+    assert_close(net.propagate({1: column(5), 2: column(3)}), {1: column(2)}, 0)
+    assert_close(net.backpropagate({1: 2}, wrt_inputs=True), {1: column(2), 2: column(-2)}, 0)
+
+
+def test_logits_need_no_labels():
+    feed = {"x": GOOD["x"], "ids": GOOD["ids"]}
+    expected = exact(CONFIG, 2).propagate(GOOD)["logits"]
+    assert_close(exact(CONFIG, 2).propagate(feed, outputs=["logits"]), {"logits": expected}, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [
+        ({"feed": {"x": GOOD["x"], "ids": GOOD["ids"]}}, "label"),
+        ({"feed": GOOD | {"lable": GOOD["label"]}}, "lable"),
+        ({"feed": GOOD["x"]}, "dict"),
+        ({"feed": GOOD | {"x": np.ones((4, 2, 4))}}, '"x"'),
+        ({"feed": GOOD | {"x": np.ones((4, 1, 3))}}, '"x"'),
+        ({"feed": GOOD | {"x": np.ones((4, 3))}}, '"x"'),
+        ({"feed": GOOD | {"x": [[[1, 2, 3], [1]]] * 4}}, '"x"'),
+        ({"feed": GOOD | {"x": GOOD["x"] * 1j}}, '"x"'),
+        ({"feed": GOOD | {"ids": np.ones((3, 2), int)}}, "ids"),
+        ({"feed": GOOD | {"ids": np.full((4, 2), 7)}}, "ids"),
+        ({"feed": GOOD | {"ids": np.full((4, 2), -2)}}, "ids"),
+        ({"feed": GOOD | {"ids": np.full((4, 2), 2**32)}}, "ids"),
+        ({"feed": GOOD | {"ids": np.full((4, 2), 0.5)}}, "ids"),
+        ({"feed": GOOD | {"ids": np.full((4, 2), "a")}}, "ids"),
+        ({"feed": GOOD | {"label": np.full((4, 2), 5)}}, "label"),
+        ({"feed": {key: array[:0] for key, array in GOOD.items()}}, "steps"),
+        ({"feed": {key: array.repeat(2, 0) for key, array in GOOD.items()}}, "steps"),
+        ({"flags": np.full((3, 2), 3)}, "flags"),
+        ({"flags": np.full((4, 2), 16)}, "flags"),
+        ({"flags": np.full((4, 2), 1.5)}, "flags"),
+        ({"outputs": ["los"]}, '"loss"'),
+    ],
+)
+def test_a_bad_feed_is_refused_and_changes_nothing(arguments, culprit):
+    net, untouched = exact(CONFIG, 2, 4), exact(CONFIG, 2, 4)
+    for model in net, untouched:
+        model.propagate(GOOD, train=True)
+    with pytest.raises(tnn.TNNError, match=culprit):
+        net.propagate(**{"feed": GOOD, "train": True} | arguments)
+    assert net.train_steps == 4
+    for model in net, untouched:
+        model.backpropagate({"loss": 1})
+    assert_close(net.grads, untouched.grads, 0)
+    assert_close(net.propagate(GOOD), untouched.propagate(GOOD), 0)
+
+
+def test_bad_backpropagation_is_refused():
+    net = exact(CONFIG, 2, 4)
+    with pytest.raises(tnn.TNNError, match="propagate"):
+        net.backpropagate({"loss": 1})
+    net.propagate(GOOD, train=True)
+    for seeds, culprit in ({"los": 1}, '"loss"'), ({"logits": np.ones((4, 2, 4))}, "logits"), (1, "dict"):
+        with pytest.raises(tnn.TNNError, match=culprit):
+            net.backpropagate(seeds)
+
+
+def test_backpropagation_after_run_is_refused_rather_than_run_on_the_wrong_chunk():
+    net = exact(CONFIG, 2, 4)
+    net.propagate(GOOD, train=True)
+    net.run([{key: array[:, 0] for key, array in GOOD.items()}])
+    with pytest.raises(tnn.TNNError, match="propagate"):
+        net.backpropagate({"loss": 1})

@@ -1,0 +1,78 @@
+"""SGD and Adam against torch.optim, given the same gradients."""
+
+import numpy as np
+import pytest
+import torch
+from compare import assert_close
+from tables import exact, random_feed, randomise, table
+
+import tnn
+
+CONFIG = table(
+    {"ids": "index"},
+    {"embed": {"type": "Embedding", "vocab": 11, "dim": 7}, "out": {"type": "Affine", "dim": 19}},
+    *[("<input>.ids", "embed"), ("embed", "out"), ("out", "<output>.y")],
+)
+SETTINGS = [
+    ("SGD", {}, None),
+    ("SGD", {}, 3.0),
+    ("SGD", {"momentum": 0.9, "weight_decay": 0.05}, 30.0),
+    ("Adam", {}, None),
+    ("Adam", {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.05}, 3.0),
+]
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize(("kind", "options", "clip_norm"), SETTINGS)
+def test_training_follows_pytorch(kind, options, clip_norm, backend):
+    rng = np.random.default_rng(0)
+    randomise(net := tnn.Network(CONFIG, 2, 3, backend=backend), rng)
+    initial = dict(net.params)
+    peers = {name: torch.tensor(value, dtype=torch.float64, requires_grad=True) for name, value in initial.items()}
+    ours = getattr(tnn, kind)(net, lr=0.05, clip_norm=clip_norm, **options)
+    theirs = getattr(torch.optim, kind)(peers.values(), lr=0.05, **options)
+    for step in range(6):
+        theirs.zero_grad()
+        for chunk in range(1 + step % 2):
+            feed, seed = random_feed(net, rng, 3, 2, vocab=11), rng.normal(0, 0.1 * 2**step, (3, 2, 19))
+            net.propagate(feed, train=True)
+            net.backpropagate({"y": seed}, accumulate=chunk > 0)
+            y = peers["embed.weight"][feed["ids"]] @ peers["out.weight"].T + peers["out.bias"]
+            y.backward(torch.tensor(seed))
+        norm = torch.nn.utils.clip_grad_norm_(peers.values(), clip_norm or np.inf)
+        ours.lr = theirs.param_groups[0]["lr"] = 0.05 / (1 + step)
+        ours.step()
+        theirs.step()
+        assert_close(ours.grad_norm, norm.item())
+        moved = {name: net.params[name] - value for name, value in initial.items()}
+        assert_close(moved, {name: peers[name].detach().numpy() - value for name, value in initial.items()})
+    assert ours.steps == 6
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+def test_a_step_uses_assigned_gradients(backend):
+    net = tnn.Network(CONFIG, 2, 3, backend=backend)
+    optimizer, before = tnn.SGD(net, lr=0.5), dict(net.params)
+    net.propagate({"ids": [[0, 1]]}, train=True)
+    net.backpropagate({"y": 1})
+    for name, value in before.items():
+        net.grads[name] = np.ones_like(value)
+    optimizer.step()
+    assert_close(net.params, {name: value - 0.5 for name, value in before.items()}, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {"lr": -1}),
+        ("SGD", {"lr": np.nan}),
+        ("SGD", {"lr": "fast"}),
+        ("SGD", {"momentum": -0.5, "lr": 1}),
+        ("SGD", {"clip_norm": -1, "lr": 1}),
+        ("Adam", {"betas": (0.9, 1.0)}),
+        ("Adam", {"betas": 0.9}),
+    ],
+)
+def test_bad_settings_are_refused(kind, options):
+    with pytest.raises(tnn.TNNError, match=next(iter(options)).rstrip("s")):
+        getattr(tnn, kind)(exact(CONFIG), **options)

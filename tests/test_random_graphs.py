@@ -1,0 +1,35 @@
+"""Random networks against the naive reference.
+
+TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is its graph's seed.
+"""
+
+import os
+
+import pytest
+from reference import check_case, random_case
+
+import tnn
+
+GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 60))
+OPENCL_GRAPHS = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 3))
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_numpy(seed):
+    case = random_case(seed)
+    for schedule, dtype, tolerance in [
+        ("dfs", "float64", 1e-9),
+        ("fused", "float64", 1e-9),
+        ("fused", "float32", 1e-4),
+    ]:
+        net = tnn.Network(case.config, **case.options, backend="numpy", schedule=schedule, dtype=dtype)
+        check_case(net, case, tolerance)
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("seed", range(10_000, 10_000 + OPENCL_GRAPHS))
+def test_opencl(seed, family, monkeypatch):
+    monkeypatch.setenv("TNN_KERNELS", family)
+    case = random_case(seed)
+    schedule = "dfs" if seed % 5 == 2 else "fused"
+    check_case(tnn.Network(case.config, **case.options, backend="opencl", schedule=schedule), case, 1e-4)
