@@ -71,7 +71,8 @@ class NumpyExecutable(Executable):
             args = [results[argument] for argument in value.args if argument in results]
             result = ARITHMETIC[value.op](*args) if value.op in ARITHMETIC else self._source(value, args, sweep, span)
             result = np.asarray(result, self.backend.dtype)
-            results[value] = np.broadcast_to(result, (len(span), self.layout.rows, value.width))
+            shape = len(span), self.layout.rows, value.width
+            results[value] = result if result.shape == shape else np.broadcast_to(result, shape)
         return results
 
     def _source(self, value: Value, args: list[np.ndarray], sweep: Sweep, span: range) -> np.ndarray:
