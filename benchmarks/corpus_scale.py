@@ -58,8 +58,7 @@ def main():
         flags += ["--valid-every", max(args.steps // 20, 1), "--checkpoint-seconds", 5]
         seen = watch(text, Path(scratch, "long"), *flags)
         print("\n| Step | Resident memory |\n|---|---|")
-        # The last step is left out: the curves are drawn there, which loads matplotlib.
-        steps = sorted(step for step in seen if step < args.steps)
+        steps = sorted(step for step in seen if step < args.steps)  # At the last, the process is already closing.
         for step in sorted({steps[(len(steps) - 1) * tenth // 10] for tenth in range(1, 11)}):
             print(f"| {step:,} | {seen[step][1]:.1f} MB |")
 

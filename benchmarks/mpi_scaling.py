@@ -54,12 +54,11 @@ def main():
     print("| Ranks | Rows | Step | Tokens a second | Speed-up |\n|---|---|---|---|---|")
     for ranks, speed in medians.items():
         rows = ranks * WORK.rows
-        print(
-            f"| {ranks} | {rows} | {1000 * rows * WORK.steps / speed:.0f} ms | {speed:,.0f} | {speed / medians[1]:.2f} |"
-        )
+        step = rows * WORK.steps / speed
+        print(f"| {ranks} | {rows} | {1000 * step:.0f} ms | {speed:,.0f} | {speed / medians[1]:.2f} |")
 
     compute, size = WORK.rows * WORK.steps / medians[1], sum(array.nbytes for array in params.values())
-    print(f"\nEstimated for many hosts, from {1000 * compute:.0f} ms of compute and {size / 1e6:.1f} MB of gradient:\n")
+    print(f"\nAn estimate, from {1000 * compute:.0f} ms of compute and {size / 1e6:.1f} MB of gradient:\n")
     print("| Link | All-reduce | Efficiency at 20 rows a rank | Rows a rank at half efficiency |\n|---|---|---|---|")
     for gigabits in (10, 100):
         exchange = 2 * size * 8 / (gigabits * 1e9)  # a ring sends the gradient about twice, whatever its length

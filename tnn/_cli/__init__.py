@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
+from tnn._cli.plugins import import_plugins
 from tnn._errors import TNNError, printable
 from tnn._mpi import FailedElsewhere
 
@@ -35,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         from importlib.metadata import version  # slow to import
 
         print(f"tnn {version('tnn')}")
@@ -104,6 +105,7 @@ def _run(argv: list[str]) -> int:
     if "run" not in args:
         parser.print_help(sys.stderr)
         return _REFUSED
+    import_plugins(args)
     return args.run(args) or 0
 
 

@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from tnn import lm
 from tnn._cli.options import add_device_arguments
@@ -12,7 +13,7 @@ from tnn._errors import TNNError
 HELP = "Train a two-layer LSTM on the Python language reference, and sample from it."
 EXAMPLE = "tnn demo\ntnn demo --max-steps 100 --out runs/demo"
 
-_RECIPE = {"epochs": 6, "batch_size": 32, "chunk_size": 32, "lr": 0.008, "decay": "fixed", "decay_after": 4}
+_RECIPE: dict[str, Any] = {"epochs": 6, "chunk_size": 32, "lr": 0.008, "decay": "fixed", "decay_after": 4}
 _HELD_OUT = 20  # one paragraph in this many
 
 

@@ -23,7 +23,7 @@ def plot_curves(records: list[Record], path: Path) -> None:
     losses.set_ylabel("loss (nats per token)")
     losses.legend()
     rates.plot(*series("lr"), ".-", markersize=3, drawstyle="steps-pre", color="grey")
-    rates.set(xlabel="step", ylabel="learning rate", ylim=(0, None))
+    rates.set(xlabel="step", ylabel="learning rate", ylim=(0, 1.1 * max(series("lr")[1], default=0) or 1))
     for axes in (losses, rates):
         axes.grid(alpha=0.3)
     picture = io.BytesIO()

@@ -1,5 +1,6 @@
 """The lines of metrics.jsonl, and what is shown and drawn from them."""
 
+import gc
 import importlib.util
 import math
 import time
@@ -10,6 +11,8 @@ from tnn.lm._position import Position
 from tnn.lm._run_folder import Record, RunFolder
 from tnn.lm._scoring import perplexity
 
+_PLOT_SECONDS = 60
+
 
 class Metrics:
     def __init__(self, folder: RunFolder, position: Position, ranks: Ranks, *, has_penalty: bool) -> None:
@@ -19,6 +22,7 @@ class Metrics:
         self._timed_tokens, self._timed_seconds = 0, 0.0
         self._grad_norm: float | None = None
         self.can_plot = importlib.util.find_spec("matplotlib") is not None
+        self._plot_is_stale, self._plotted_at = True, -math.inf
 
     def count_step(self, tokens: int, loss: float, penalty: float, grad_norm: float, seconds: float) -> None:
         self._position.tokens += tokens
@@ -42,17 +46,26 @@ class Metrics:
             record["grad_norm"] = self._grad_norm
             record["tokens_per_second"] = round(self._timed_tokens / self._timed_seconds, 1)
         record["seconds"] = round(time.monotonic() - self._started, 2)
-        self._ranks._on_first(lambda: self._folder.append(record))
+        self._ranks._on_first(lambda: self._append(record))
         position.tokens, position.loss, position.penalty = 0, 0.0, 0.0
         self._timed_tokens, self._timed_seconds = 0, 0.0
         return record
 
     def plot(self) -> None:
-        def draw() -> None:
-            if self.can_plot and (records := self._folder.records()):
-                plot_curves(records, self._folder.curves)
+        """Bring the picture up to date."""
+        self._ranks._on_first(self._draw)
 
-        self._ranks._on_first(draw)
+    def _append(self, record: Record) -> None:
+        self._folder.append(record)
+        self._plot_is_stale = True
+        if time.monotonic() - self._plotted_at >= _PLOT_SECONDS:
+            self._draw()
+
+    def _draw(self) -> None:
+        if self.can_plot and self._plot_is_stale and (records := self._folder.records()):
+            plot_curves(records, self._folder.curves)
+            gc.collect()  # A figure is full of cycles, and a long run would pile them up.
+        self._plot_is_stale, self._plotted_at = False, time.monotonic()
 
 
 def summary(record: Record, unit: str) -> str:

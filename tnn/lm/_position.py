@@ -64,7 +64,7 @@ def read_run(file: ModelFile, path: object) -> Run:
 
 
 def _read_position(saved: Mapping[str, Any]) -> Position:
-    values = {}
+    values: dict[str, Any] = {}
     for name, default in vars(Position()).items():
         rule = Rule("", int, least=default) if isinstance(default, int) else Rule("", float, least=-1e308, most=1e308)
         values[name] = None if saved[name] is default is None else rule.check(name, saved[name])

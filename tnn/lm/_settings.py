@@ -133,7 +133,8 @@ def for_resumed_run(saved: Settings, step: int, config: Mapping[str, Any], given
 
 def from_json(saved: Mapping[str, Any]) -> Settings:
     optional = ("max_vocab", "valid_every", *_LIMITS)
-    return Settings(**{name: v if v is None and name in optional else checked(name, v) for name, v in saved.items()})
+    values: dict[str, Any] = {k: v if v is None and k in optional else checked(k, v) for k, v in saved.items()}
+    return Settings(**values)
 
 
 def _train_table(config: Mapping[str, Any]) -> dict[str, Any]:

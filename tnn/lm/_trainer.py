@@ -18,8 +18,6 @@ from tnn.lm._run_folder import RunFolder
 from tnn.lm._scoring import evaluation_rows, log_probabilities
 from tnn.lm._signals import StopRequest
 
-_PLOT_SECONDS = 60
-
 
 class _Stopped(Exception):
     """A signal came during validation."""
@@ -43,7 +41,6 @@ class Trainer:
             self._checkpoints.resume(prepared.checkpoint)
         self._metrics = Metrics(folder, self._position, ranks, has_penalty="penalty" in self._outputs)
         self._progress = Progress(self._position.step, self._total_steps(), visible=visible and ranks.rank == 0)
-        self._plotted_at = time.monotonic()
 
     def run(self) -> int:
         """Train to the end, or until a signal comes. Return that signal's number, or 0."""
@@ -157,9 +154,6 @@ class Trainer:
     def _save(self) -> None:
         self._check_weights()
         self._checkpoints.save_last()
-        if any(self._ranks._gather(time.monotonic() - self._plotted_at >= _PLOT_SECONDS)):
-            self._metrics.plot()
-            self._plotted_at = time.monotonic()
 
     def _check_weights(self) -> None:
         """An update can overflow although its loss and gradient were finite."""

@@ -83,7 +83,8 @@ def _furthest_ahead(graph: nx.DiGraph, source: str, output: str) -> tuple[int, s
     if source not in between:
         return 0, ""
     try:
-        offset, path = nx.single_source_bellman_ford(between, source, output, weight="offset")
+        path = nx.bellman_ford_path(between, source, output, weight="offset")
+        offset = int(nx.path_weight(between, path, "offset"))
     except nx.NetworkXUnbounded:
         loop = nx.find_negative_cycle(between, source, weight="offset")
         offset = -1
