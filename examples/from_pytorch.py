@@ -90,23 +90,23 @@ def convert(model, backend):
     return net
 
 
-def main(backend="auto"):
+def main(backend="auto", steps=150):
     chunks = read_chunks()
-    train, valid = chunks[:-15], chunks[-15:]
+    train, valid = chunks[:-10][:steps], chunks[-10:]
 
     torch.manual_seed(0)
     model = WordModel()
     run_in_torch(model, train, torch.optim.Adam(model.parameters(), RATE))
     in_torch = run_in_torch(model, valid)
-    print(f"PyTorch, after one epoch: validation perplexity {in_torch:.3f}")
+    print(f"PyTorch, after training: validation perplexity {in_torch:.3f}")
 
     net = convert(model, backend)
     loaded = run_in_tnn(net, valid)
-    print(f"TNN, the same weights:    validation perplexity {loaded:.3f}")
+    print(f"TNN, the same weights:   validation perplexity {loaded:.3f}")
 
     run_in_tnn(net, train, tnn.Adam(net, RATE))
     trained = run_in_tnn(net, valid)
-    print(f"TNN, one epoch more:      validation perplexity {trained:.3f}")
+    print(f"TNN, trained on:         validation perplexity {trained:.3f}")
     return in_torch, loaded, trained
 
 

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable
 
 from tnn._engine import Engine
-from tnn._errors import TNNError, quoted, require, suggest
+from tnn._errors import TNNError, quoted, require
 from tnn._model_file.atomic import write_atomically
 from tnn._primitives.program import Key
+from tnn._sequences.arrays import output_keys
 
 
 def export_onnx(
@@ -33,10 +34,7 @@ def export_onnx(
 
     if not isinstance(net, Engine):
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
-    keys = None if outputs is None else list(dict.fromkeys([outputs] if isinstance(outputs, str | int) else outputs))
-    for key in keys or ():
-        if key not in net.outputs:
-            raise TNNError(f"The network has no output {quoted(key)}. {suggest(key, net.outputs)}")
+    keys = None if outputs is None else list(dict.fromkeys(output_keys(net, outputs)))
     if keys == [] or not net.outputs:
         raise TNNError("There is no output to export. Name one, and connect it to <output>.")
     if streaming and net._needs_whole_sequences:
@@ -45,7 +43,10 @@ def export_onnx(
             f"The layer {quoted(name)} is in a loop that runs backwards, so it needs whole sequences and cannot be "
             "streamed. Export without streaming, or give the network a lookahead."
         )
-    model = build_model(net, keys, flags=flags, streaming=streaming)
+    try:
+        model = build_model(net, keys, flags=flags, streaming=streaming)
+    except UnicodeEncodeError as error:
+        raise TNNError(f"ONNX cannot hold the name {quoted(error.object)}, which is not Unicode. Rename it.") from error
     model.metadata_props.add(key="lookahead", value=str(net.lookahead))
     extras = getattr(net, "_extras", None)
     if extras is not None and "vocabulary" in extras.metadata:

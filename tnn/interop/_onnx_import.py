@@ -105,6 +105,10 @@ class _Model:
 
 def _cells(model: _Model, node: Any) -> list[ForeignLayer]:
     kind, label = node.op_type, f"the ONNX {node.op_type} node {quoted(node.name)}"
+    try:
+        model.onnx.checker.check_node(node)
+    except (model.onnx.checker.ValidationError, ValueError) as error:
+        raise TNNError(f"{label} is not valid: {printable(error)}. Export the model again.") from error
     attributes = {attribute.name: model.onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     inputs = {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
     if "clip" in attributes or attributes.get("input_forget"):

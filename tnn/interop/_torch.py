@@ -154,7 +154,7 @@ def _module_weights(net: Engine, layers: list[NativeLayer]) -> dict[str, np.ndar
             f"PyTorch runs a cell backwards only beside a forward one, unlike {quoted([one.name for one in layers])}. "
             "List the layers in pairs: forward, then reverse."
         )
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for suffix, layer in zip(cell_names(len(layers) // sides, sides == 2), layers, strict=True):
         values = {name: net.params[key] for name, key in layer.params.items()}
         if "bias" in values:

@@ -32,7 +32,7 @@ class Constants:
         self._bytes = 0
 
     def literal(self, value: Any, dtype: type) -> str:
-        array = np.asarray(value, dtype)
+        array: np.ndarray = np.asarray(value, dtype)
         key = (dtype, array.shape, array.tobytes())
         if key not in self._names:
             self._names[key] = self.store(f"constant.{next(self.numbers)}", array)

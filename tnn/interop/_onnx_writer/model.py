@@ -112,7 +112,7 @@ def _reads(program: Program, values: Sequence[Value]) -> "nx.DiGraph[Value]":
 def _in_order(reads: "nx.DiGraph[Value]") -> list[list[Value]]:
     """Loops and single values, each after those that it reads."""
     components = nx.condensation(reads)
-    groups = {n: sorted(members, key=lambda x: x.number) for n, members in components.nodes(data="members")}
+    groups = {n: sorted(components.nodes[n]["members"], key=lambda x: x.number) for n in components}
     return [groups[n] for n in nx.lexicographical_topological_sort(components, key=lambda n: groups[n][0].number)]
 
 
