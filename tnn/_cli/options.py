@@ -3,12 +3,13 @@
 import argparse
 from contextlib import suppress
 
+from tnn._cli.plugins import add_plugin_argument
 from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name") -> None:
-    """Add CONFIG and --set."""
+    """Add CONFIG, --set and --plugin."""
     parser.add_argument("config", metavar="CONFIG", help=help)
     parser.add_argument(
         "--set",
@@ -18,6 +19,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua fi
         metavar="NAME=VALUE",
         help="give the config vars.NAME: a number, true, false or text (may be repeated)",
     )
+    add_plugin_argument(parser)
 
 
 def config_from(args: argparse.Namespace, **default_vars: object) -> Table:
@@ -37,8 +39,9 @@ def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    """Add MODEL."""
+    """Add MODEL and --plugin."""
     parser.add_argument("model", metavar="MODEL", help="a model file, such as DIR/best.safetensors")
+    add_plugin_argument(parser)
 
 
 def _assignment(text: str) -> tuple[str, object]:

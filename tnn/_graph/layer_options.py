@@ -15,7 +15,7 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
         problem = "has no type" if type_name is None else f"has the unknown type {quoted(type_name)}"
         raise ConfigError(
             f"layer {quoted(name)} {problem}. {suggest(type_name, [*TYPES, 'Graph'])} "
-            "A type of your own must first be registered with tnn.layer."
+            "A type of your own must first be registered with tnn.layer; on the command line, use --plugin."
         )
     kind = TYPES[type_name]
     owner = f"layer {quoted(name)} ({type_name})"

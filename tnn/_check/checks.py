@@ -1,0 +1,157 @@
+"""`tnn.check`: runs each check, and traces a failure to a layer or a pass."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tnn._backends.selection import BACKENDS, open_backend
+from tnn._check import comparisons
+from tnn._check.gradients import wrong_gradients
+from tnn._check.plan_order import misordered_read
+from tnn._check.report import CheckReport
+from tnn._check.subject import Subject
+from tnn._check.survey import Survey
+from tnn._config.plain import Config
+from tnn._engine import Engine, checks
+from tnn._errors import TNNError, quoted
+from tnn._flags import Flag
+from tnn._made_up import made_up_feed
+from tnn._plan import PASSES, Request
+from tnn._text_table import counted, listing
+
+# From a subject and the passes to switch off, to what is wrong.
+Test = Callable[[Subject, tuple[str, ...]], Iterable[str]]
+
+_ROWS, _STEPS, _LONGEST = 4, 16, 256
+
+
+def check(
+    config: Config | Engine,
+    feed: Mapping[Any, ArrayLike] | None = None,
+    flags: ArrayLike | None = None,
+    *,
+    batch_size: int | None = None,
+    chunk_size: int | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    device: str | int | None = None,
+) -> CheckReport:
+    """Test a network's gradients, schedules, kernels and chunking, and look for what would stop it learning.
+
+        report = tnn.check(config)
+        assert report.ok, report
+
+    Args:
+        config: A table, a path or a shipped name; or a `Network`, to check a copy with its present parameters.
+        feed: One chunk of your own data, with every input. By default the data is made up.
+        flags: The feed's flags. Made-up data has a sequence start, padding and missing labels.
+        batch_size: Rows of made-up data. Default: 4.
+        chunk_size: Steps of made-up data. Default: 16 more than twice the longest offset, up to 256.
+        seed: Decides the made-up data, the masks and a table's initial parameters.
+        backend: "numpy" leaves OpenCL out, "opencl" insists on it, and "auto" uses it if there is a device.
+        device: The OpenCL device, as for `Network`.
+    """
+    net = config if isinstance(config, Engine) else Engine(config, 1, 1, seed=seed, backend="numpy")
+    found = open_backend(checks.choice("backend", backend, BACKENDS), device, np.dtype("float32"))
+    arrays = {**net.params, **net.statistics}
+    if feed is None:
+        if flags is not None:
+            raise TNNError("check got flags but no feed. Give both, or neither.")
+        subject, data = _made_up(net, arrays, batch_size, chunk_size, seed), "made-up data"
+    elif (batch_size, chunk_size) != (None, None):
+        raise TNNError("check takes its sizes from the feed. Leave batch_size and chunk_size out.")
+    else:
+        subject, data = _given(net, arrays, feed, flags, seed), "your data"
+    survey = Survey(subject)
+    if feed is None and survey.not_finite():  # Perhaps it takes the logarithm or the root of an input.
+        positive = {key: np.abs(np.tanh(array)) + 0.1 for key, array in subject.feed.items() if array.ndim == 3}
+        subject, data = replace(subject, feed=subject.feed | positive), "made-up positive data"
+        survey = Survey(subject)
+
+    steps, rows = subject.flags.shape
+    report = CheckReport(f"Checks on {counted(rows, 'row')} x {counted(steps, 'step')} of {data}")
+    _run_checks(report, subject, survey, found.description if found.name == "opencl" else None, device)
+    report.warnings = survey.warnings()
+    report._sections = [survey.ranges(), *([] if survey.not_finite() else [survey.reach()])]
+    return report
+
+
+def _run_checks(
+    report: CheckReport, subject: Subject, survey: Survey, opencl: str | None, device: str | int | None
+) -> None:
+    not_finite = survey.not_finite()
+    report._add("outputs and gradients are finite", not_finite, [])
+    no_numbers = "the numbers are not finite" if not_finite else None
+    by_design = "with a backward loop, outputs depend on the chunk" if survey.wiring.has_backward_loop else None
+    tests: list[tuple[str, Test, str | None]] = [
+        ("every read in the plans follows its write", _misordered, None),
+        ("gradients against finite differences", wrong_gradients, no_numbers),
+        ("fused against dfs", comparisons.fused_against_dfs, no_numbers),
+        ("chunked against whole", comparisons.chunked_against_whole, no_numbers or by_design),
+        (
+            "OpenCL against NumPy" + f", on {opencl}" * bool(opencl),
+            partial(comparisons.opencl_against_numpy, device=device),
+            no_numbers or (None if opencl else "OpenCL is not in use"),
+        ),
+    ]
+    for name, test, reason_to_skip in tests:
+        if reason_to_skip:
+            report._skip(name, reason_to_skip)
+        else:
+            findings = list(test(subject, ()))
+            report._add(name, findings, _blame(test, subject, survey) if findings else [])
+
+
+def _misordered(subject: Subject, disable: tuple[str, ...]) -> Iterable[str]:
+    for schedule in "fused", "dfs":
+        net = subject.build(schedule=schedule, disable=disable)
+        outputs = tuple(net.outputs)
+        requests = {
+            "training": net._request(True, net._needs.losses or None),
+            "input gradients": Request(True, outputs, outputs, wrt_inputs=True),
+            "inference": Request(False, outputs),
+        }
+        for purpose, request in requests.items():
+            if fault := misordered_read(net._runner.planner.plan(request)):
+                yield f"the {schedule} plan for {purpose}, {fault}"
+
+
+def _blame(test: Test, subject: Subject, survey: Survey) -> list[str]:
+    def fails(subject: Subject, *disable: str) -> bool:
+        return any(test(subject, disable))
+
+    passes = [name for name in PASSES if not fails(subject, name)]
+    blame = [f"At fault: the pass {name}. With disable=[{quoted(name)}] this check passes." for name in passes]
+    if layers := [layer for layer, alone in subject.layers_alone(survey.wiring, survey.ports) if fails(alone)]:
+        blame.append(f"At fault: {listing(layers)}, failing this check even alone.")
+    return blame or ["No layer fails alone, and no pass that can be switched off is the cause."]
+
+
+def _made_up(net: Engine, arrays: dict[str, np.ndarray], rows: int | None, chunk: int | None, seed: int) -> Subject:
+    if chunk is None:
+        chunk = min(_STEPS + 2 * max((abs(edge.offset) for edge in net._wiring.edges()), default=0), _LONGEST)
+    sized = Engine(net.config, _ROWS if rows is None else rows, chunk, seed=seed, backend="numpy")
+    steps = sized.chunk_size + sized.lookahead
+    flags = np.full((steps, sized.batch_size), int(Flag.HAS_INPUT | Flag.HAS_LABEL))
+    flags[steps // 2, 1::4] |= Flag.SEQ_START
+    flags[steps - steps // 4 :, 2::4] = 0
+    flags[::3, 3::4] = Flag.HAS_INPUT
+    feed = made_up_feed(sized, steps, np.random.default_rng(sized._seed_hash))
+    return Subject(net.config, arrays, feed, flags, sized.chunk_size, seed)
+
+
+def _given(net: Engine, arrays: dict[str, np.ndarray], feed: Any, flags: ArrayLike | None, seed: int) -> Subject:
+    if not isinstance(feed, Mapping) or set(feed) != set(net.inputs):
+        raise TNNError(f"check needs a feed that is a dict of exactly these inputs: {quoted(list(net.inputs))}.")
+    feed = {key: checks.numbers(f"The input {quoted(key)}", array) for key, array in feed.items()}
+    shape = next((array.shape[:2] for array in feed.values()), ())
+    marks = np.full(shape, int(Flag.HAS_INPUT | Flag.HAS_LABEL)) if flags is None else checks.numbers("flags", flags)
+    if marks.ndim != 2 or marks.dtype.kind not in "iu":
+        raise TNNError("check needs inputs that start with the axes (steps, batch), and flags of ints in that shape.")
+    if not (marks & Flag.HAS_INPUT).any():
+        raise TNNError("The feed has no step with input, so there is nothing to check. Give some steps HAS_INPUT.")
+    return Subject(net.config, arrays, feed, marks, len(marks), seed)

@@ -1,0 +1,94 @@
+"""Gradients against finite differences."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tnn._backends.numpy.executable import NumpyExecutable
+from tnn._backends.numpy.primitives import ARITHMETIC
+from tnn._check.subject import Subject
+from tnn._plan.commands import Sweep
+from tnn._primitives.program import Key
+from tnn._primitives.value import Value
+
+TOLERANCE = 1e-6
+_STEP_SIZES = 1e-5, 1e-7, 1e-9, 1e-3  # No one size suits both a sharp curve and a faint slope.
+_ROUNDING = 16 * np.finfo(np.float64).eps
+
+
+def _held_max(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    winners = x == x.max(-1, keepdims=True)
+    return lambda x: np.where(winners, x, 0).sum(-1, keepdims=True) / winners.sum(-1, keepdims=True)
+
+
+# From an op's first arguments to the smooth function that it is there. A stopped value becomes a constant,
+# and a kink keeps its branch, so that differences measure the gradient that the network is meant to have.
+_HELD: dict[str, Callable[..., Callable[..., np.ndarray]]] = {
+    "stop": lambda x: lambda _: x,
+    "greater": lambda a, b: lambda *_: a > b,
+    "where": lambda condition, *_: lambda _, yes, no: np.where(condition != 0, yes, no),
+    "maximum": lambda a, b: lambda first, second: np.where(b > a, second, first),
+    "abs": lambda x: partial(np.multiply, np.sign(x)),
+    "row_max": _held_max,
+}
+
+
+class _Holding(NumpyExecutable):
+    """Runs a plan with the choices that it made the first time."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._held: dict[tuple[Value, range], Callable[..., np.ndarray]] = {}
+
+    def _evaluate(self, sweep: Sweep, span: range) -> dict[Value, np.ndarray]:
+        results = {value: self._at(sweep.loads[value], span) for value in sweep.stored}
+        for value in (value for value in sweep.values if value not in sweep.stored):
+            args = [results[argument] for argument in value.args if argument in results]
+            if value.op in _HELD and (value, span) not in self._held:
+                self._held[value, span] = _HELD[value.op](*map(np.array, args))
+            function = self._held.get((value, span)) or ARITHMETIC.get(value.op)
+            result = function(*args) if function else self._source(value, args, sweep, span)
+            results[value] = np.broadcast_to(np.asarray(result, np.float64), (len(span), self.layout.rows, value.width))
+        return results
+
+
+def wrong_gradients(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator[str]:
+    """Moves each parameter and float input along a random direction, in training mode."""
+    net, random = subject.build(disable=disable), np.random.default_rng(0)
+
+    def outputs(feed: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        net.reset()
+        net.train_steps = 0
+        return net.propagate(feed, subject.flags, train=True)
+
+    seeds = subject.seeds(outputs(subject.feed))
+    of_inputs = net.backpropagate(seeds, wrt_inputs=True) or {}
+    outputs(subject.feed)
+    assert net._runner.last
+    loaded = net._runner.last[0]
+    loaded.executable = _Holding(net._backend, loaded.plan, loaded.buffers)
+    size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items())
+
+    def move_parameter(name: str, change: np.ndarray) -> dict[Key, np.ndarray]:
+        net.params[name] = subject.arrays[name] + change
+        moved = outputs(subject.feed)
+        net.params[name] = subject.arrays[name]
+        return moved
+
+    def move_input(key: Key, change: np.ndarray) -> dict[Key, np.ndarray]:
+        return outputs(subject.feed | {key: subject.feed[key] + change})
+
+    cases = [(name, net.grads[name], partial(move_parameter, name)) for name in net._parameter_layout.learned]
+    cases += [(f"the input {key}", gradient, partial(move_input, key)) for key, gradient in of_inputs.items()]
+    for name, gradient, move in cases:
+        direction = random.standard_normal(gradient.shape)
+        slope, measured = float((gradient * direction).sum()), []
+        for step in _STEP_SIZES:
+            above, below = move(step * direction), move(-step * direction)
+            measured.append(sum((seeds[key] * (above[key] - below[key])).sum() for key in seeds) / (2 * step))
+            if abs(measured[-1] - slope) <= TOLERANCE * np.linalg.norm(gradient) + _ROUNDING * size / max(step, 1e-5):
+                break
+        else:
+            yield f"{name} has slope {slope:.7g} by its gradient, but {measured[0]:.7g} by differences"

@@ -1,0 +1,164 @@
+"""Proves that every read in a plan follows its write.
+
+The plan is run on a shadow of its memory. Each float there holds a tag, of the store and step last written to it,
+so a read also fails if another store, or another step of a one-step store, has taken the place.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tnn._plan import commands
+from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage, Sweep
+from tnn._plan.stores import GRADIENTS, Store, View
+
+_STEP_BITS = 32
+_LONGEST_COMMAND = 120
+
+
+class _Fault(Exception):
+    pass
+
+
+def misordered_read(plan: Plan) -> str | None:
+    """The first fault, for a full feed or for a feed of one step."""
+    try:
+        for steps in sorted({plan.layout.steps, 1}, reverse=True):
+            _Shadow(plan, steps).run()
+    except _Fault as fault:
+        return str(fault)
+    return None
+
+
+class _Shadow:
+    def __init__(self, plan: Plan, steps: int) -> None:
+        self.plan = plan
+        self.steps = steps
+        self.emitted = min(steps, plan.layout.chunk)
+        self.memory = {name: np.zeros(size, np.int64) for name, size in plan.spaces.items()}
+        self.numbers = {store: number for number, store in enumerate(plan.stores, 1)}
+        drops = [stage for stage in (*plan.forward, *plan.backward) if isinstance(stage, commands.DropWeights)]
+        self.timeless = {store for drop in drops for store in (drop.source, drop.target)}
+        self.sums: dict[Store, str] = {}  # The gradients that a backward pass has "begun", "added to" or "used".
+        self.place: object = ""
+
+    def run(self) -> None:
+        self._phase("forward", self.plan.forward)
+        self._phase("commit", self.plan.commit)
+        for key, view in self.plan.outputs.items():
+            self.place = f"the output {key}"
+            self._read(view, range(self.emitted))
+        for name in "backward", "a second backward pass":
+            self.sums.clear()
+            self._phase(name, self.plan.backward)
+            for key, view in self.plan.input_gradients.items():
+                self.place = f"the gradient of the input {key}"
+                self._read(view, range(self.steps))
+
+    def _phase(self, name: str, phase: list[Command]) -> None:
+        for number, command in enumerate(phase, 1):
+            try:
+                for stage, span in self._unrolled(command):
+                    self.place = stage
+                    self._stage(stage, span)
+            except _Fault as fault:
+                raise _Fault(f"in {name}, command {number}: {fault}") from None
+
+    def _unrolled(self, command: Command) -> Iterator[tuple[Stage, range]]:
+        if isinstance(command, Loop):
+            for number, step in command.schedule(self.steps):
+                yield command.stages[number], range(step, step + 1)
+        elif isinstance(command, AtStep):
+            span = range(self.steps) if command.step is None else range(self.steps)[command.step : command.step + 1]
+            yield from ((stage, span) for stage in command.stages if span)
+        else:
+            yield command, range(self.steps)
+
+    def _stage(self, stage: Stage, span: range) -> None:
+        reads = self._reads(stage, span)
+        if isinstance(stage, commands.Rows):
+            # Steps may run in any order, so another step's value must be there before the stage starts.
+            for sweep in stage.sweeps:
+                for view, steps in self._loads(sweep, span):
+                    self._read(view, steps if steps != span else range(0))
+            for sweep in stage.sweeps:
+                for view, steps in self._loads(sweep, span):
+                    self._read(view, steps)
+                for _, view in sweep.writes:
+                    self._write(view, span)
+        else:
+            for view, steps in reads:
+                self._read(view, steps)
+            self._note_sums(stage)
+            for view in stage.writes():
+                self._write(view, range(-view.store.left, 0) if isinstance(stage, commands.Carry) else span)
+        for view, steps in reads:  # A stage must not write over what it is still reading.
+            self._read(view, steps)
+
+    def _reads(self, stage: Stage, span: range) -> list[tuple[View, range]]:
+        match stage:
+            case commands.Rows() | commands.VectorGradients():
+                return [read for sweep in stage.sweeps for read in self._loads(sweep, span)]
+            case commands.Carry():
+                return [(view, range(-view.store.left, self.emitted)) for view, _ in stage.reads()]
+            case commands.Pool() if stage.over != "step":
+                span = range(self.steps)
+        return [(view, span) for view, _ in stage.reads()]
+
+    def _loads(self, sweep: Sweep, span: range) -> Iterator[tuple[View, range]]:
+        for value, (view, offset) in zip(sweep.loads, sweep.reads(), strict=True):
+            first = span.start - offset
+            if offset and not value.attr.crosses_chunks:
+                first = max(first, 0)
+            yield view, range(first, min(span.stop - offset, self.steps))
+
+    def _note_sums(self, stage: Stage) -> None:
+        """A gradient is cleared or overwritten, then added to, and only then read."""
+        for number, store in enumerate(view.store for view in stage.writes()):
+            overwrites = isinstance(stage, commands.MatrixGradient) and stage.overwrites[number]
+            state = self.sums.get(store)
+            if isinstance(stage, commands.Clear) or overwrites:
+                if state not in (None, "begun"):
+                    self._fail(f"wipes out what was added to {store.name}")
+                self.sums[store] = "added to" if overwrites else "begun"
+            elif store.space == GRADIENTS or isinstance(stage, commands.MatrixGradient):
+                if state in (None, "used"):
+                    self._fail(f"adds to {store.name} {'after it was read' if state else 'before it is cleared'}")
+                self.sums[store] = "added to"
+        if isinstance(stage, commands.DropWeights) and stage.adds:
+            self.sums[stage.source] = "used"
+
+    def _cells(self, view: View, steps: range) -> tuple[np.ndarray, np.ndarray]:
+        """The view's shadow at these steps, and the tags that belong there."""
+        store = view.store
+        steps = range(1) if store in self.timeless else steps
+        flat = self.memory[store.space][store.offset : store.offset + store.size]
+        first, count = (0, 1) if store.transient else (store.left + steps.start, len(steps))
+        if len(flat) < store.size or first < 0 or first + count > store.shape[0] or count < len(steps):
+            self._fail(f"uses steps {steps[0]} to {steps[-1]} of {store.name}, which has no room for them")
+        cells = flat.reshape(-1, store.rows, store.pitch)[first : first + count, :, view.column :][:, :, : view.width]
+        return cells, (self.numbers[store] << _STEP_BITS) + store.left + np.array(steps)[:, None, None]
+
+    def _write(self, view: View, steps: range) -> None:
+        if steps and view.store in self.numbers:
+            cells, tags = self._cells(view, steps)
+            cells[:] = tags
+
+    def _read(self, view: View, steps: range) -> None:
+        if not steps or view.store not in self.numbers:  # The feed, seeds, state and parameters are always there.
+            return
+        cells, tags = self._cells(view, steps)
+        if (wrong := cells != tags).any():
+            where = tuple(np.argwhere(wrong)[0])
+            number, step = divmod(int(cells[where]), 1 << _STEP_BITS)
+            if not number:
+                problem = "before it is written"
+            elif (other := self.plan.stores[number - 1]) is view.store:
+                problem = f"but its place holds step {step - other.left}"
+            else:
+                problem = f"but its place holds {other.name}"
+            self._fail(f"reads {view} at step {steps[where[0]]} {problem}")
+
+    def _fail(self, problem: str) -> None:
+        place = str(self.place)
+        raise _Fault(f"`{place if len(place) <= _LONGEST_COMMAND else place[:_LONGEST_COMMAND] + '...'}` {problem}")

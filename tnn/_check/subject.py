@@ -1,0 +1,67 @@
+"""What is being checked: a table, its parameters and a feed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tnn._config.connections import INPUT, OUTPUT
+from tnn._engine import Engine
+from tnn._graph.wiring import INDEX, Layer, Port, Wiring
+from tnn._primitives.program import Key
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: dict[str, Any]
+    arrays: dict[str, np.ndarray]  # Parameters and running statistics.
+    feed: dict[Key, np.ndarray]
+    flags: np.ndarray
+    chunk: int
+    seed: int
+
+    def build(self, **options: Any) -> Engine:
+        """A fresh network; by default fused, on NumPy and in float64."""
+        options = {"chunk_size": self.chunk, "backend": "numpy", "dtype": "float64"} | options
+        net = Engine(self.config, self.flags.shape[1], seed=self.seed, **options)
+        for arrays in net.params, net.statistics:
+            for name in arrays:
+                arrays[name] = self.arrays[name]
+        return net
+
+    def window(self, steps: slice) -> tuple[dict[Key, np.ndarray], np.ndarray]:
+        return {key: array[steps] for key, array in self.feed.items()}, self.flags[steps]
+
+    def seeds(self, outputs: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        """Random weights for the outputs. With equal ones, a softmax or a norm would have no gradient."""
+        random = np.random.default_rng(0)
+        return {key: random.standard_normal(output.shape, np.float32) for key, output in outputs.items()}
+
+    def nudged(self) -> Subject:
+        """The same, moved a little, so that a value which lay on a kink no longer does."""
+        random = np.random.default_rng(1)
+
+        def nudge(array: np.ndarray) -> np.ndarray:
+            return array * random.uniform(0.999, 1.001, array.shape).astype(np.float32)
+
+        floats = {key: nudge(array) for key, array in self.feed.items() if array.ndim == 3}
+        return replace(self, arrays={name: nudge(x) for name, x in self.arrays.items()}, feed=self.feed | floats)
+
+    def layers_alone(self, wiring: Wiring, ports: dict[str, np.ndarray]) -> Iterator[tuple[Layer, Subject]]:
+        """Each layer as a network of its own, fed what its sources gave in the whole one."""
+        for layer in wiring.layers.values():
+            if layer.type.name == "Identity":
+                continue
+            inputs, feed, connections = {}, {}, []
+            for key, connection in zip(layer.inputs, wiring.feeding(layer), strict=True):
+                inputs[str(key)], values = wiring.widths[connection.source], ports[str(connection.source)]
+                feed[str(key)] = values[:, :, 0] if inputs[str(key)] == INDEX else values
+                connections.append([f"{INPUT}.{key}", str(Port("layer", key))])
+            connections += [[str(Port("layer", key)), f"{OUTPUT}.{key}"] for key in layer.outputs]
+            entry = {**layer.options, "type": layer.type.name, "dim": layer.dim}
+            config = {"inputs": inputs, "layers": {"layer": entry}, "connections": connections}
+            arrays = {f"layer.{name}": self.arrays[parameter.name] for name, parameter in layer.parameters.items()}
+            yield layer, Subject(config, arrays, dict(feed.items()), self.flags, len(self.flags), self.seed)

@@ -1,0 +1,151 @@
+"""Watches one chunk of training, for what is no error but may stop a network learning."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tnn._backends.numpy.executable import NumpyExecutable
+from tnn._check.subject import Subject
+from tnn._flags import Flag
+from tnn._graph.wiring import INDEX, Port
+from tnn._plan.commands import Sweep
+from tnn._primitives.value import Value
+from tnn._text_table import counted, listing, paragraph, table
+
+_FAINT = 1e-12  # Of the largest gradient: rounding, not a gradient.
+_REACHED = 1e-3
+_MOST_DISTANCES = 24
+# Where an activation has next to no slope.
+_FLAT: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "sigmoid": lambda y: np.abs(y - 0.5) > 0.49,
+    "tanh": lambda y: np.abs(y) > 0.98,
+    "softplus": lambda y: y < 0.01,
+    "maximum": lambda y: y == 0,
+}
+
+
+class _Watching(NumpyExecutable):
+    """Keeps what the ports do not show: the activations inside layers, and where each loss counts."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.seen: dict[Value, dict[range, np.ndarray]] = defaultdict(dict)
+
+    def _evaluate(self, sweep: Sweep, span: range) -> dict[Value, np.ndarray]:
+        results = super()._evaluate(sweep, span)
+        present = self._found(0, span)[:, :, 0]
+        for value in results.keys() - sweep.stored:
+            if value.op == "where":
+                self.seen[value][span] = results[value.args[0]][present] != 0
+            elif value.op in _FLAT and (value.op != "maximum" or _is_relu(value)):
+                self.seen[value][span] = _FLAT[value.op](results[value][present])
+        return results
+
+
+def _is_relu(value: Value) -> bool:
+    return any(argument.op == "constant" and argument.attr == 0 for argument in value.args)
+
+
+class Survey:
+    """It uses `dfs`, which gives every port and its gradient a store."""
+
+    def __init__(self, subject: Subject) -> None:
+        net = self._net = subject.build(schedule="dfs")
+        self.wiring = net._wiring
+        self._present = subject.flags & Flag.HAS_INPUT != 0
+        self.outputs = net.propagate(subject.feed, subject.flags, train=True)
+        assert net._runner.last
+        self._loaded = net._runner.last[0]
+        self._stores = {store.name: store for store in self._loaded.plan.stores}
+        watching = _Watching(net._backend, self._loaded.plan, self._loaded.buffers)
+        watching.run(self._loaded.plan.forward, len(subject.flags))
+        self._seen: dict[str, dict[Value, np.ndarray]] = defaultdict(dict)
+        for value, pieces in watching.seen.items():
+            self._seen[value.owner][value] = np.concatenate(list(pieces.values()))
+        self.ports = {str(port): self._stored(str(port)) for port in self.wiring.widths}
+
+        # As in training, the objective is the losses if there are any.
+        self._seeds = dict.fromkeys(net._needs.losses, np.ones(())) or subject.seeds(self.outputs)
+        net.backpropagate(self._seeds)
+        self._gradients = {name: np.abs(net.grads[name]).max() for name in net._parameter_layout.learned}
+
+    def not_finite(self) -> list[str]:
+        """Where a NaN or an infinity that reaches an output or a gradient first appears."""
+        outputs = [f"the output {key}" for key, output in self.outputs.items() if not np.isfinite(output).all()]
+        gradients = [f"the gradient of {name}" for name, size in self._gradients.items() if not np.isfinite(size)]
+        if not outputs + gradients:
+            return []
+        found = [f"{listing(outputs + gradients, 3)}: not finite"]
+        for layer in self.wiring.layers.values():
+            given = self._finite([Port(layer.name, key) for key in layer.outputs], 0)
+            for connection in self.wiring.feeding(layer):
+                given |= ~self._finite([connection.source], connection.offset)
+            if not given.all():
+                found.append(f"{layer} turns finite inputs into NaN or infinity at step {np.argwhere(~given)[0][0]}")
+        return found
+
+    def warnings(self) -> list[str]:
+        found = []
+        for layer in self.wiring.layers.values():
+            choices = [value for value in self._seen[layer.name] if value.op == "where"]
+            # A loss's last choice is whether it counts.
+            if layer.type.loss and not self._seen[layer.name][max(choices, key=lambda value: value.number)].any():
+                found.append(
+                    f"The loss of {layer} counts at no step. It needs HAS_LABEL at its label's step, a label that is "
+                    "not -1, and sequences that are longer than the offsets of its reads."
+                )
+        largest = max(self._gradients.values(), default=0.0)
+        if none := [name for name, size in self._gradients.items() if size <= _FAINT * largest]:
+            found.append(f"These parameters get no gradient: {listing(none, 100)}.")
+        return found
+
+    def ranges(self) -> list[str]:
+        rows = []
+        for layer in self.wiring.layers.values():
+            flat = [found.ravel() for value, found in self._seen[layer.name].items() if value.op in _FLAT]
+            share = f"{np.concatenate(flat).mean():.1%}" if flat and not layer.type.loss else ""
+            for port in (Port(layer.name, key) for key in layer.outputs):
+                if self.wiring.widths[port] != INDEX:
+                    values = self.ports[str(port)][self._present]
+                    with np.errstate(all="ignore"):
+                        numbers = values.min(), values.max(), np.sqrt(np.mean(values * values))
+                    rows.append((port, *(f"{number:.3g}" for number in numbers), share))
+        title = "Ports. Saturated is the share of the layer's sigmoid, tanh, ReLU and softplus units that are flat."
+        return [title, *table(["port", "least", "most", "rms", "saturated"], rows, right=range(1, 5))]
+
+    def reach(self) -> list[str]:
+        """The gradient's norm at the ports that cross time, when only the objective's last step is seeded."""
+        names = {f"d {edge.source}" for edge in self.wiring.edges() if edge.offset} & self._stores.keys()
+        steps = [step for key in self._seeds for step in np.flatnonzero(self.outputs[key].any((1, 2)))]
+        if not names or not steps:
+            return ["Gradient reach", "  No gradient crosses from one step to another."]
+        last = max(steps)
+        only_last = (np.arange(len(self.outputs[next(iter(self._seeds))])) == last)[:, None, None]
+        self._net.backpropagate(
+            {key: np.broadcast_to(seed * only_last, self.outputs[key].shape) for key, seed in self._seeds.items()}
+        )
+        norms = np.sqrt(sum(np.square(self._stored(name)).sum((1, 2)) for name in names))[last::-1]
+        reached = np.flatnonzero(norms > _REACHED * norms.max())
+        shown = range(0, len(norms), -(-len(norms) // _MOST_DISTANCES))
+        lines = paragraph(
+            f"Gradient reach: its norm at the ports that cross time, by steps back from step {last}. "
+            + (f"It is last above {_REACHED:g} of its peak {counted(reached[-1], 'step')} back" if reached.size else "")
+            + (", where the chunk ends it." if reached.size and reached[-1] == last else "." * bool(reached.size))
+        )
+        for row in (shown[start : start + 8] for start in range(0, len(shown), 8)):
+            lines.append("".join(f"{back:>4}: {norms[back]:<6.0e}".replace("0e+00", "0    ") for back in row).rstrip())
+        return lines
+
+    def _stored(self, name: str) -> np.ndarray:
+        store = self._stores[name]
+        flat = self._loaded.buffers[store.space][store.offset : store.offset + store.size]
+        values = flat.reshape(-1, store.rows, store.pitch)[store.left :][: len(self._present), :, : store.width]
+        return np.where(self._present[:, :, None], values, 0)
+
+    def _finite(self, ports: list[Port], offset: int) -> np.ndarray:
+        """For each step and row, whether a read of these ports gets finite numbers only."""
+        finite = np.all([np.isfinite(self.ports[str(port)]).all(-1) for port in ports], axis=0)
+        source = np.arange(len(finite)) - offset
+        return finite[source.clip(0, len(finite) - 1)] | ((source < 0) | (source >= len(finite)))[:, None]

@@ -1,0 +1,61 @@
+"""`tnn explain`: show what TNN makes of a config."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tnn._cli.options import add_config_arguments, add_device_arguments, config_from
+from tnn._engine import Engine
+from tnn._errors import printable
+from tnn._explain.pictures import CannotDraw, draw
+from tnn._explain.profile import profile
+from tnn._explain.text import describe
+from tnn._made_up import VOCAB
+from tnn._plan import PASSES
+
+HELP = "Show a config's widths, parameters, loops, margins, memory and schedule."
+EXAMPLE = """tnn explain lstm_lm --set hidden=256 --pictures pictures
+tnn explain wired_lstm --profile --batch-size 50 --chunk-size 50"""
+
+_SIZES = {"batch_size": 32, "chunk_size": 50}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, f"a .lua file or a shipped config's name; vars.vocab is {VOCAB} unless set")
+    for (name, size), letter in zip(_SIZES.items(), "BT", strict=True):
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, type=int, metavar=letter, help=f"default: the config's train.{name}, or {size}")
+    parser.add_argument("--pictures", type=Path, metavar="DIR", help="draw graph.png and unrolled.png there")
+    parser.add_argument("--plan", action="store_true", help="also print the whole plan: every store and command")
+    parser.add_argument("--profile", action="store_true", help="also run the plan, and time each command")
+    parser.add_argument("--inference", action="store_true", help="show the plan for inference, not for training")
+    parser.add_argument("--schedule", choices=["fused", "dfs"], default="fused", help="default: fused")
+    parser.add_argument(
+        "--disable", action="append", default=[], metavar="PASS", help=f"switch a pass off: {', '.join(PASSES)}"
+    )
+    add_device_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = config_from(args, vocab=VOCAB)
+    defaults = _SIZES | config["train"] if isinstance(config.get("train"), dict) else _SIZES
+    rows, steps = (defaults[name] if getattr(args, name) is None else getattr(args, name) for name in _SIZES)
+    # Only a profile needs the device, which takes a while to open.
+    backend, device = (args.backend, args.device) if args.profile else ("numpy", None)
+    net = Engine(config, rows, steps, backend=backend, device=device, schedule=args.schedule, disable=args.disable)
+    train = not args.inference
+    assumed = "vocab" in config.vars_read and "vocab" not in dict(args.set)
+    print(describe(net, config.origin + f" (vocab={VOCAB})" * assumed, train), flush=True)
+    if args.plan:
+        print("", "Plan", *map(printable, str(net._plan_for(train)).split("\n")), sep="\n")
+    if args.profile:
+        print(f"\nOn {printable(net.device)}", flush=True)
+        print(profile(net, train=train))
+    if args.pictures:
+        try:
+            note = "Drew " + " and ".join(map(str, draw(net._wiring, args.pictures))) + "."
+        except CannotDraw as error:
+            note = str(error)
+    else:
+        note = "Add --pictures DIR to draw the graph."
+    print("\n" + printable(note), file=sys.stderr)

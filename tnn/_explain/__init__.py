@@ -1,0 +1,1 @@
+"""Shows what TNN made of a table: as text, as pictures and as a profile."""

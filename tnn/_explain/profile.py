@@ -1,0 +1,112 @@
+"""Times each command of a plan."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+from tnn._engine import Engine
+from tnn._explain.commands import operations, summary
+from tnn._made_up import made_up_feed
+from tnn._optimizers import SGD, Optimizer
+from tnn._plan.commands import AtStep
+from tnn._primitives.program import Key
+from tnn._text_table import paragraph, table
+
+
+@dataclass
+class Timing:
+    phase: str
+    what: str
+    operations: int = 0
+    launches: int = 0
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples)
+
+
+@dataclass
+class Profile:
+    commands: list[Timing]
+    whole: Timing  # The public calls, with the feed and the outputs, and no waits between commands.
+
+    def __str__(self) -> str:
+        total = Timing("", "sum of the above", self.whole.operations)
+        total.launches = sum(timing.launches for timing in self.commands)
+        total.samples = [sum(timing.seconds for timing in self.commands)]
+        rows = [
+            (
+                timing.phase,
+                f"{timing.seconds * 1e3:.3f}",
+                f"{timing.seconds / total.seconds:.1%}" if total.seconds else "",
+                timing.launches,
+                f"{timing.operations / timing.seconds / 1e9:.1f}" if timing.operations else "",
+                timing.what,
+            )
+            for timing in (*self.commands, total, self.whole)
+        ]
+        title = f"Profile: medians of {len(self.whole.samples)} runs on made-up data. GFLOP/s counts products only."
+        header = ["", "ms", "share", "launches", "GFLOP/s", "command"]
+        return "\n".join(paragraph(title) + table(header, rows, right=range(1, 5)))
+
+
+def profile(
+    net: Engine,
+    *,
+    train: bool = True,
+    outputs: Iterable[Key] | None = None,
+    optimizer: Optimizer | None = None,
+    repeats: int = 9,
+) -> Profile:
+    """Profile a training step, or one call of inference. This moves the network's state and running statistics on.
+
+    Training asks for the losses and by default takes a clipped SGD step of size 0.
+    """
+    steps = net.chunk_size + net.lookahead
+    feed = made_up_feed(net, steps, np.random.default_rng(0))
+    seeded = net._needs.losses or list(net.outputs)
+    wanted = list(outputs or (seeded if train else net.outputs))
+    optimizer = (optimizer or SGD(net, lr=0.0, clip_norm=1.0)) if train else None
+
+    def whole_step() -> None:
+        net.propagate(feed, train=train, outputs=wanted)
+        if optimizer:
+            net.backpropagate(dict.fromkeys(seeded, 1 / net.batch_size))
+            optimizer.step()
+
+    whole_step()
+    whole_step()  # The first may have changed the plan.
+    assert net._runner.last
+    loaded = net._runner.last[0]
+    timings: dict[object, Timing] = {}
+    work: list[tuple[Timing, Callable[[], None]]] = []
+    for phase, commands in loaded.plan.phases.items():
+        for command in commands:
+            key = (phase, command.layer) if isinstance(command, AtStep) else command
+            timing = timings.setdefault(key, Timing(phase, summary(command)))
+            timing.operations += operations(command, steps, net.batch_size)
+            work.append((timing, partial(loaded.executable.run, [command], steps)))
+    if optimizer:
+        timings[optimizer] = Timing("update", type(optimizer).__name__)
+        work.append((timings[optimizer], optimizer.step))
+    parts = list(timings.values())
+    whole = Timing("", "the whole step, as a program calls it", sum(timing.operations for timing in parts))
+    work.append((whole, whole_step))
+
+    net._backend.read([])
+    for _ in range(repeats):
+        for timing in (*parts, whole):
+            timing.launches = 0
+            timing.samples.append(0.0)
+        for timing, run in work:
+            launches, start = net.launches, perf_counter()
+            run()
+            net._backend.read([])
+            timing.samples[-1] += perf_counter() - start
+            timing.launches += net.launches - launches
+    return Profile(parts, whole)

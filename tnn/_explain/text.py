@@ -1,0 +1,114 @@
+"""A network described in text."""
+
+from collections import defaultdict
+
+from tnn._config.connections import INPUT
+from tnn._engine import Engine
+from tnn._engine.memory import show_bytes
+from tnn._explain.commands import summary
+from tnn._explain.order import reading_order
+from tnn._graph.wiring import Layer, Port, Wiring
+from tnn._plan.commands import AtStep, Loop, Plan
+from tnn._text_table import counted, listing, paragraph, table
+
+
+def describe(net: Engine, origin: str, train: bool = True) -> str:
+    wiring = net._wiring
+    count = sum(owned.parameter.size for owned in wiring.parameters.values() if owned.declaration.role != "statistic")
+    sizes = f"{counted(net.batch_size, 'row')} x {counted(net.chunk_size, 'step')}"
+    plans = {training: net._plan_for(training) for training in (True, False)}
+    ports = [
+        (kind, listing((f"{key} ({width})" for key, width in widths.items()), 50) or "none")
+        for kind, widths in (("inputs", net.inputs), ("outputs", net.outputs))
+    ]
+    layers = [_layer(wiring, wiring.layers[name]) for name in reading_order(wiring)]
+    sections = [
+        paragraph(f"{origin}: {counted(len(wiring.layers), 'layer')}, {counted(count, 'parameter')}, {sizes}")
+        + table([], ports),
+        ["Layers", *table(["name", "type", "widths", "reads"], layers)],
+        _parameters(wiring),
+        _time(net),
+        _memory(net, plans),
+        _schedule(plans[train], net.schedule, train),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _layer(wiring: Wiring, layer: Layer) -> tuple[str, str, str, str]:
+    feeding = wiring.feeding(layer)
+    taken = [wiring.widths[connection.source] for connection in feeding]
+    given = [wiring.widths[Port(layer.name, key)] for key in layer.outputs]
+    widths = " -> ".join(
+        f"{len(side)} x {side[0]}" if len(side) > 3 and len(set(side)) == 1 else ", ".join(map(str, side))
+        for side in (taken, given)
+    )
+    reads = (
+        f"{c.source}{f'(t{-c.offset:+})' if c.offset else ''}{f' or {c.fallback}' if c.fallback else ''}"
+        for c in feeding
+    )
+    return layer.name, layer.type.name, widths.strip(), ", ".join(reads)
+
+
+def _parameters(wiring: Wiring) -> list[str]:
+    tied = defaultdict(list)
+    for layer in wiring.layers.values():
+        for name in layer.ties:
+            tied[layer.parameters[name].name].append(f"{layer.name}.{name}")
+    rows = []
+    for name, owned in wiring.parameters.items():
+        notes = [f"also {listing(tied[name])}"] if name in tied else []
+        if not owned.parameter.learned:
+            notes.append("running statistic" if owned.declaration.role == "statistic" else "frozen")
+        elif owned.lr_scale != 1:
+            notes.append(f"lr_scale {owned.lr_scale:g}")
+        rows.append((name, " x ".join(map(str, owned.parameter.shape)), f"{owned.parameter.size:,}", "; ".join(notes)))
+    return ["Parameters", *table(["name", "shape", "size", ""], rows, right=[2])] if rows else []
+
+
+def _time(net: Engine) -> list[str]:
+    wiring = net._wiring
+    rows = [
+        ("loop", f"{'forward' if direction > 0 else 'backward'} in time through {listing(members, 30)}")
+        for members, direction in wiring.loops
+    ] or [("loops", "none")]
+    delays = wiring.longest_delays()
+    margins = (f"{port} {delay.offset:,}" for port, delay in sorted(delays.items(), key=lambda item: str(item[0])))
+    rows.append(("left margins", f"{listing(margins, 30)} (steps carried between chunks)" if delays else "none"))
+    ahead = f"{counted(net.lookahead, 'step')}, the right margin of every store" if net.lookahead else "none"
+    if wiring.has_backward_loop:
+        ahead += ". A backward loop starts at the last step fed, so outputs depend on the chunk"
+    rows.append(("look-ahead", ahead))
+    read = {edge.source.layer for edge in wiring.edges()} - {INPUT}
+    if unread := [name for name in wiring.layers if name not in read]:
+        rows.append(("never read", listing(unread)))
+    return ["Time", *table([], rows)]
+
+
+def _memory(net: Engine, plans: dict[bool, Plan]) -> list[str]:
+    layout, parameters = net._runner.layout, net._parameter_layout
+    floats = [
+        ("parameters", parameters.size, "SGD with momentum adds as much again, Adam twice as much"),
+        ("gradients", parameters.gradients_size, ""),
+        ("feed and state", layout.feed_size + 2 * layout.state_half, ""),
+    ]
+    for training, plan in plans.items():
+        apart = show_bytes(sum(store.size for store in plan.stores) * net.dtype.itemsize)
+        note = f"{counted(len(plan.stores), 'store')}; {apart} if none shared space"
+        floats.append(("training" if training else "inference", sum(plan.spaces.values()), note))
+    return ["Memory", *table([], ((name, show_bytes(n * net.dtype.itemsize), note) for name, n, note in floats), [1])]
+
+
+def _schedule(plan: Plan, schedule: str, train: bool) -> list[str]:
+    lines = paragraph(
+        f"Schedule for {'training' if train else 'inference'} ({schedule}). Each command runs once a chunk"
+        + ("; a loop's stages run at each step." if schedule == "fused" else ", and each layer once a step.")
+    )
+    for phase, commands in plan.phases.items():
+        distinct = {command.layer if isinstance(command, AtStep) else command: command for command in commands}
+        lines += [f"  {phase}"] * bool(commands)
+        for command in distinct.values():
+            lines += paragraph(summary(command, brief=True), " " * 4, " " * 8)
+            for stage in command.stages if isinstance(command, Loop) else ():
+                lag = f" ({counted(stage.lag, 'step')} behind)" if stage.lag else ""
+                lines += paragraph(summary(stage) + lag, "    | ", "    |   ")
+    return lines

@@ -1,0 +1,21 @@
+"""Made-up data, for looking at a network that has none yet."""
+
+import numpy as np
+
+from tnn._engine import Engine
+from tnn._primitives.program import Key
+from tnn._primitives.value import LARGEST_SIZE
+
+VOCAB = 50  # For a language model that has seen no text.
+
+
+def made_up_feed(net: Engine, steps: int, random: np.random.Generator) -> dict[Key, np.ndarray]:
+    """Standard normal numbers, and indices that every layer which reads them accepts."""
+    feed = {}
+    for key, width in net.inputs.items():
+        if isinstance(width, int):
+            feed[key] = random.standard_normal((steps, net.batch_size, width), np.float32)
+        else:
+            limit = net._needs.limits[key][1][0]
+            feed[key] = random.integers(1 if limit == LARGEST_SIZE else limit, size=(steps, net.batch_size))
+    return feed
