@@ -41,6 +41,7 @@ class Runner:
     def forward(self, request: Request, feed: Feed, control: dict[Control, int]) -> dict[Key, np.ndarray]:
         loaded = self._load(request)
         control |= {Control.STEPS: feed.steps, Control.EMITTED: feed.emitted, Control.STATE_HALF: self.state.half}
+        control[Control.ROWS] = self.layout.rows
         feed.block.view(np.uint32)[list(control)] = [number & 0xFFFFFFFF for number in control.values()]
         self.last, self._accumulating = None, False
         self.backend.write(self._shared[FEED], 0, feed.block)
@@ -84,7 +85,8 @@ class Runner:
             check_memory(self.planner.wiring, self.planner.parameters, self.layout, self.backend, plan)
             if len(self._loaded) >= _PLANS_KEPT:
                 del self._loaded[next(iter(self._loaded))]
-            buffers = self._shared | {name: self.backend.allocate(size) for name, size in plan.spaces.items()}
+            own = {name: self.backend.allocate(size, zeroed=False) for name, size in plan.spaces.items()}
+            buffers = self._shared | own
             executable = self.backend.load(plan, buffers, "loop_kernels" not in self.planner.disabled)
             loaded = Loaded(request, plan, buffers, executable)
         self._loaded[request] = loaded

@@ -4,7 +4,7 @@ from dataclasses import replace
 from enum import IntEnum
 
 from tnn._graph.wiring import Wiring, columns
-from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, STATE, Space, Store
+from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, STATE, Space, Store, aligned
 from tnn._primitives.program import LABELLED, Key
 
 
@@ -18,6 +18,10 @@ class Control(IntEnum):
     SEED = 4
     STATE_HALF = 5  # The half of the state that this chunk starts from. It leaves its own in the other.
     ACCUMULATE = 6
+    ROWS = 7
+
+
+AGES = aligned(len(Control))  # Where the feed's first store, the ages, lies.
 
 
 class ParameterLayout:
@@ -51,7 +55,7 @@ class ChunkLayout:
         self.rows, self.chunk, self.lookahead = rows, chunk, lookahead
         self.steps = chunk + lookahead
 
-        feed = Space(FEED, reserved=len(Control))
+        feed = Space(FEED, reserved=AGES)
         # Steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
         self.age = feed.add(Store("<age>", 1, rows, self.steps))
         # How many steps each row's carried state moves on: 0 for an idle row.
@@ -68,6 +72,11 @@ class ChunkLayout:
             for port, delay in sorted(wiring.longest_delays().items(), key=lambda item: str(item[0]))
         }
         losses = [layer for layer in wiring.layers.values() if layer.type.loss]
-        if (label_delay := max((wiring.feeding(layer)[-1].offset for layer in losses), default=0)) > 0:
+        junctions = wiring.junctions_before_losses()
+        label_readers = [*losses, *(wiring.layers[port.layer] for port in junctions)]
+        if (label_delay := max((wiring.feeding(layer)[-1].offset for layer in label_readers), default=0)) > 0:
             self.state[LABELLED] = state.add(Store(f"state {LABELLED}", 1, rows, label_delay))
+        for port, tap in junctions.items():
+            if str(port) in self.state:
+                self.state[tap] = state.add(Store(f"state {tap}", 2, rows, self.state[str(port)].steps))
         self.state_half = state.size

@@ -61,7 +61,8 @@ class Stager:
             return self.seeds[value.attr]
         port = value.attr if value.op == "copy" else None
         state = self.layout.state.get(port.removeprefix("d ") if port else "")
-        pitch = aligned(value.width) if value.width > ALIGNMENT // 2 else value.width
+        # A product writes whole vectors.
+        pitch = aligned(value.width) if value.width > ALIGNMENT // 2 or value.op == "product" else value.width
         pitch += ALIGNMENT * (pitch % 256 == 0)  # Rows a multiple of 1 KB apart fight over a few cache sets.
         name = port or self._names.get(value) or f"{value.owner}:{value.op}{value.number}"
         self.stores.append(Store(name, value.width, rows, steps, state.steps if state else 0, pitch))

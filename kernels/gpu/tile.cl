@@ -1,0 +1,82 @@
+// Products on a GPU. A team makes a TILE_M x TILE_N part of the result, from slabs of both operands that are
+// TILE_K deep and lie in local memory. Each lane keeps EACH_M x EACH_N sums in registers.
+//
+// A packed right operand is (depth, width), with rows a multiple of 4 floats apart.
+
+#define LANES_N (TILE_N / EACH_N)
+#define LANES_M (TILE_M / EACH_M)
+#define SLAB_M (TILE_M + 1)  // The padding spreads a transposed store over the memory banks.
+#define TILE_MEMORY __local float slab_a[TILE_K * SLAB_M], slab_b[TILE_K * TILE_N]
+#define SLABS __local float *slab_a, __local float *slab_b
+#define PACKED_PITCH(width) (((width) + 3) / 4 * 4)
+
+// A lane's sums are interleaved with its neighbours', so that they read and write neighbouring floats.
+#define FOR_SUMS_OF_LANE(i, j) \
+    _Pragma("unroll") for (int i = 0; i < EACH_M; i++) _Pragma("unroll") for (int j = 0; j < EACH_N; j++)
+#define ROW_OF_SUM(i) (LANE / LANES_N + i * LANES_M)
+#define COLUMN_OF_SUM(j) (LANE % LANES_N + j * LANES_N)
+
+// The first `count` floats, and zeros after them.
+INLINE float4 load_four(__global const float *from, long count) {
+    if (count >= 4) return vload4(0, from);
+    return (float4)(count > 0 ? from[0] : 0.0f, count > 1 ? from[1] : 0.0f, count > 2 ? from[2] : 0.0f, 0.0f);
+}
+
+INLINE void put_four(__local float *to, int step, float4 x) {
+    to[0] = x.s0;
+    to[step] = x.s1;
+    to[2 * step] = x.s2;
+    to[3 * step] = x.s3;
+}
+
+INLINE void add_slabs(float sums[EACH_M][EACH_N], SLABS) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    for (int k = 0; k < TILE_K; k++) {
+        FOR_SUMS_OF_LANE(i, j) sums[i][j] += slab_a[k * SLAB_M + ROW_OF_SUM(i)] * slab_b[k * TILE_N + COLUMN_OF_SUM(j)];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+// y = x @ w, for the first TILE_M of `rows` and the first TILE_N of `columns`.
+INLINE void multiply_tile(
+    long rows, long columns, long depth, __global const float *x, long x_pitch,
+    __global const float *w, long w_pitch, __global float *y, long y_pitch, SLABS
+) {
+    float sums[EACH_M][EACH_N];
+    FOR_SUMS_OF_LANE(i, j) sums[i][j] = 0.0f;
+    for (long start = 0; start < depth; start += TILE_K) {
+        for (int at = 4 * LANE; at < TILE_M * TILE_K; at += 4 * LANES) {
+            const int m = at / TILE_K, k = at % TILE_K;
+            const float4 four = load_four(x + m * x_pitch + start + k, m < rows ? depth - start - k : 0);
+            put_four(slab_a + k * SLAB_M + m, SLAB_M, four);
+        }
+        for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
+            const long k = start + at / TILE_N, n = at % TILE_N;
+            put_four(slab_b + at, 1, load_four(w + k * w_pitch + n, k < depth ? columns - n : 0));
+        }
+        add_slabs(sums, slab_a, slab_b);
+    }
+    FOR_SUMS_OF_LANE(i, j)
+        if (ROW_OF_SUM(i) < rows && COLUMN_OF_SUM(j) < columns) y[ROW_OF_SUM(i) * y_pitch + COLUMN_OF_SUM(j)] = sums[i][j];
+}
+
+// y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
+// Each lane takes a column, and uses each weight for `height` rows, at most TILE_ROWS. All but `rows` are constants.
+INLINE void multiply_own_rows(
+    const int height, int rows, const int depth, const int width,
+    __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch
+) {
+    for (int m = 0; m < rows; m += height)
+        FOR_COLUMNS(n, width) {
+            float sums[TILE_ROWS] = {0.0f};
+            for (long k = 0; k < depth; k++) {
+                const float weight = packed[k * PACKED_PITCH(width) + n];
+                #pragma unroll
+                for (int i = 0; i < TILE_ROWS; i++)
+                    if (i < height) sums[i] += x[(long)min(m + i, rows - 1) * x_pitch + k] * weight;
+            }
+            #pragma unroll
+            for (int i = 0; i < TILE_ROWS; i++)
+                if (i < height && m + i < rows) y[(long)(m + i) * y_pitch + n] = sums[i];
+        }
+}

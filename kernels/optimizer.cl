@@ -1,0 +1,74 @@
+// One optimiser step is two launches: the gradient's norm, then the update. The host reads nothing between them.
+
+// Teams take a parameter's rows in turn: an embedding's seen rows tend to lie together.
+#define FOR_ROWS_OF(job, number) \
+    for (long row = (TEAM + number) % TEAMS, start = row * job.width; start < job.size; \
+         row += TEAMS, start = row * job.width)
+
+KERNEL sum_squares(
+    __global const float *gradients,  // read
+    __global float *sums,             // (TEAMS), overwritten
+    __global const ParameterJob *jobs, long count
+) {
+    TEAM_MEMORY;
+    vec total = 0.0f;
+    for (int number = 0; number < count; number++) {
+        const ParameterJob job = jobs[number];
+        FOR_ROWS_OF(job, number) {
+            if (job.seen >= 0 && gradients[job.seen + row] == 0.0f) continue;
+            const long width = min(job.width, job.size - start);
+            vec sum = 0.0f;
+            FOR_COLUMNS(j, width) {
+                const vec gradient = load_part(gradients + job.origin + start + j, width - j);
+                sum += gradient * gradient;
+            }
+            total += sum;
+        }
+    }
+    const float sum = team_sum(total, shared);
+    if (LANE == 0) sums[TEAM] = sum;
+}
+
+// `Update` in tnn/_backends/interface.py gives the formulas. A clip_norm of 0 is no clipping.
+KERNEL update(
+    float8 settings,  // lr, weight_decay, clip_norm, decay1, 1 - decay1, 1 - decay2, correction, eps
+    __global float *parameters, __global const float *gradients,
+    __global float *first, __global float *second, long slots,  // like the parameters, if there are so many slots
+    __global float *sums,                                       // (TEAMS) read; the norm is written after them
+    __global const ParameterJob *jobs, long count
+) {
+    const float lr = settings.s0, weight_decay = settings.s1, clip_norm = settings.s2, decay = settings.s3;
+    const float rate1 = settings.s4, rate2 = settings.s5, correction = settings.s6, eps = settings.s7;
+    float squares = 0.0f;
+    for (int i = 0; i < TEAMS; i++) squares += sums[i];
+    const float norm = sqrt(squares), ratio = clip_norm / (norm + 1e-6f);
+    const float clip = clip_norm == 0.0f || ratio >= 1.0f ? 1.0f : ratio;  // Not fmin, which would hide a NaN.
+    if (TEAM == 0 && LANE == 0) sums[TEAMS] = norm;
+    const bool skips_zeros = !slots && weight_decay == 0.0f && clip == clip;
+
+    for (int number = 0; number < count; number++) {
+        const ParameterJob job = jobs[number];
+        FOR_ROWS_OF(job, number) {
+            if (skips_zeros && job.seen >= 0 && gradients[job.seen + row] == 0.0f) continue;
+            const long width = min(job.width, job.size - start);
+            FOR_COLUMNS(j, width) {
+                const long at = job.origin + start + j, left = width - j;
+                const vec value = load_part(parameters + at, left);
+                vec change = clip * load_part(gradients + at, left);
+                if (weight_decay != 0.0f) change += weight_decay * value;
+                if (slots == 1) {
+                    change += decay * load_part(first + at, left);
+                    store_part(first + at, change, left);
+                } else if (slots == 2) {
+                    vec mean = load_part(first + at, left), square = load_part(second + at, left);
+                    mean += rate1 * (change - mean);
+                    square += rate2 * (change * change - square);
+                    store_part(first + at, mean, left);
+                    store_part(second + at, square, left);
+                    change = mean / (sqrt(square) * correction + eps);
+                }
+                store_part(parameters + at, value - lr * job.lr_scale * change, left);
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+// `vec` is V floats: a SIMD register on a CPU, one float on a GPU. All arithmetic is done on it.
+
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+#define INLINE static inline __attribute__((always_inline))
+
+#if V == 1
+#define VECTOR(type) type
+#define LANE_NUMBERS 0
+#else
+#define VECTOR(type) JOIN(type, V)
+#endif
+#if V == 4
+#define LANE_NUMBERS ((int4)(0, 1, 2, 3))
+#elif V == 8
+#define LANE_NUMBERS ((int8)(0, 1, 2, 3, 4, 5, 6, 7))
+#elif V == 16
+#define LANE_NUMBERS ((int16)(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))
+#endif
+
+typedef VECTOR(float) vec;
+typedef VECTOR(int) ivec;
+typedef VECTOR(uint) uvec;
+#define as_vec VECTOR(as_float)
+#define as_ivec VECTOR(as_int)
+#define as_uvec VECTOR(as_uint)
+#define to_vec VECTOR(convert_float)
+
+// PoCL splits vstoren into several stores; a pointer to this type gives one unaligned access.
+typedef vec unaligned_vec __attribute__((aligned(4)));
+typedef union { vec all; float lane[V]; } lanes;
+
+INLINE vec load(__global const float *from) { return *(__global const unaligned_vec *)from; }
+INLINE void store(__global float *to, vec x) { *(__global unaligned_vec *)to = x; }
+INLINE float first_lane(vec x) { lanes parts = {x}; return parts.lane[0]; }
+
+// The first `count` floats, and zeros after them.
+INLINE vec load_part(__global const float *from, long count) {
+    if (count >= V) return load(from);
+    lanes x = {(vec)0.0f};
+    for (int i = 0; i < count; i++) x.lane[i] = from[i];
+    return x.all;
+}
+
+INLINE void store_part(__global float *to, vec x, long count) {
+    if (count >= V) { store(to, x); return; }
+    lanes parts = {x};
+    for (int i = 0; i < count; i++) to[i] = parts.lane[i];
+}
+
+// Lane i is the sum of from[table[i * terms + k]] over k < terms, for the first `count` lanes.
+INLINE vec load_regrouped(__global const float *from, __global const long *table, int terms, int count) {
+    lanes x = {(vec)0.0f};
+    for (int i = 0; i < count; i++)
+        for (int k = 0; k < terms; k++) x.lane[i] += from[table[i * terms + k]];
+    return x.all;
+}
+
+// Unlike fmax, these give NaN if either is.
+INLINE vec larger(vec a, vec b) { return (a >= b) | (a != a) ? a : b; }
+INLINE float larger1(float a, float b) { return a >= b || a != a ? a : b; }

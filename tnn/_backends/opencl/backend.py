@@ -1,0 +1,153 @@
+"""The OpenCL backend: one in-order queue for each network."""
+
+import atexit
+import contextlib
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import pyopencl as cl
+
+from tnn._backends.interface import Backend, Buffer, Executable, Segment, Updater
+from tnn._backends.opencl.devices import describe, guard_fork
+from tnn._backends.opencl.executable import OpenCLExecutable
+from tnn._backends.opencl.launches import DoesNotFit, Launch
+from tnn._backends.opencl.probe_worker import kind_of
+from tnn._backends.opencl.sharing import Sharing
+from tnn._backends.opencl.tiles import Tiles, preferred
+from tnn._backends.opencl.updater import OpenCLUpdater
+from tnn._errors import DeviceError, printable
+from tnn._plan.commands import Plan
+
+Built = TypeVar("Built")
+
+_HUGE_PAGE = 2 << 20
+_backends: "weakref.WeakSet[OpenCLBackend]" = weakref.WeakSet()
+
+
+class _MappedBuffer(cl.Buffer):
+    """A CPU's buffer in memory that we mapped ourselves. Unlike its base, it can have a finalizer."""
+
+
+@cache
+def _context(device: cl.Device) -> cl.Context:
+    return cl.Context([device])
+
+
+class OpenCLBackend(Backend):
+    name = "opencl"
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, device: cl.Device, tiles: Sequence[Tiles] | None = None) -> None:
+        self.tiles = list(tiles or preferred(device))
+        self.description = describe(device)
+        self.largest_buffer = device.max_mem_alloc_size
+        self.memory = device.global_mem_size
+        self.cores = device.max_compute_units
+        self._maps_memory = kind_of(device) == "CPU" and hasattr(mmap, "MADV_HUGEPAGE")
+        with self._reporting():
+            self.context = _context(device)
+            self.queue = cl.CommandQueue(self.context)
+        self._uploads: deque[cl.Event] = deque(maxlen=16)  # Dropping one waits for it.
+        _backends.add(self)
+        weakref.finalize(self, _finish, self.queue).atexit = False
+
+    def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
+        size = 4 * max(size, 16)
+        if size > self.largest_buffer:
+            raise DeviceError(
+                f"The network needs a buffer of {size:,} bytes, but {printable(self.description)} allows "
+                f"{self.largest_buffer:,}. Reduce the widths or the vocabulary."
+            )
+        with self._reporting():
+            if self._maps_memory and size >= _HUGE_PAGE:
+                return self._map(size)
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+            if zeroed:
+                cl.enqueue_fill_buffer(self.queue, buffer, np.float32(0), 0, size)
+            return buffer
+
+    def _map(self, size: int) -> Buffer:
+        """Zeros in huge pages, which spare products that stride through memory their TLB misses."""
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):  # The kernel may be built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        buffer = _MappedBuffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        weakref.finalize(buffer, _finish, self.queue, memory).atexit = False
+        return buffer
+
+    def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
+        with self._reporting():
+            if values.size:
+                waits = values.nbytes > 4 * _HUGE_PAGE  # Rather than hold so much on the host.
+                upload = cl.enqueue_copy(self.queue, buffer, values, dst_offset=4 * offset, is_blocking=waits)
+                self._uploads.extend([] if waits else [upload])
+
+    def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
+        arrays = [np.empty(size, np.float32) for _, _, size in parts]
+        with self._reporting():
+            downloads = [
+                cl.enqueue_copy(self.queue, array, buffer, src_offset=4 * offset, is_blocking=False)
+                for array, (buffer, offset, size) in zip(arrays, parts, strict=True)
+                if size
+            ]
+            if downloads:
+                downloads[-1].wait()
+            else:
+                self.queue.finish()
+        self._uploads.clear()
+        return arrays
+
+    def launch(self, launches: Sequence[tuple[Launch, int]]) -> None:
+        """Start each at its step; -1 is all of them."""
+        with self._reporting():
+            for launch, step in launches:
+                launch(self.queue, step)
+            self.queue.flush()
+        self.launches += len(launches)
+
+    def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable:
+        return self._with_tiles_that_fit(lambda sharing: OpenCLExecutable(self, sharing, plan, buffers, loop_kernels))
+
+    def updater(
+        self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
+    ) -> Updater:
+        return self._with_tiles_that_fit(
+            lambda sharing: OpenCLUpdater(self, sharing, segments, parameters, gradients, slots)
+        )
+
+    def _with_tiles_that_fit(self, build: Callable[[Sharing], Built]) -> Built:
+        """A kernel's own limits are known only once it is built, and can be lower than the device's."""
+        for tiles in self.tiles:
+            with contextlib.suppress(DoesNotFit), self._reporting():
+                return build(Sharing(tiles, self.cores))
+        raise DeviceError(f"No tile size fits {printable(self.description)}. Choose another device from `tnn devices`.")
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        guard_fork()
+        try:
+            yield
+        except (cl.Error, OSError) as error:
+            raise DeviceError(
+                f"{printable(self.description)} failed: {printable(error)}. If it is out of memory, reduce "
+                "batch_size or chunk_size, or drop other networks. Otherwise run `tnn devices`."
+            ) from error
+
+
+def _finish(queue: cl.CommandQueue, *in_use: object) -> None:
+    """Wait for the kernels that may still use something that is being dropped."""
+    with contextlib.suppress(DeviceError, cl.Error):
+        guard_fork()
+        queue.finish()
+
+
+@atexit.register
+def _finish_all() -> None:
+    """A driver that is still compiling or running a kernel can crash the exiting process."""
+    for backend in list(_backends):
+        _finish(backend.queue)
