@@ -107,6 +107,16 @@ def test_a_loss_counts_where_its_reads_find_something_and_the_labels_own_step_is
     assert gradient_of(net) == [0, 0, 6, 0, 8]
 
 
+@pytest.mark.parametrize(("outer", "inner", "expected"), [(2, -1, [0, 1, 0, 9, 0]), (-1, 2, [0, 0, 0, 9, 16])])
+def test_a_loss_sees_through_the_border_of_a_nested_graph(make, outer, inner, expected):
+    wires = ("<input>.x", "mse.x"), ("<input>.target", "mse.target", inner), ("mse", "<output>.loss")
+    nested = table({"x": 1, "target": 1}, {"mse": {"type": "MSE"}}, *wires) | {"type": "Graph"}
+    wires = ("<input>.x", "nested.x"), ("<input>.target", "nested.target", outer), ("nested.loss", "<output>.loss")
+    net = make(table({"x": 1, "target": 1}, {"nested": nested}, *wires), chunk_size=2)
+    feed = {"x": column(0, 1, 2, 3, 4), "target": column(0, NAN, 0, 0, 0)}
+    assert in_chunks(net, feed, flag_column(LIVE, UNLABELLED, LIVE, LIVE, LIVE))["loss"].ravel().tolist() == expected
+
+
 def test_values_cross_a_chunks_left_edge_and_gradients_do_not(make):
     net = make(one_layer({"type": "RNN", "dim": 1, "activation": "identity"}), chunk_size=2)
     for name, value in {"weight_ih": [[1]], "weight_hh": [[1]], "bias": [0]}.items():

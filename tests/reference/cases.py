@@ -127,7 +127,7 @@ def random_case(seed):
 
 def check_case(net, case, tolerance):
     """Make the case's calls on a new network, and compare every result."""
-    assert net.lookahead == case.lookahead
+    assert net.lookahead == case.lookahead, f"lookahead is {net.lookahead}, expected {case.lookahead}"
     assert {name: net.params[name].shape for name in net.params} == {k: v.shape for k, v in case.params.items()}
     for name, value in case.params.items():
         net.params[name] = value

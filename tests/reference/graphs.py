@@ -229,7 +229,7 @@ class _Builder:
 
     def try_a_fallback(self):
         link = self.rng.choice([link for link in self.movable if link.offset] or self.movable)
-        if link.fallback:
+        if link.fallback or not link.offset:
             return
         if link.width == "index":
             link.fallback = self.new_input("label" if "label" in link.source else "ids", "index")

@@ -45,6 +45,8 @@ def nest(rng, name, specs, links):
         source, offset, fallback = link.source, link.offset, link.fallback
         if (layer_of(source) in inside) != within:
             early = rng.choice([0, 0, offset, offset, rng.randint(-2, 2)])
+            if fallback and early == offset:
+                early = 0  # A read with no offset never uses its fallback.
             source, offset = brought(source, link.width, within, early), offset - early
         if fallback and (layer_of(fallback) in inside) != within:
             fallback = brought(fallback, link.width, within, 0)

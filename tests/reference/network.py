@@ -22,7 +22,7 @@ class Reference:
         for name in self.wiring.layers:
             self._declare(name)
         self._flags = np.zeros((0, batch_size), int)
-        self._values = {}
+        self._values, self._findings = {}, {}
         self._steps = self._emitted = range(0)
 
     def _declare(self, name):
@@ -114,8 +114,9 @@ class Reference:
         if port[0] in self.wiring.layers or port[0] == INPUT:
             return self._value(port, t), self._live[t], self._flags[t] & HAS_LABEL > 0
         # The border of a nested graph passes on a read, and is carried across chunks like any port.
-        value, found, labelled = self._read(port, t)
-        return self._values.setdefault((port, t), value), found, labelled
+        if (port, t) not in self._values:
+            self._values[port, t], *self._findings[port, t] = self._read(port, t)
+        return self._values[port, t], *self._findings[port, t]
 
     def _value(self, port, t):
         if (port, t) not in self._values:

@@ -23,6 +23,8 @@ class _Lowering:
         self.builder = builder
         self.program = Program(builder)
         self.tapped = {edge.source for edge in wiring.edges() if edge.offset}
+        self.junctions = wiring.junctions_before_losses()
+        self.findings: dict[Port, Value] = {}
 
     def run(self) -> Program:
         self.builder.owner = INPUT
@@ -54,6 +56,10 @@ class _Lowering:
             if layer.type.loss:
                 value = ops.where(self._counts(feeding, inputs[-1]), value, 0.0)
             self._publish(Port(layer.name, key), value)
+        if layer.junction and (port := Port(layer.name, "y")) in self.junctions:
+            finding = ops.concat(self._finds(feeding[0], False), self._finds(feeding[0], True))
+            self.findings[port] = self.builder.make("copy", (finding,), 2, self.junctions[port])
+            self.program.taps[self.junctions[port]] = self.findings[port]
 
     def _publish(self, port: Port, value: Value) -> None:
         """A named copy gives a port a store of its own, with its margins."""
@@ -77,12 +83,26 @@ class _Lowering:
 
     def _counts(self, feeding: list[Connection], label: Value) -> Value:
         """1 where a loss counts: all its reads find something, and its label is one."""
-        last, labelled = feeding[-1], self.labelled
-        if last.offset:
-            labelled = self.builder.make("shift", (), 1, Shift(LABELLED, last.offset))
-            if last.fallback:
-                labelled = ops.where(self._found(last.offset), labelled, self.labelled)
-        conditions = [labelled, *(self._found(c.offset) for c in feeding if c.offset and not c.fallback)]
+        last = feeding[-1]
+        uncertain = [c for c in feeding if c.offset or c.source in self.junctions]
+        conditions = [self._finds(last, True), *(self._finds(c, False) for c in uncertain if c is not last)]
         if self.wiring.widths[last.source] == INDEX:
             conditions.append(label > -1)
         return reduce(Value.__mul__, conditions)
+
+    def _finds(self, connection: Connection, labelled: bool) -> Value:
+        """1 where a read finds something, from a labelled step if so asked. A junction passes on what it found."""
+
+        def at(port: Port, offset: int) -> Value:
+            if port in self.junctions:
+                shift = Shift(self.junctions[port], offset)
+                both = self.builder.make("shift", (), 2, shift) if offset else self.findings[port]
+                return ops.split(both, 2)[labelled]
+            if labelled:
+                return self.builder.make("shift", (), 1, Shift(LABELLED, offset)) if offset else self.labelled
+            return self._found(offset)
+
+        first = at(connection.source, connection.offset)
+        if connection.offset and connection.fallback:
+            return ops.where(self._found(connection.offset), first, at(connection.fallback, 0))
+        return first

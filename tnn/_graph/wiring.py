@@ -132,6 +132,18 @@ class Wiring:
         delays = sorted((c for c in self.connections.values() if c.offset > 0), key=lambda c: c.offset)
         return {connection.source: connection for connection in delays}
 
+    def junctions_before_losses(self) -> dict[Port, str]:
+        """The junctions that losses read through, each with the name of the tap that tells what it found."""
+        found: dict[Port, str] = {}
+        stack = [layer for layer in self.layers.values() if layer.type.loss]
+        while stack:
+            for connection in self.feeding(stack.pop()):
+                for port in filter(None, (connection.source, connection.fallback)):
+                    if port not in found and port.layer in self.layers and self.layers[port.layer].junction:
+                        found[port] = f"<found> {port}"
+                        stack.append(self.layers[port.layer])
+        return found
+
     def graph(self) -> "nx.MultiDiGraph[str]":
         graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         graph.add_node(INPUT, type=INPUT, widths=dict(self.inputs))
