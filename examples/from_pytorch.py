@@ -23,7 +23,7 @@ class WordModel(nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = nn.Embedding(VOCAB, WIDTH)
-        self.rnn = nn.LSTM(WIDTH, WIDTH, num_layers=2)
+        self.rnn = nn.LSTM(WIDTH, WIDTH)
         self.decoder = nn.Linear(WIDTH, VOCAB)
 
     def forward(self, feed, state):
@@ -72,21 +72,21 @@ def convert(model, backend):
         "inputs": {"tokens": "index", "targets": "index"},
         "layers": {
             "embed": {"type": "Embedding", "vocab": VOCAB, "dim": WIDTH},
-            "stack": {"type": "Graph", **config_from_torch(model, "rnn")},
+            "lstm": {"type": "Graph", **config_from_torch(model, "rnn")},
             "out": {"type": "Affine", "dim": VOCAB},
             "ce": {"type": "SoftmaxCE"},
         },
         "connections": [
             ("<input>.tokens", "embed"),
-            ("embed", "stack"),
-            ("stack", "out"),
+            ("embed", "lstm"),
+            ("lstm", "out"),
             ("out", "ce.logits"),
             ("<input>.targets", "ce.label"),
             ("ce", "<output>.loss"),
         ],
     }
     net = tnn.Network(config, batch_size=ROWS, chunk_size=STEPS, backend=backend)
-    from_torch(net, model, {"encoder": "embed", "rnn": "stack", "decoder": "out"})
+    from_torch(net, model, {"encoder": "embed", "rnn": "lstm", "decoder": "out"})
     return net
 
 
