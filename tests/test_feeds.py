@@ -115,3 +115,16 @@ def test_backpropagation_after_run_is_refused_rather_than_run_on_the_wrong_chunk
     net.run([{key: array[:, 0] for key, array in GOOD.items()}])
     with pytest.raises(tnn.TNNError, match="propagate"):
         net.backpropagate({"loss": 1})
+
+
+def test_a_delayed_target_that_was_left_out_counts_no_loss_later():
+    wires = (
+        ("<input>.x", "mse.x"),
+        ("<input>.t", "mse.target", 1),
+        ("mse", "<output>.loss"),
+        ("<input>.x", "<output>.y"),
+    )
+    config = {"inputs": {"x": 1, "t": 1}, "layers": {"mse": {"type": "MSE"}}, "connections": wires}
+    net = tnn.Network(config, 1, 2, backend="numpy")
+    net.propagate({"x": [[[1]], [[2]]]}, outputs=["y"])
+    assert net.propagate({"x": [[[3]], [[4]]], "t": [[[6]], [[0]]]})["loss"].ravel().tolist() == [0, 4]

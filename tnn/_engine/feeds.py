@@ -69,7 +69,8 @@ def prepare(
         region(block, layout.age)[:] = -1
     region(block, layout.age)[:steps, rows, 0] = age
     region(block, layout.advance)[0, rows, 0] = emitted
-    region(block, layout.inputs[LABELLED])[:steps, rows, 0] = 1 if labelled is None else labelled
+    if all(key in arrays for key in needs.delayed_labels):
+        region(block, layout.inputs[LABELLED])[:steps, rows, 0] = 1 if labelled is None else labelled
     for key, array in arrays.items():
         if key in needs.limits:
             array = _indices(key, array, padding, labelled, needs)[:, :, None]

@@ -22,6 +22,12 @@ class InputNeeds:
             for key in wiring.outputs
             if (layer := wiring.layers.get(self._sources[Port(OUTPUT, key)][0].layer)) and layer.type.loss
         ]
+        # These are carried only for a loss, so a feed that computes none may leave them out, and then has no labels.
+        self.delayed_labels = [
+            edge.source.key
+            for edge in wiring.edges()
+            if edge.offset > 0 and edge.source.layer == INPUT and edge.target in self._labels
+        ]
         # For each index input: its limit and who sets it, at every step with input and at steps with a label.
         unlimited = (LARGEST_SIZE, "TNN")
         self.limits = {key: [unlimited, unlimited] for key, width in wiring.inputs.items() if width == INDEX}
@@ -41,14 +47,19 @@ class InputNeeds:
             for layer in self.wiring.layers.values():
                 if train and any(declared.role == "statistic" for declared in layer.declarations.values()):
                     ports += [Port(layer.name, key) for key in layer.inputs]
-            self._required[outputs, train] = self._inputs_behind(ports)
+            counts_loss = {port.layer for port in self._behind(ports)} & {label.layer for label in self._labels}
+            self._required[outputs, train] = self._inputs_behind(ports) + self.delayed_labels * bool(counts_loss)
         return self._required[outputs, train]
 
     def _inputs_behind(self, targets: Iterable[Port]) -> list[Key]:
+        behind = self._behind(targets)
+        return [key for key in self.wiring.inputs if Port(INPUT, key) in behind]
+
+    def _behind(self, targets: Iterable[Port]) -> set[Port]:
         stack, seen = list(targets), set()
         while stack:
             for source in self._sources[stack.pop()]:
                 if source not in seen and source.layer != INPUT:
                     stack += [Port(source.layer, key) for key in self.wiring.layers[source.layer].inputs]
                 seen.add(source)
-        return [key for key in self.wiring.inputs if Port(INPUT, key) in seen]
+        return seen

@@ -68,7 +68,7 @@ class OpenCLBackend(Backend):
                 return self._map(size)
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
             if zeroed:
-                cl.enqueue_fill_buffer(self.queue, buffer, np.float32(0), 0, size)
+                cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.float32), 0, size)
             return buffer
 
     def _map(self, size: int) -> Buffer:

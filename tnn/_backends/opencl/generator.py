@@ -57,7 +57,8 @@ class Generator:
                 lines += [
                     "const int b = top;",
                     f"multiply_own_rows({height}, last - top, {stage.x.width}, {stage.y.width},",
-                    f"    {_pitched(stage.x, operands)}, {self._packed(stage, operands)}, {_pitched(stage.y, operands)});",
+                    f"    {_pitched(stage.x, operands)}, {self._packed(stage, operands)},",
+                    f"    {_pitched(stage.y, operands)});",
                     "TEAM_BARRIER;",
                 ]
             stages += block("", lines)

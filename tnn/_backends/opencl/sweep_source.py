@@ -75,7 +75,8 @@ class Operands:
     def row(self, view: View, offset: int = 0) -> str:
         """Its address at step t - offset, row b."""
         step = f"(t - {offset})" if offset else "t"
-        return f"{self.start(view)} + {'(long)b' if view.store.transient else f'((long){step} * rows + b)'} * {view.store.pitch}"
+        row = "(long)b" if view.store.transient else f"((long){step} * rows + b)"
+        return f"{self.start(view)} + {row} * {view.store.pitch}"
 
 
 class SweepSource:
@@ -147,8 +148,8 @@ class SweepSource:
                 return f"{columns} == {args[0]} ? (vec)1.0f : (vec)0.0f"
             case "regroup":
                 terms, slot = len(value.attr[0]), operands.numbers(value, *np.ravel(value.attr).tolist())
-                table = f"at + {slot} + {column} * {terms}"
-                loaded = f"load_regrouped({operands.row(sweep.loads[value])}, {table}, {terms}, {min(value.width, self.count)})"
+                table, count = f"at + {slot} + {column} * {terms}", min(value.width, self.count)
+                loaded = f"load_regrouped({operands.row(sweep.loads[value])}, {table}, {terms}, {count})"
                 return f"first_lane({loaded})" if value.width == 1 else loaded
             case "mask":
                 mask = value.attr

@@ -1,0 +1,47 @@
+"""The kernels' own exp, log, sigmoid, tanh and softplus against NumPy's in float64."""
+
+import numpy as np
+import pytest
+from tables import table
+
+import tnn
+
+EXACT = {
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+}
+WIDTH = 200_003
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e4, -1e4, 3e38, -3e38, 88.7, 88.8, -1.0], np.float32)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def apply(request, monkeypatch):
+    monkeypatch.setenv("TNN_KERNELS", request.param)
+    wires = [wire for name in EXACT for wire in [("<input>.x", name), (name, f"<output>.{name}")]]
+    net = tnn.Network(table({"x": WIDTH}, {name: {"type": name} for name in EXACT}, *wires), 1, 1, backend="opencl")
+    return lambda x: {
+        name: y.ravel()[: len(x)] for name, y in net.propagate({"x": np.resize(x, (1, 1, WIDTH))}).items()
+    }
+
+
+@np.errstate(all="ignore")
+def test_errors_are_a_few_units_in_the_last_place(apply):
+    tiny_to_huge = np.geomspace(1e-37, 1e38, WIDTH)
+    for x in map(np.float32, [np.linspace(-85, 88, WIDTH), np.linspace(-2, 2, WIDTH), tiny_to_huge, -tiny_to_huge]):
+        for name, found in apply(x).items():
+            exact = EXACT[name](x.astype(np.float64))
+            normal = (np.abs(exact) > 1e-37) & (np.abs(exact) < 3e38)
+            units = np.abs(found - exact)[normal] / np.spacing(np.abs(exact[normal]).astype(np.float32))
+            assert (units < 5).all(), f"{name} is off by {units.max():.1f} units"
+
+
+@np.errstate(all="ignore")
+def test_limits_and_nan(apply):
+    for name, found in apply(SPECIAL).items():
+        exact = EXACT[name](SPECIAL.astype(np.float64)).astype(np.float32)
+        assert list(np.isnan(found)) == list(np.isnan(exact)), name
+        numbers = ~np.isnan(exact)
+        np.testing.assert_allclose(found[numbers], exact[numbers], 1e-6, 1e-37, equal_nan=False, err_msg=name)

@@ -1,0 +1,126 @@
+"""Other devices' tiles, core counts and limits, tried on this one."""
+
+import numpy as np
+import pytest
+from compare import assert_close
+from tables import random_feed, table
+
+import tnn
+from tnn._backends.opencl import launches, sharing, tuning
+from tnn._backends.opencl.devices import choose_device
+from tnn._backends.opencl.tiles import CpuTiles, GpuTiles, preferred
+
+
+def mixed(width, vocab):
+    """Products that are merged, tied, transposed and in a loop."""
+    layers = {
+        "embed": {"type": "Embedding", "vocab": vocab, "dim": width},
+        "cell": {"type": "LSTM", "dim": width},
+        "left": {"type": "Affine", "dim": 21},
+        "right": {"type": "Affine", "dim": width + 3},
+        "join": {"type": "Concat"},
+        "back": {"type": "Affine", "dim": width, "transpose": True},
+        "out": {"type": "Affine", "dim": vocab, "params": {"weight": "embed.weight"}},
+        "ce": {"type": "SoftmaxCE"},
+    }
+    chain = ["<input>.tokens", "embed", "cell", "left", "join", "back", "out", "ce", "<output>.loss"]
+    others = ("cell", "right"), ("right", "join[2]"), ("<input>.targets", "ce.label")
+    return table({"tokens": "index", "targets": "index"}, layers, *zip(chain, chain[1:], strict=False), *others)
+
+
+def assert_trains_like_numpy(net):
+    plain = tnn.Network(net.config, net.batch_size, net.chunk_size, backend="numpy", dtype="float64")
+    rng, optimizers = np.random.default_rng(0), [tnn.SGD(each, 0.5, clip_norm=1.0) for each in (net, plain)]
+    for steps in net.chunk_size, 2:
+        feed = random_feed(net, rng, steps, net.batch_size, vocab=len(net.params["embed.weight"]))
+        assert_close(net.propagate(feed, train=True), plain.propagate(feed, train=True))
+        for each, optimizer in zip((net, plain), optimizers, strict=True):
+            each.backpropagate({"loss": 1.0})
+            optimizer.step()
+        assert_close(net.grads, plain.grads)
+    assert_close(net.params, plain.params)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "cores"),
+    [
+        (CpuTiles(16, 6, 4), 32),  # AVX-512
+        (CpuTiles(8, 6, 2, block_depth=48, block=2048), 3),  # AVX2, with blocks so small that there are several
+        (CpuTiles(4, 6, 4), 7),  # NEON
+    ],
+    ids=str,
+)
+def test_vector_widths_and_core_counts(tiles, cores):
+    net = tnn.Network(mixed(83, 531), 13, 35, backend="opencl")
+    net._backend.tiles, net._backend.cores = [tiles], cores
+    assert_trains_like_numpy(net)
+
+
+@pytest.mark.parametrize(("family", "launches_a_step"), [("cpu", 3), ("gpu", 2)])
+def test_large_weights_and_few_rows_are_split_by_columns(family, launches_a_step, monkeypatch):
+    """On a GPU the product and the cell's arithmetic are one launch."""
+    monkeypatch.setenv("TNN_KERNELS", family)
+    net = tnn.Network(mixed(403, 11), 2, 5, backend="opencl")
+    net._backend.cores = 16
+    assert_trains_like_numpy(net)
+    counts = []
+    for steps in 4, 4, 5:
+        before = net.launches
+        net.propagate(random_feed(net, np.random.default_rng(0), steps, 2), train=True)
+        counts.append(net.launches - before)
+    assert counts[2] - counts[1] == launches_a_step
+
+
+def test_every_core_gets_a_share_of_a_product_with_one_row():
+    teams, across = sharing.Sharing(CpuTiles(16, 6, 4), 32).grid(1, 1024, 4096, packs=False)
+    assert (teams, across) == (32, 32)
+
+
+def test_tiles_that_a_kernel_cannot_take_give_way_to_the_fallback(monkeypatch):
+    monkeypatch.setenv("TNN_KERNELS", "gpu")
+    bind = launches._bind
+
+    def bind_on_small_device(context, tiles, *rest):
+        if tiles.lanes > 1:
+            raise launches.DoesNotFit
+        return bind(context, tiles, *rest)
+
+    monkeypatch.setattr(launches, "_bind", bind_on_small_device)
+    net = tnn.Network(mixed(9, 11), 3, 4, backend="opencl")
+    net._backend.tiles = [net._backend.tiles[0], net._backend.tiles[-1]]
+    assert_trains_like_numpy(net)
+
+
+def test_stores_spread_over_several_buffers():
+    net = tnn.Network(mixed(83, 531), 13, 35, backend="opencl")
+    net._backend.largest_buffer = 1_100_000
+    net.resize(13, 34)
+    assert "work2" in net._plan_for(train=True).spaces
+    assert_trains_like_numpy(net)
+
+
+def test_a_store_larger_than_the_largest_buffer_is_refused():
+    net = tnn.Network(mixed(83, 531), 13, 35, backend="opencl")
+    net._backend.largest_buffer = 1_100_000
+    with pytest.raises(tnn.TNNError, match=r'2\.76 MB for the store of "out.y".*1\.1 MB in one buffer.*chunk_size'):
+        net.resize(13, 100)
+    assert net.chunk_size == 35
+
+
+def test_tuning_remembers_a_winner_that_fits(monkeypatch, tmp_path):
+    device = choose_device()
+    too_large, small = GpuTiles(4096, 4096, 4, 1, 1), GpuTiles(16, 16, 8, 4, 4)
+    monkeypatch.setenv("TNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_REPEATS", 1)
+    monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [too_large, small])
+    trials = tuning.tune(device)
+    assert [(trial.gflops is None, trial.chosen) for trial in trials] == [(True, False), (False, True)]
+    monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [GpuTiles(32, 32, 16, 4, 4), small])
+    assert preferred(device)[0] == small
+
+
+def test_tuning_rejects_tiles_that_give_wrong_answers(monkeypatch):
+    # A tile of 18 columns cannot be loaded four at a time.
+    monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [GpuTiles(16, 18, 8, 4, 9)])
+    with pytest.raises(tnn.DeviceError, match="No tile size gives the right answers"):
+        tuning.tune(choose_device())
