@@ -1,5 +1,6 @@
 """Choosing an OpenCL device. Every use of OpenCL in a process begins here."""
 
+import functools
 import os
 import threading
 import warnings
@@ -115,8 +116,7 @@ def open_device(number: int) -> cl.Device:
     description = findings[number].description
     with _lock:
         if not _opened:
-            # pyopencl's own caches raise when their folder is damaged or read-only; `programs` takes their place.
-            cl._PYOPENCL_NO_CACHE = True
+            _keep_pyopencl_off_the_disk()
             _started_by = os.getpid()
             try:
                 with loading_only(usable):
@@ -131,3 +131,15 @@ def open_device(number: int) -> cl.Device:
             "If this program uses OpenCL itself, make the first network before it does."
         )
     return twins[place]
+
+
+@functools.cache
+def _keep_pyopencl_off_the_disk() -> None:
+    """pyopencl's own caches raise when their folder is damaged or read-only. `programs` takes their place."""
+    cl._PYOPENCL_NO_CACHE = True
+    from pyopencl import invoker  # only now: it opens its cache as it is imported
+
+    # Without that cache it generates Python code for every kernel object, and never frees the text.
+    name = "_generate_enqueue_and_set_args_module"
+    if hasattr(invoker, name):
+        setattr(invoker, name, functools.cache(getattr(invoker, name)))
