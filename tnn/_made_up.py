@@ -11,7 +11,7 @@ VOCAB = 50  # For a language model that has seen no text.
 
 def made_up_feed(net: Engine, steps: int, random: np.random.Generator) -> dict[Key, np.ndarray]:
     """Standard normal numbers, and indices that every layer which reads them accepts."""
-    feed = {}
+    feed: dict[Key, np.ndarray] = {}
     for key, width in net.inputs.items():
         if isinstance(width, int):
             feed[key] = random.standard_normal((steps, net.batch_size, width), np.float32)

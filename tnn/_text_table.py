@@ -38,9 +38,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collec
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:
-    """Each name once, and no more than `most` of them."""
+    """Each name once, cut after `most` if there are several more."""
     distinct = list(dict.fromkeys(map(str, names)))
-    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most:,} more" if len(distinct) > most else "")
+    if len(distinct) <= most + 1:
+        return ", ".join(distinct)
+    return f"{', '.join(distinct[:most])} and {len(distinct) - most:,} more"
 
 
 def counted(count: int, noun: str) -> str:

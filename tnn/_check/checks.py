@@ -75,7 +75,7 @@ def check(
     steps, rows = subject.flags.shape
     report = CheckReport(f"Checks on {counted(rows, 'row')} x {counted(steps, 'step')} of {data}")
     _run_checks(report, subject, survey, found.description if found.name == "opencl" else None, device)
-    report.warnings = survey.warnings()
+    report.warnings += survey.warnings()
     report._sections = [survey.ranges(), *([] if survey.not_finite() else [survey.reach()])]
     return report
 
@@ -87,9 +87,10 @@ def _run_checks(
     report._add("outputs and gradients are finite", not_finite, [])
     no_numbers = "the numbers are not finite" if not_finite else None
     by_design = "with a backward loop, outputs depend on the chunk" if survey.wiring.has_backward_loop else None
+    too_steep: list[str] = []
     tests: list[tuple[str, Test, str | None]] = [
         ("every read in the plans follows its write", _misordered, None),
-        ("gradients against finite differences", wrong_gradients, no_numbers),
+        ("gradients against finite differences", partial(wrong_gradients, too_steep=too_steep), no_numbers),
         ("fused against dfs", comparisons.fused_against_dfs, no_numbers),
         ("chunked against whole", comparisons.chunked_against_whole, no_numbers or by_design),
         (
@@ -104,6 +105,11 @@ def _run_checks(
         else:
             findings = list(test(subject, ()))
             report._add(name, findings, _blame(test, subject, survey) if findings else [])
+    if too_steep:
+        report.warnings.append(
+            f"These gradients are not checked, as the network is too steep for finite differences: "
+            f"{listing(too_steep)}. Expect them to explode in training; a norm of all-zero values is one cause."
+        )
 
 
 def _misordered(subject: Subject, disable: tuple[str, ...]) -> Iterable[str]:

@@ -1,6 +1,7 @@
 """Pairs of runs that must agree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -45,11 +46,11 @@ def chunked_against_whole(subject: Subject, disable: tuple[str, ...] = ()) -> It
 
 def _exercise(net: Engine, subject: Subject) -> Results:
     """A full chunk of training, a shorter one that continues it, and one of inference."""
-    results = {}
+    results: Results = {}
     for chunk, steps in ("first", slice(None)), ("second", slice(subject.chunk // 2 + 1)):
         outputs = net.propagate(*subject.window(steps), train=True)
         inputs = net.backpropagate(subject.seeds(outputs), wrt_inputs=True) or {}
-        groups = [
+        groups: list[tuple[str, Mapping[Any, np.ndarray]]] = [
             ("the output", outputs),
             ("the gradient of", net.grads),
             ("the gradient of the input", inputs),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def _held_max(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
 
 # From an op's first arguments to the smooth function that it is there. A stopped value becomes a constant,
 # and a kink keeps its branch, so that differences measure the gradient that the network is meant to have.
-_HELD: dict[str, Callable[..., Callable[..., np.ndarray]]] = {
+_HELD: dict[str, Callable[..., Any]] = {
     "stop": lambda x: lambda _: x,
     "greater": lambda a, b: lambda *_: a > b,
     "where": lambda condition, *_: lambda _, yes, no: np.where(condition != 0, yes, no),
@@ -54,8 +55,11 @@ class _Holding(NumpyExecutable):
         return results
 
 
-def wrong_gradients(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator[str]:
-    """Moves each parameter and float input along a random direction, in training mode."""
+def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[str]) -> Iterator[str]:
+    """Moves each parameter and float input along a random direction, in training mode.
+
+    Where no two step sizes agree, differences say nothing, and the name goes into `too_steep`.
+    """
     net, random = subject.build(disable=disable), np.random.default_rng(0)
 
     def outputs(feed: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
@@ -70,6 +74,7 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator
     loaded = net._runner.last[0]
     loaded.executable = _Holding(net._backend, loaded.plan, loaded.buffers)
     size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items())
+    noise = _ROUNDING * size / _STEP_SIZES[0]
 
     def move_parameter(name: str, change: np.ndarray) -> dict[Key, np.ndarray]:
         net.params[name] = subject.arrays[name] + change
@@ -88,7 +93,11 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator
         for step in _STEP_SIZES:
             above, below = move(step * direction), move(-step * direction)
             measured.append(sum((seeds[key] * (above[key] - below[key])).sum() for key in seeds) / (2 * step))
-            if abs(measured[-1] - slope) <= TOLERANCE * np.linalg.norm(gradient) + _ROUNDING * size / max(step, 1e-5):
+            if abs(measured[-1] - slope) <= TOLERANCE * np.linalg.norm(gradient) + noise:
                 break
         else:
-            yield f"{name} has slope {slope:.7g} by its gradient, but {measured[0]:.7g} by differences"
+            pairs = combinations(measured, 2)
+            if settled := [a for a, b in pairs if not abs(a - b) > 0.1 * min(abs(a), abs(a - slope)) + noise]:
+                yield f"{name} has slope {slope:.7g} by its gradient, but {settled[0]:.7g} by differences"
+            else:
+                too_steep.append(name)

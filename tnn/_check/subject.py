@@ -25,7 +25,7 @@ class Subject:
 
     def build(self, **options: Any) -> Engine:
         """A fresh network; by default fused, on NumPy and in float64."""
-        options = {"chunk_size": self.chunk, "backend": "numpy", "dtype": "float64"} | options
+        options = {"chunk_size": self.chunk, "backend": "numpy", "dtype": "float64", **options}
         net = Engine(self.config, self.flags.shape[1], seed=self.seed, **options)
         for arrays in net.params, net.statistics:
             for name in arrays:
@@ -51,12 +51,18 @@ class Subject:
         return replace(self, arrays={name: nudge(x) for name, x in self.arrays.items()}, feed=self.feed | floats)
 
     def layers_alone(self, wiring: Wiring, ports: dict[str, np.ndarray]) -> Iterator[tuple[Layer, Subject]]:
-        """Each layer as a network of its own, fed what its sources gave in the whole one."""
+        """Each layer as a network of its own, with its own loops, fed what its sources gave in the whole one."""
         for layer in wiring.layers.values():
             if layer.type.name == "Identity":
                 continue
-            inputs, feed, connections = {}, {}, []
+            feed: dict[Key, np.ndarray] = {}
+            connections: list[list[Any]] = []
+            inputs = {}
             for key, connection in zip(layer.inputs, wiring.feeding(layer), strict=True):
+                if connection.source.layer == layer.name:
+                    source = Port("layer", connection.source.key)
+                    connections.append([str(source), str(Port("layer", key)), connection.offset])
+                    continue
                 inputs[str(key)], values = wiring.widths[connection.source], ports[str(connection.source)]
                 feed[str(key)] = values[:, :, 0] if inputs[str(key)] == INDEX else values
                 connections.append([f"{INPUT}.{key}", str(Port("layer", key))])
@@ -64,4 +70,4 @@ class Subject:
             entry = {**layer.options, "type": layer.type.name, "dim": layer.dim}
             config = {"inputs": inputs, "layers": {"layer": entry}, "connections": connections}
             arrays = {f"layer.{name}": self.arrays[parameter.name] for name, parameter in layer.parameters.items()}
-            yield layer, Subject(config, arrays, dict(feed.items()), self.flags, len(self.flags), self.seed)
+            yield layer, Subject(config, arrays, feed, self.flags, len(self.flags), self.seed)

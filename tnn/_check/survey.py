@@ -56,6 +56,11 @@ class Survey:
         self.wiring = net._wiring
         self._present = subject.flags & Flag.HAS_INPUT != 0
         self.outputs = net.propagate(subject.feed, subject.flags, train=True)
+        # As in training, the objective is the losses if there are any.
+        self._seeds = dict.fromkeys(net._needs.losses, np.ones(())) or subject.seeds(self.outputs)
+        net.backpropagate(self._seeds, wrt_inputs=True)
+        self._gradients = {name: np.abs(net.grads[name]).max() for name in net._parameter_layout.learned}
+
         assert net._runner.last
         self._loaded = net._runner.last[0]
         self._stores = {store.name: store for store in self._loaded.plan.stores}
@@ -65,11 +70,6 @@ class Survey:
         for value, pieces in watching.seen.items():
             self._seen[value.owner][value] = np.concatenate(list(pieces.values()))
         self.ports = {str(port): self._stored(str(port)) for port in self.wiring.widths}
-
-        # As in training, the objective is the losses if there are any.
-        self._seeds = dict.fromkeys(net._needs.losses, np.ones(())) or subject.seeds(self.outputs)
-        net.backpropagate(self._seeds)
-        self._gradients = {name: np.abs(net.grads[name]).max() for name in net._parameter_layout.learned}
 
     def not_finite(self) -> list[str]:
         """Where a NaN or an infinity that reaches an output or a gradient first appears."""

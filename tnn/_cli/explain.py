@@ -9,7 +9,7 @@ from tnn._engine import Engine
 from tnn._errors import printable
 from tnn._explain.pictures import CannotDraw, draw
 from tnn._explain.profile import profile
-from tnn._explain.text import describe
+from tnn._explain.text import describe, list_plan
 from tnn._made_up import VOCAB
 from tnn._plan import PASSES
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     assumed = "vocab" in config.vars_read and "vocab" not in dict(args.set)
     print(describe(net, config.origin + f" (vocab={VOCAB})" * assumed, train), flush=True)
     if args.plan:
-        print("", "Plan", *map(printable, str(net._plan_for(train)).split("\n")), sep="\n")
+        print("\n" + list_plan(net._plan_for(train)))
     if args.profile:
         print(f"\nOn {printable(net.device)}", flush=True)
         print(profile(net, train=train))

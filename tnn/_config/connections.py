@@ -8,6 +8,7 @@ from tnn._errors import ConfigError, quoted, suggest
 
 INPUT, OUTPUT = "<input>", "<output>"
 LARGEST_OFFSET = 10_000_000
+LONGEST_NAME = 1_000
 
 _NAME = r"[^.\[\]<>]+"
 _END = re.compile(rf"({_NAME}|{INPUT}|{OUTPUT})(?:\.({_NAME})|\[(-?[0-9]{{1,18}})\])?")
@@ -32,6 +33,8 @@ class Wire:
 def check_name(name: str, what: str) -> None:
     if not re.fullmatch(_NAME, name):
         raise ConfigError(f"the {what} {quoted(name)} has an empty name, or one that holds one of .[]<>. Rename it.")
+    if len(name) > LONGEST_NAME:
+        raise ConfigError(f"the {what} {quoted(name)} has a name of over {LONGEST_NAME:,} characters. Shorten it.")
 
 
 def show(entry: Any) -> str:

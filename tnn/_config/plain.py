@@ -1,8 +1,9 @@
 """Copies a table into plain data: what JSON can hold, so that a model file can store it."""
 
+import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,22 @@ DEEPEST = 100
 MOST_ITEMS = 2_000_000
 
 
-def plain_table(config: Config) -> tuple[dict[str, Any], str]:
-    """A private copy of the table, and what messages call it."""
+class Origin(NamedTuple):
+    """Where a table came from, for messages."""
+
+    name: str = "config"
+    vars_unset: frozenset[str] = frozenset()
+
+    def explain(self, problem: str) -> str:
+        message = f"{self.name}: {problem}"
+        if self.vars_unset and "needs the option" in problem:
+            names = printable(", ".join(f"vars.{name}" for name in sorted(self.vars_unset)[:20]))
+            message += f"\nRead but not given: {names}. Use --set NAME=VALUE, or load_config(path, NAME=VALUE)."
+        return message
+
+
+def plain_table(config: Config) -> tuple[dict[str, Any], Origin]:
+    """A private copy of the table, and where it came from."""
     if isinstance(config, str | os.PathLike):
         config = load_config(config)
     origin = printable(getattr(config, "origin", "config"))
@@ -31,6 +46,8 @@ def plain_table(config: Config) -> tuple[dict[str, Any], str]:
             raise ConfigError(f"{origin}: tables nest more than {DEEPEST} deep. Does one contain itself?")
         if items > MOST_ITEMS:
             raise ConfigError(f"{origin}: the table has more than {MOST_ITEMS:,} entries. Describe a smaller network.")
+        if type(value) in (str, bool):  # Most entries, so they skip the slower tests.
+            return value
         if isinstance(value, np.generic | np.ndarray):
             value = value.tolist()
         if isinstance(value, list | tuple):
@@ -43,10 +60,12 @@ def plain_table(config: Config) -> tuple[dict[str, Any], str]:
             problem = f"has the key {quoted(next(key for key in value if not isinstance(key, str)))}. Keys are strings"
         elif isinstance(value, int) and value.bit_length() > 1000:
             problem = "is a number with hundreds of digits. Use a smaller one"
+        elif isinstance(value, float) and not math.isfinite(value):
+            problem = f"is {value}. Give a finite number"
         elif value is None or isinstance(value, str | int | float):
             return value
         else:
             problem = f"is a {type(value).__name__}. A config holds only numbers, strings, booleans, lists and dicts"
-        raise ConfigError(f"{origin}: {printable('.'.join(map(str, path))) or 'the table'} {problem}.")
+        raise ConfigError(f"{origin}: {printable('.'.join(map(str, path))[:300]) or 'the table'} {problem}.")
 
-    return copy(config, ()), origin
+    return copy(config, ()), Origin(origin, getattr(config, "vars_unset", frozenset()))

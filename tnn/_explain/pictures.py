@@ -90,7 +90,7 @@ def unrolled_source(wiring: Wiring) -> str:
 
     furthest = max((abs(offset) for _, _, offset, _ in arrows), default=0)
     steps = min(max(furthest + 1, 3), _MOST_STEPS)
-    lines = [f"digraph {{ splines=true esep=2 {_STYLE}"]
+    lines = [f'digraph {{ splines=true esep="+2" {_STYLE}']
     for step in range(steps):
         title, place = _label(f"t+{step}" if step else "t"), moved(f"{width / 2},{height + 20}", step)
         lines.append(f't{step} [shape=plain fontsize=14 label={title} pos="{place}"]')

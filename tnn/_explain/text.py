@@ -34,6 +34,22 @@ def describe(net: Engine, origin: str, train: bool = True) -> str:
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
+def list_plan(plan: Plan) -> str:
+    """Every store and command."""
+    stores = [
+        (s.name, " x ".join(map(str, s.shape)), s.left or "", f"{s.space}+{s.offset}" + ", one step" * s.transient)
+        for s in plan.stores
+    ]
+    lines = ["Plan", *table(["store", "steps x rows x width", "left margin", "place, in floats"], stores, [2])]
+    for phase, commands in plan.phases.items():
+        lines += [f"  {phase}"] * bool(commands)
+        for command in commands:
+            lines += paragraph(summary(command) if isinstance(command, Loop) else str(command), " " * 4, " " * 8)
+            for stage in command.stages if isinstance(command, Loop) else ():
+                lines += paragraph(f"(lag {stage.lag}) " * bool(stage.lag) + str(stage), "    | ", "    |     ")
+    return "\n".join(lines)
+
+
 def _layer(wiring: Wiring, layer: Layer) -> tuple[str, str, str, str]:
     feeding = wiring.feeding(layer)
     taken = [wiring.widths[connection.source] for connection in feeding]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tnn._config.plain import Origin
 from tnn._errors import ConfigError
 from tnn._graph.loops import check_loops
 from tnn._graph.nesting import remove_junctions
@@ -11,7 +12,7 @@ from tnn._graph.widths import infer_widths
 from tnn._graph.wiring import Wiring
 
 
-def wire(table: dict[str, Any], origin: str = "config") -> Wiring:
+def wire(table: dict[str, Any], origin: Origin | None = None) -> Wiring:
     """Check a plain table and work out all that follows from it."""
     try:
         wiring = read_table(table)
@@ -21,5 +22,5 @@ def wire(table: dict[str, Any], origin: str = "config") -> Wiring:
         if remove_junctions(wiring):
             check_loops(wiring)
     except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from error.__cause__
+        raise ConfigError((origin or Origin()).explain(str(error))) from error.__cause__
     return wiring

@@ -55,7 +55,8 @@ def choose_initializers(init: Any, declarations: dict[str, Declaration]) -> dict
     }
     if isinstance(init, dict) and "type" not in init:
         for name, own in init.items():
-            if name not in learned:
+            # A Graph hands its init to layers with no parameters too.
+            if learned and name not in learned:
                 raise ConfigError(f"init names the parameter {quoted(name)}. {suggest(name, ['type', *learned])}")
             chosen[name] = _parse(own)
     elif init is not None:

@@ -15,7 +15,7 @@ def resolve_parameters(wiring: Wiring) -> None:
         for name in layer.ties.keys() - layer.declarations.keys():
             raise ConfigError(f"{layer} ties the unknown parameter {quoted(name)}. {suggest(name, layer.declarations)}")
         try:
-            initializers = choose_initializers(layer.init, layer.declarations) if layer.declarations else {}
+            initializers = choose_initializers(layer.init, layer.declarations)
         except ConfigError as error:
             raise ConfigError(f"{layer}: {error}") from None
         for name, declaration in layer.declarations.items():
@@ -47,6 +47,7 @@ def _follow(layer: Layer, name: str, declared: dict[str, tuple[Layer, str]]) -> 
     if mine.shape != theirs.shape:
         remedy = "Switch the Affine layer's transpose option." if mine.shape == theirs.shape[::-1] else "Change a dim."
         raise ConfigError(
-            f"{layer} needs {name} of shape {mine.shape}, but ties it to {quoted(tie)} of shape {theirs.shape}. {remedy}"
+            f"{layer} needs {name} of shape {mine.shape}, but ties it to {quoted(tie)} of shape {theirs.shape}. "
+            + remedy
         )
     return found

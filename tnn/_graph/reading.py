@@ -32,6 +32,8 @@ _Sides = tuple[_Side, _Side]  # inputs, outputs
 
 def read_table(table: dict[str, Any]) -> Wiring:
     refuse_unknown(table, [*_PARTS, "train"], "the table")
+    if table.get("train") not in (None, []) and not isinstance(table["train"], dict):
+        raise ConfigError(f"train is {quoted(table['train'])}. It must be a table of settings, such as {{lr = 0.01}}.")
     wiring = Wiring()
     _Level(wiring, "", {}).read(table)
     for layer in wiring.layers.values():

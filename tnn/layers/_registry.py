@@ -30,7 +30,7 @@ class LayerType:
 
     @property
     def built_in(self) -> bool:
-        return getattr(self.define, "__module__", "").startswith("tnn.layers.")
+        return str(getattr(self.define, "__module__", "")).startswith("tnn.layers.")
 
 
 TYPES: dict[str, LayerType] = {}
@@ -74,6 +74,11 @@ def layer(
             raise TNNError(f"{quoted(name)} is a built-in layer type. Give yours another name.")
         inputs, options = _read_signature(name, define)
         named = () if callable(outputs) else _names(outputs or ["loss" if loss else "y"])
+        if len(set(named)) < len(named) or not all(isinstance(port, str) and port.isidentifier() for port in named):
+            raise TNNError(
+                f"Layer type {quoted(name)} has the outputs {quoted(list(named))}. "
+                "Give them distinct names of letters, digits and underscores."
+            )
         looped = loops if loops is not None else {f"{port}_prev": port for port in named}
         own_loops: dict[Key, Key] = {port: source for port, source in looped.items() if port in (inputs or ())}
         unknown = set(_names(indices)).union(loops or ()) - set(inputs or ()) | set(looped.values()) - set(named)
@@ -94,7 +99,9 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _read_signature(name: str, define: Callable[..., Any]) -> tuple[tuple[Key, ...] | None, dict[str, tuple[Any, Any]]]:
-    arguments = list(inspect.signature(define).parameters.values())[1:]
+    arguments = list(inspect.signature(define).parameters.values()) if callable(define) else []
+    if not arguments or arguments.pop(0).kind is inspect.Parameter.KEYWORD_ONLY:
+        raise TNNError(f"Layer type {quoted(name)} must be a function whose first argument is the step: f(step, x).")
     try:
         hints = get_type_hints(define, include_extras=True)
     except (NameError, TypeError) as error:

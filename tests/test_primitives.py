@@ -1,0 +1,157 @@
+"""Every primitive's derivative, against finite differences in float64, element by element."""
+
+import numpy as np
+import pytest
+from compare import assert_close
+from own_types import forget_own_types  # noqa: F401
+from tables import LIVE, START, exact, randomise, table
+
+import tnn
+from tnn import ops
+from tnn._graph.lowering import lower
+from tnn._primitives.derivatives import RULES
+
+WIDTH, ROWS, STEPS = 4, 3, 3
+FLAGS = np.array([[LIVE, LIVE, LIVE], [LIVE, LIVE | START, LIVE], [LIVE, LIVE, 0]])
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def along_row(function):
+    return lambda a, b: function(a, axis=-1, keepdims=True)
+
+
+# name: (the step, the same in NumPy or None). `a` has either sign, and `b` is positive.
+STEPS_IN_OPS = {
+    "add": (lambda s, a, b, i: 1 + a + b, lambda a, b: 1 + a + b),
+    "subtract": (lambda s, a, b, i: 2 - (a - b), lambda a, b: 2 - (a - b)),
+    "negate": (lambda s, a, b, i: -a, lambda a, b: -a),
+    "multiply": (lambda s, a, b, i: np.float32(3) * a * b * a, lambda a, b: 3 * a * b * a),
+    "divide": (lambda s, a, b, i: a / b + 1 / b, lambda a, b: a / b + 1 / b),
+    "one_column_for_all": (lambda s, a, b, i: a[:1] * b - a[1:2], lambda a, b: a[..., :1] * b - a[..., 1:2]),
+    "exp": (lambda s, a, b, i: ops.exp(a), lambda a, b: np.exp(a)),
+    "log": (lambda s, a, b, i: ops.log(b), lambda a, b: np.log(b)),
+    "sqrt": (lambda s, a, b, i: ops.sqrt(b), lambda a, b: np.sqrt(b)),
+    "abs": (lambda s, a, b, i: ops.abs(a), lambda a, b: np.abs(a)),
+    "sigmoid": (lambda s, a, b, i: ops.sigmoid(a), lambda a, b: (1 + np.tanh(a / 2)) / 2),
+    "tanh": (lambda s, a, b, i: ops.tanh(a), lambda a, b: np.tanh(a)),
+    "softplus": (lambda s, a, b, i: ops.softplus(a), lambda a, b: np.log1p(np.exp(a))),
+    "relu": (lambda s, a, b, i: ops.relu(a), lambda a, b: a.clip(0)),
+    "maximum": (lambda s, a, b, i: ops.maximum(a, b), np.maximum),
+    "minimum": (lambda s, a, b, i: ops.minimum(a, b), np.minimum),
+    "where": (lambda s, a, b, i: ops.where(a < 0, b, ops.sqrt(a)), lambda a, b: np.where(a < 0, b, abs(a) ** 0.5)),
+    "sum": (lambda s, a, b, i: ops.sum(a), along_row(np.sum)),
+    "mean": (lambda s, a, b, i: ops.mean(a), along_row(np.mean)),
+    "max": (lambda s, a, b, i: ops.max(a), along_row(np.max)),
+    "logsumexp": (lambda s, a, b, i: ops.logsumexp(a), along_row(np.logaddexp.reduce)),
+    "softmax": (lambda s, a, b, i: ops.softmax(a), lambda a, b: softmax(a)),
+    "normalize": (
+        lambda s, a, b, i: ops.normalize(a, 0.1),
+        lambda a, b: (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 0.1),
+    ),
+    "overlapping_slices": (
+        lambda s, a, b, i: ops.concat(a[:3], *ops.split(b, [1, 3])[::-1], a[1:3]),
+        lambda a, b: np.concatenate([a[..., :3], b[..., 1:], b[..., :1], a[..., 1:3]], -1),
+    ),
+    "batch_mean": (lambda s, a, b, i: ops.batch_mean(a) * b, None),
+    "one_hot": (lambda s, a, b, i: ops.one_hot(i, WIDTH) * a, None),
+    "linear": (lambda s, a, b, i: s.linear(a, "w", 3) * s.linear(b, "w", 3), None),
+    "transposed": (lambda s, a, b, i: s.linear(a, "w", 3, transpose=True), None),
+    "drop_connect": (lambda s, a, b, i: s.linear(a, "w", 3, drop_connect=0.4), None),
+    "vector": (lambda s, a, b, i: a * s.vector("v", WIDTH) + s.vector("v", WIDTH)[1:2], None),
+    "embed": (lambda s, a, b, i: s.embed(i, "table", WIDTH, 2, word_dropout=0.3), None),
+    "dropout": (lambda s, a, b, i: s.dropout(a, 0.4) + s.dropout(b, 0.4, locked=True), None),
+}
+# Primitives that only built-in layers and connections reach: (the layer, its input's offset).
+BUILT_IN = {
+    "regroup": ({"type": "Mean", "shape": [2, 2], "axis": 1}, 0),
+    "pool_over_the_chunk": ({"type": "BatchNorm", "over": "chunk"}, -1),
+    "delay": ({"type": "Square"}, 1),
+    "look_ahead": ({"type": "Square"}, -1),
+}
+INPUTS = {"a": WIDTH, "b": WIDTH, "i": "index"}
+
+
+def network(name, **options):
+    if name in BUILT_IN:
+        spec, offset = BUILT_IN[name]
+        wires = [("<input>.a", "it", offset)]
+    else:
+        tnn.layer("It", indices=["i"])(STEPS_IN_OPS[name][0])
+        spec, wires = {"type": "It"}, [(f"<input>.{key}", f"it.{key}") for key in INPUTS]
+    # With a look-ahead, the last step lies in the right margin.
+    chunk = STEPS - (name in BUILT_IN and BUILT_IN[name][1] < 0)
+    return exact(table(INPUTS, {"it": spec}, *wires, ("it", "<output>.y")), ROWS, chunk, **options)
+
+
+def make_feed(rng):
+    shape = STEPS, ROWS, WIDTH
+    return {"a": rng.normal(size=shape), "b": rng.uniform(0.3, 2, shape), "i": rng.integers(-1, WIDTH, shape[:2])}
+
+
+def differences(function, array, step=1e-6):
+    slopes = np.zeros(array.shape)
+    for position in np.ndindex(array.shape):
+        change = np.zeros(array.shape)
+        change[position] = step
+        slopes[position] = (function(array + change) - function(array - change)) / (2 * step)
+    return slopes
+
+
+@pytest.mark.parametrize("name", [*STEPS_IN_OPS, *BUILT_IN])
+def test_gradients_match_finite_differences_and_repeat(name):
+    rng = np.random.default_rng(0)
+    net, feed = network(name), make_feed(rng)
+    randomise(net, rng)
+    params = dict(net.params)
+    weights = rng.normal(size=net.propagate(feed, FLAGS)["y"].shape)
+
+    def objective(key, array):
+        net.params.update(params | ({key: array} if key in params else {}))
+        net.reset()
+        net.train_steps = 0
+        return (weights * net.propagate(feed | ({key: array} if key in feed else {}), FLAGS, train=True)["y"]).sum()
+
+    arrays = {"a": feed["a"], "b": feed["b"], **params}
+    expected = {key: differences(lambda x, key=key: objective(key, x), array) for key, array in arrays.items()}
+    assert any(slopes.any() for slopes in expected.values())
+    objective(None, None)
+    first, second = (net.backpropagate({"y": weights}, wrt_inputs=True) | dict(net.grads) for _ in range(2))
+    assert_close(first, expected, 1e-7)
+    assert_close(second, first, 0)
+
+
+@pytest.mark.parametrize("name", [name for name, (_, in_numpy) in STEPS_IN_OPS.items() if in_numpy])
+def test_values_match_numpy(name):
+    feed = make_feed(np.random.default_rng(0))
+    assert_close(network(name).propagate(feed)["y"], STEPS_IN_OPS[name][1](feed["a"], feed["b"]), 1e-12)
+
+
+def test_every_derivative_rule_and_public_op_is_exercised(monkeypatch):
+    used = set()
+
+    def noting(name, function):
+        return lambda *arguments: used.add(name) or function(*arguments)
+
+    for op, rule in RULES.items():
+        monkeypatch.setitem(RULES, op, noting(op, rule))
+    for name in ops.__all__:
+        monkeypatch.setattr(ops, name, noting(f"ops.{name}", getattr(ops, name)))
+    routed = set()
+    for name in [*STEPS_IN_OPS, *BUILT_IN]:
+        net = network(name)
+        net.propagate(make_feed(np.random.default_rng(0)), train=True)
+        net.backpropagate({"y": 1}, wrt_inputs=True)
+        routed |= {value.op for value in lower(net._wiring, True).builder.values}
+    assert used == {*RULES, *(f"ops.{name}" for name in ops.__all__)}
+    assert routed >= {"slice", "shift", "vector", "gather", "mask"}
+
+
+def test_stop_gradient_passes_the_value_and_no_gradient():
+    tnn.layer("It")(lambda step, x: x * ops.stop_gradient(x))
+    net = exact(table({"x": 2}, {"it": {"type": "It"}}, ("<input>.x", "it"), ("it", "<output>.y")))
+    x = np.array([[[2.0, -3.0]]])
+    assert_close(net.propagate({"x": x})["y"], x * x, 0)
+    assert_close(net.backpropagate({"y": 1}, wrt_inputs=True)["x"], x, 0)
