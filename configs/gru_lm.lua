@@ -5,7 +5,7 @@ local dropout = vars.dropout or 0  -- on each GRU's output h; the state that loo
 return {
   inputs = {tokens = "index", targets = "index"},
   layers = {
-    embed = {type = "Embedding", vocab = vars.vocab, dim = hidden},
+    embed = {type = "Embedding", vocab = vars.vocab, dim = hidden, init = {type = "normal", scale = 1}},
     gru1 = {type = "GRU", dim = hidden, dropout = dropout},
     gru2 = {type = "GRU", dim = hidden, dropout = dropout},
     out = {type = "Affine", dim = vars.vocab},

@@ -7,8 +7,8 @@ assert(math.tointeger(depth) and depth >= 1, "layers must be a whole number of a
 assert(type(tied) == "boolean", "tied must be true or false")
 
 local layers = {
-  -- As output weights, the embedding must start small.
-  embed = {type = "Embedding", vocab = vars.vocab, dim = hidden, init = tied and {type = "uniform", scale = 0.1} or nil},
+  -- A large embedding learns sooner, but one that also serves as the output weights must start small.
+  embed = {type = "Embedding", vocab = vars.vocab, dim = hidden, init = {type = "normal", scale = tied and 0.1 or 1}},
   out = {type = "Affine", dim = vars.vocab, params = tied and {weight = "embed.weight"} or nil},
   ce = {type = "SoftmaxCE"},
 }

@@ -150,4 +150,6 @@ def test_the_demo(cli):
     assert status == 0
     assert all(part in err for part in ("Device: ", "validation perplexity", "tokens/s"))
     assert len(out.partition("A sample:")[2]) > 500
-    assert records(Path("demo"))[-1]["valid_perplexity"] < 20  # character frequencies alone give about 25
+    first, second, third = (line["valid_perplexity"] for line in records(Path("demo")))
+    assert first > second > third
+    assert third < 20  # character frequencies alone give about 25

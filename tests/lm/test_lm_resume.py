@@ -51,6 +51,7 @@ def test_a_new_process_resumes_mid_epoch_bit_for_bit(backend):
 )
 def test_schedules_and_shuffling_resume_from_any_step(options):
     options = options | {"unit": "word"}
+    Path("valid.txt").write_text("the cat sees unknown words\n")  # Learning soon makes this less likely.
     for limit in (0, 4, 6, 10, 11, 17, 25):
         lm.train("lstm_lm", "train.txt", RUN, max_steps=limit, resume=limit > 0, **OPTIONS | options)
     assert len({line["lr"] for line in records(RUN)}) > 2

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from tnn._cli.plugins import import_plugins
@@ -37,10 +38,18 @@ class _Parser(argparse.ArgumentParser):
 
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        from importlib.metadata import version  # slow to import
-
-        print(f"tnn {version('tnn')}")
+        print(f"tnn {_version()}")
         parser.exit()
+
+
+def _version() -> str:
+    import tomllib
+    from importlib import metadata  # slow to import
+
+    try:
+        return metadata.version("tnn")
+    except metadata.PackageNotFoundError:  # a checkout that was never installed
+        return tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]["version"]
 
 
 def build_parser(commands: Iterable[str] = COMMANDS) -> argparse.ArgumentParser:

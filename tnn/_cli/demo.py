@@ -1,6 +1,7 @@
 """`tnn demo`."""
 
 import argparse
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ HELP = "Train a two-layer LSTM on the Python language reference, and sample from
 EXAMPLE = "tnn demo\ntnn demo --max-steps 100 --out runs/demo"
 
 _RECIPE: dict[str, Any] = {"epochs": 6, "chunk_size": 32, "lr": 0.008, "decay": "fixed", "decay_after": 4}
+_SHORT_RUN = 1000  # steps; about three epochs
 _HELD_OUT = 20  # one paragraph in this many
 
 
@@ -30,6 +32,8 @@ def run(args: argparse.Namespace) -> None:
         for path, text in zip((train, valid), reference_text(), strict=True):
             path.write_text(text, encoding="utf-8")
         options = {"max_steps": args.max_steps, "backend": args.backend, "device": args.device}
+        if args.max_steps is not None and args.max_steps < _SHORT_RUN:
+            options["valid_every"] = max(1, math.ceil(args.max_steps / 3))  # so that a short run shows it falling too
         model = lm.train("lstm_lm", train, args.out or Path(scratch, "run"), valid=valid, **_RECIPE, **options)
     prompt = "The "
     print("\nA sample:\n")

@@ -4,7 +4,9 @@ import gc
 import importlib.util
 import math
 import time
+import warnings
 
+from tnn._errors import TNNError
 from tnn._mpi import Ranks
 from tnn.lm._curves import plot_curves
 from tnn.lm._position import Position
@@ -63,7 +65,10 @@ class Metrics:
 
     def _draw(self) -> None:
         if self.can_plot and self._plot_is_stale and (records := self._folder.records()):
-            plot_curves(records, self._folder.curves)
+            try:
+                plot_curves(records, self._folder.curves)
+            except (ImportError, TNNError) as error:  # A picture is not worth a run.
+                warnings.warn(f"The curves were not plotted. {error}", stacklevel=1)
             gc.collect()  # A figure is full of cycles, and a long run would pile them up.
         self._plot_is_stale, self._plotted_at = False, time.monotonic()
 
