@@ -6,12 +6,12 @@ from tnn._config.lua import load_config
 from tnn._errors import ConfigError, DeviceError, TNNError
 from tnn._flags import Flag
 from tnn._load import load
-from tnn._mpi import data_parallel
+from tnn._mpi import Ranks, data_parallel
 from tnn._network import Network
 from tnn._optimizers import SGD, Adam, Optimizer
 from tnn._primitives.value import Value
 from tnn._sequences import Stream, batches
-from tnn.interop import export_onnx
+from tnn.interop._onnx_export import export_onnx
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
 
@@ -24,6 +24,7 @@ __all__ = [
     "Flag",
     "Network",
     "Optimizer",
+    "Ranks",
     "Step",
     "Stream",
     "TNNError",

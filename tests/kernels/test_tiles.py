@@ -1,5 +1,7 @@
 """Other devices' tiles, core counts and limits, tried on this one."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from compare import assert_close
@@ -25,7 +27,7 @@ def mixed(width, vocab):
     }
     chain = ["<input>.tokens", "embed", "cell", "left", "join", "back", "out", "ce", "<output>.loss"]
     others = ("cell", "right"), ("right", "join[2]"), ("<input>.targets", "ce.label")
-    return table({"tokens": "index", "targets": "index"}, layers, *zip(chain, chain[1:], strict=False), *others)
+    return table({"tokens": "index", "targets": "index"}, layers, *pairwise(chain), *others)
 
 
 def assert_trains_like_numpy(net):

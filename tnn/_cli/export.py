@@ -7,7 +7,7 @@ import sys
 from tnn._cli.options import add_model_argument
 from tnn._errors import TNNError, printable
 from tnn._load import load
-from tnn.interop import export_onnx
+from tnn.interop._onnx_export import export_onnx
 
 HELP = "Write a model as ONNX, for other runtimes."
 EXAMPLE = "tnn export run/best.safetensors model.onnx --streaming"
