@@ -138,6 +138,12 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(config, sizes, culpri
     assert culprit in str(caught.value)
 
 
+def test_a_long_loop_is_cut_short_in_the_message():
+    layers = {f"n{number}": TANH for number in range(500)}
+    with pytest.raises(tnn.ConfigError, match=r"n0\.y -> n1\.x .* \(470 more\) .*offsets sum to 0"):
+        tnn.Network(table({}, layers, *((f"n{n}", f"n{(n + 1) % 500}") for n in range(500))), backend="numpy")
+
+
 def test_a_lua_files_name_leads_the_message_and_unset_variables_are_mentioned(tmp_path):
     path = tmp_path / "mine.lua"
     path.write_text('return {layers = {p = {type = "Parameter", dim = vars.width}}, connections = {}}')

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
+import networkx as nx
+
 Node = TypeVar("Node", bound=Hashable)
 
 
@@ -13,9 +15,15 @@ def relax(lags: dict[Node, int], edges: Sequence[tuple[Node, Node, int]]) -> lis
     some cycle's offsets sum to less than zero: then the numbers of its edges are returned, in order.
     """
     raised_by: dict[Node, int] = {}
+    numbered, passes = list(enumerate(edges)), 0
     while True:
+        if (passes := passes + 1) == 3:
+            # Taken along the flow, a long chain settles in one pass, and not in one pass for each link.
+            finished = nx.dfs_postorder_nodes(nx.DiGraph(edge[:2] for edge in edges))
+            rank = {node: -number for number, node in enumerate(finished)}
+            numbered.sort(key=lambda item: rank[item[1][0]])
         raised = []
-        for number, (source, target, offset) in enumerate(edges):
+        for number, (source, target, offset) in numbered:
             if lags[source] - offset > lags[target]:
                 lags[target], raised_by[target] = lags[source] - offset, number
                 raised.append(target)

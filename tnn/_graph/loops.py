@@ -9,6 +9,8 @@ from tnn._errors import ConfigError, printable
 from tnn._graph.lags import blocking_cycle, relax
 from tnn._graph.wiring import Edge, Wiring
 
+_MOST_HOPS = 30  # In a message.
+
 
 def check_loops(wiring: Wiring) -> None:
     edges = list(wiring.edges())
@@ -66,6 +68,8 @@ def _direction(edges: list[Edge], wiring: Wiring) -> int:
 
 def _trace(cycle: list[Edge]) -> str:
     hops = [f"{edge.source} -{f'({edge.offset:+})-' if edge.offset else ''}> {edge.target}" for edge in cycle]
+    if len(hops) > _MOST_HOPS:
+        hops[_MOST_HOPS // 2 : -_MOST_HOPS // 2] = [f"({len(hops) - _MOST_HOPS:,} more)"]
     return f"  {printable(' -> '.join(hops))}  (offsets sum to {sum(edge.offset for edge in cycle)})"
 
 

@@ -24,14 +24,16 @@ def resolve_parameters(wiring: Wiring) -> None:
                 parameter = Parameter(f"{layer.name}.{name}", declaration.shape, learned)
                 owned[parameter.name] = Owned(parameter, declaration, initializers[name], layer.lr_scale)
     wiring.parameters = dict(sorted(owned.items()))
+    resolved = {name: own.parameter for name, own in owned.items()}
     for full_name, (layer, name) in declared.items():
         seen = set()
-        while full_name not in owned:
+        while full_name not in resolved:
             if full_name in seen:
                 raise ConfigError(f"{layer} ties {name} in a circle. Leave one of the tied layers without params.")
             seen.add(full_name)
             full_name = _follow(*declared[full_name], declared)
-        layer.parameters[name] = owned[full_name].parameter
+        layer.parameters[name] = resolved[full_name]
+        resolved |= dict.fromkeys(seen, resolved[full_name])
 
 
 def _follow(layer: Layer, name: str, declared: dict[str, tuple[Layer, str]]) -> str:

@@ -1,5 +1,6 @@
 """Reads a table's layers and connections, looking up every name."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +37,10 @@ def read_table(table: dict[str, Any]) -> Wiring:
         raise ConfigError(f"train is {quoted(table['train'])}. It must be a table of settings, such as {{lr = 0.01}}.")
     wiring = Wiring()
     _Level(wiring, "", {}).read(table)
+    wired = Counter(target.layer for target in wiring.connections)
     for layer in wiring.layers.values():
+        if layer.type.inputs is None:
+            layer.inputs = tuple(range(1, max(wired[layer.name], 1) + 1))
         _complete_inputs(wiring, layer)
     return wiring
 
@@ -146,8 +150,6 @@ class _Level:
         if key not in side.ports and side.grows_as and (side.grows_as == OUTPUT or isinstance(key, int)):
             port = Port(side.grows_as, key)
             side.ports[key] = Port(self._junction(port, None), "x") if self.prefix and port.layer == OUTPUT else port
-            if port.layer != OUTPUT:
-                self.wiring.layers[port.layer].inputs += (key,)
         if key in side.ports:
             return side.ports[key]
         named = [port for port in side.ports if isinstance(port, str)]
@@ -170,8 +172,6 @@ class _Level:
 
 def _complete_inputs(wiring: Wiring, layer: Layer) -> None:
     """Loop a cell's unwired `*_prev` ports back; any other input must have been wired."""
-    if layer.type.inputs is None:
-        layer.inputs = tuple(range(1, max(len(layer.inputs), 1) + 1))
     for key in layer.inputs:
         target = Port(layer.name, key)
         if target in wiring.connections:
