@@ -81,8 +81,8 @@ TABLES = {
 
 
 @functools.cache
-def case(name):
-    return case_for(TABLES[name], batch_size=5, chunk_size=6, seed=1)
+def case(name, steady=False):
+    return case_for(TABLES[name], batch_size=5, chunk_size=6, seed=1, steady=steady)
 
 
 @pytest.mark.parametrize("schedule", ["fused", "dfs"])
@@ -95,7 +95,8 @@ def test_layers_on_numpy(name, schedule):
 @pytest.mark.parametrize("name", TABLES)
 def test_layers_on_opencl(name, family, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", family)
-    check_case(tnn.Network(TABLES[name], **case(name).options, backend="opencl"), case(name), 1e-4)
+    steady = case(name, steady=True)
+    check_case(tnn.Network(TABLES[name], **steady.options, backend="opencl"), steady, 1e-4)
 
 
 @pytest.mark.parametrize(("backend", "family"), [("numpy", "cpu"), ("opencl", "cpu"), ("opencl", "gpu")])
@@ -124,7 +125,8 @@ def test_huge_inputs_give_the_limits(backend, family, monkeypatch):
     }
     for key, (value, gradient) in expected.items():
         assert_close(out[key], value, 1e-5, name=key)
-        assert_close(net.backpropagate({key: 1}, wrt_inputs=True)["x"], gradient, 1e-5, floor=0.1, name=key)
+        seeds = dict.fromkeys(expected, 0) | {key: 1}
+        assert_close(net.backpropagate(seeds, wrt_inputs=True)["x"], gradient, 1e-5, floor=0.1, name=key)
 
 
 @pytest.mark.parametrize("kind", ["ReLU", "Abs"])

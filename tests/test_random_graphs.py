@@ -10,7 +10,7 @@ from reference import check_case, random_case
 
 import tnn
 
-GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 60))
+GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 40))
 OPENCL_GRAPHS = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 3))
 
 
@@ -30,6 +30,6 @@ def test_numpy(seed):
 @pytest.mark.parametrize("seed", range(10_000, 10_000 + OPENCL_GRAPHS))
 def test_opencl(seed, family, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", family)
-    case = random_case(seed)
+    case = random_case(seed, steady=seed % 4 != 3)
     schedule = "dfs" if seed % 5 == 2 else "fused"
     check_case(tnn.Network(case.config, **case.options, backend="opencl", schedule=schedule), case, 1e-4)

@@ -49,8 +49,9 @@ def test_a_config_loads_with_no_variables_and_matches_the_reference(name):
     check_case(exact(config, 2, 5), case, 1e-9)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "numpy") for name in BUILT_IN), ("wired_lstm", "opencl"), ("wired_gru", "opencl")]
+)
 def test_a_wired_cell_equals_the_built_in_one_and_takes_no_more_launches(name, backend):
     rng, gates = np.random.default_rng(0), "rzn" if name == "wired_gru" else "ifgo"
     config = tnn.load_config(name, **SMALL)

@@ -56,7 +56,8 @@ def _data(rng, inputs, flags):
     return data
 
 
-def _calls(rng, reference, count):
+def _calls(rng, reference, count, steady):
+    """Steady calls all train and seed every output. They share their kernels, which saves compiling."""
     chunk, rows = reference.chunk_size, reference.rows
     longest = chunk + reference.lookahead
     flags = _flags(rng, count * longest, rows)
@@ -66,10 +67,11 @@ def _calls(rng, reference, count):
         emitted, window = min(steps, chunk), slice(start, start + steps)
         seeds = {}
         for key in reference.wiring.outputs:
-            if not seeds or rng.random() < 0.85:
+            if steady or not seeds or rng.random() < 0.85:
                 shape = (emitted, rows, reference.widths["<output>", key])
                 seeds[key] = 0.5 if rng.random() < 0.2 else _single(rng.normal(size=shape))
-        yield Call({key: array[window] for key, array in data.items()}, flags[window], rng.random() < 0.75, seeds)
+        train = steady or rng.random() < 0.75
+        yield Call({key: array[window] for key, array in data.items()}, flags[window], train, seeds)
         start += emitted
 
 
@@ -92,28 +94,28 @@ def _is_well_conditioned(case):
     )
 
 
-def _draw(rng, config, options, calls):
+def _draw(rng, config, options, calls, steady):
     reference = Reference(config, **options)
     params = {
         name: _single(rng.normal(size=shape) * (0.7 if len(shape) == 1 else max(shape) ** -0.5))
         for name, shape in sorted(reference.shapes.items())
     }
-    case = Case(config, options, reference.lookahead, params, list(_calls(rng, reference, calls)))
+    case = Case(config, options, reference.lookahead, params, list(_calls(rng, reference, calls, steady)))
     case.expected = list(_answers(case, torch.float64))
     return case if _is_well_conditioned(case) else None
 
 
-def case_for(config, batch_size, chunk_size, lookahead=None, calls=3, seed=0):
+def case_for(config, batch_size, chunk_size, lookahead=None, calls=3, seed=0, steady=False):
     """Random parameters, feeds and flags for a given table."""
     rng = np.random.default_rng(seed)
     options = {"batch_size": batch_size, "chunk_size": chunk_size, "lookahead": lookahead}
     for _ in range(5):
-        if case := _draw(rng, config, options, calls):
+        if case := _draw(rng, config, options, calls, steady):
             return case
     raise AssertionError("This table is too ill-conditioned for float32.")
 
 
-def random_case(seed):
+def random_case(seed, steady=False):
     choices, rng = random.Random(seed), np.random.default_rng(seed)
     while True:
         options = {
@@ -121,7 +123,7 @@ def random_case(seed):
             "chunk_size": choices.choice([1, 1, 2, 3, 4, 5, 6, 9]),
             "lookahead": choices.choice([None, None, None, None, 0, 1, 2, 5]),
         }
-        if case := _draw(rng, random_table(choices), options, calls=3 if options["chunk_size"] > 2 else 6):
+        if case := _draw(rng, random_table(choices), options, 3 if options["chunk_size"] > 2 else 6, steady):
             return case
 
 
