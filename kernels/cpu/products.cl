@@ -73,15 +73,10 @@ KERNEL multiply(
             __global const float *next_panel = k + span < depth ? panels + span * PANEL : w + (left + PANEL) * depth;
             for (long m = 0, height; m < rows; m += height, next_panel += span * 16) {
                 height = tile_rows(rows - m);
-                for (int n = left, p = 0; n < right; n += PANEL, p++) {
-                    // Each tile fetches two of the rows that come next.
-                    __global const float *next_rows = x + (m + height + 2 * p % TILE_ROWS) * x_pitch + k;
-                    if (!streams)
-                        for (int i = 0; i < span; i += 16) PREFETCH(next_rows + x_pitch + i);
+                for (int n = left, p = 0; n < right; n += PANEL, p++)
                     any_tile(min((right - n + V - 1) / V, TILE_VECTORS), height, span, x + m * x_pitch + k, x_pitch, 1,
                              panels + p * panel_size, y + m * y_pitch + n, y_pitch, k > 0,
-                             streams ? next_panel : next_rows, streams ? 16 : 1);
-                }
+                             streams ? next_panel : panels, streams ? 16 : 0);
             }
         }
 }

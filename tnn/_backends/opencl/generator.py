@@ -5,7 +5,7 @@ import numpy as np
 from tnn._backends.opencl.calls import PACKED, STEP, Call, ceil_div
 from tnn._backends.opencl.products import Products
 from tnn._backends.opencl.sweep_source import REDUCTIONS, Operands, SweepSource, block
-from tnn._backends.opencl.tiles import GpuTiles
+from tnn._backends.opencl.tiles import CpuTiles, GpuTiles
 from tnn._plan.commands import Loop, Product, Rows, Stage, VectorGradients
 from tnn._plan.stores import FEED, View
 
@@ -100,8 +100,15 @@ class Generator:
         return _call(lines, operands, across * ceil_div(self.batch, tiles.tile_m))
 
     def _row(self, stage: Rows, operands: Operands) -> list[str]:
-        sweeps = [SweepSource(sweep, operands, self.tiles.v).along_row() for sweep in stage.sweeps]
-        return [line for sweep in sweeps for line in [*block("", sweep), "TEAM_BARRIER;"]]
+        lines: list[str] = []
+        for number, sweep in enumerate(stage.sweeps):
+            source = SweepSource(sweep, operands, self.tiles.v)
+            if number and isinstance(self.tiles, CpuTiles):
+                # The first sweep waits for memory and the later ones do not, so they fetch its next row.
+                again = [view for view, _ in sweep.reads() if view.width > 1 and (view, 0) in stage.sweeps[0].reads()]
+                source.body += [f"PREFETCH({operands.row(view)} + {view.store.pitch} + j);" for view in again]
+            lines += [*block("", source.along_row()), "TEAM_BARRIER;"]
+        return lines
 
     def _packed(self, product: Product, operands: Operands) -> str:
         return operands.pointer(product, PACKED, self.products.packed_origin(product))
