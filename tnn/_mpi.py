@@ -71,7 +71,7 @@ class Ranks:
         """
         if self.size == 1:
             return
-        net._write_gradients(self._sum_in_place(net._read_gradients()))
+        net._change_gradients(self._sum_in_place)
         if net.statistics:
             rows = self.sum(net.batch_size)
             for name in sorted(net.statistics):

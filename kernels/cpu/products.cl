@@ -21,7 +21,9 @@ INLINE void any_tile(TILE_ARGUMENTS) {
 }
 
 // Two shorter tiles are faster than a full one and a sliver.
-INLINE int tile_rows(long left) { return left > 2 * (TILE_ROWS - 2) || left <= TILE_ROWS ? min(left, (long)TILE_ROWS) : TILE_ROWS - 2; }
+INLINE int tile_rows(long left) {
+    return left > 2 * (TILE_ROWS - 2) || left <= TILE_ROWS ? min(left, (long)TILE_ROWS) : TILE_ROWS - 2;
+}
 
 // The size of each, when `total` is cut into the fewest equal parts of at most `most`.
 INLINE int even_part(long total, int most) {
@@ -81,9 +83,11 @@ KERNEL multiply(
         }
 }
 
-// Copy `count` floats, and up to a vector's worth of zeros after them.
 INLINE void copy_row(__global const float *from, __global float *to, int count) {
-    for (int j = 0; j < count; j += V) store(to + j, load_part(from + j, count - j));
+    if (count < V) store(to, load_part(from, count));
+    else
+        #pragma unroll 1
+        for (int j = 0; j < count; j += V) store(to + min(j, count - V), load(from + min(j, count - V)));
 }
 
 // The gradients of weights: left.T @ right over the rows whose gradient, one of the two, is not all zeros.
@@ -107,6 +111,7 @@ KERNEL multiply_transposed(
     own_columns(width, column_teams, &first, &last);
     const int deep = even_part(depth, BLOCK_DEPTH);
     const int wide = PANEL * even_part((last - first + PANEL - 1) / PANEL, BLOCK / PANEL / deep);
+    const long tiles = max((bottom - top) / TILE_ROWS * ((last - first + PANEL - 1) / PANEL) - 2, 1L);
 
     for (long k = 0; k < depth; k += deep) {
         long reached[BLOCK_DEPTH];
@@ -115,6 +120,10 @@ KERNEL multiply_transposed(
             if (gradient_is_left ? any_nonzero(left + row * left_pitch, height)
                                  : any_nonzero(right + row * right_pitch, width))
                 reached[span++] = row;
+        // While these rows are used, the tiles fetch the next ones: the right operand's, then the left's if it is narrow.
+        bool left_is_next = left_pitch <= 2 * (bottom - top) + PANEL;
+        long pace = k + deep < depth ? min((left_is_next * left_pitch + right_pitch) / tiles + 1, 16L) : 0;
+        __global const float *ahead = right + (k + deep) * right_pitch, *ahead_end = ahead + deep * right_pitch;
         for (int start = first; start < last; start += wide) {
             const int columns = min(wide, last - start);
             for (int i = 0; i < span; i++)
@@ -138,7 +147,13 @@ KERNEL multiply_transposed(
                             // A weight's rows have no room after them, so a ragged tile goes by way of `edge`.
                             const int part = min(PANEL, columns - n), ragged = part % V;
                             any_tile((part + V - 1) / V, rows, span, strip + m, 1, STRIP, panels + (long)n * span,
-                                     ragged ? edge : c, ragged ? PANEL : width, adds && !ragged, edge, 0);
+                                     ragged ? edge : c, ragged ? PANEL : width, adds && !ragged, ahead, pace);
+                            if ((ahead += pace * span) >= ahead_end) {
+                                ahead = left + (k + deep) * left_pitch;
+                                ahead_end = ahead + deep * left_pitch;
+                                pace *= left_is_next;
+                                left_is_next = false;
+                            }
                             for (int i = 0; i < rows && ragged; i++)
                                 for (int j = 0; j < part; j++)
                                     c[i * width + j] = edge[i * PANEL + j] + (adds ? c[i * width + j] : 0.0f);

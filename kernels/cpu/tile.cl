@@ -24,11 +24,11 @@ INLINE void multiply_tile(
     for (int i = 0; i < TILE_ROWS; i++) {
         row[i] = a + (i < rows ? i : 0) * a_pitch;
         #pragma unroll
-        for (int j = 0; j < TILE_VECTORS; j++) {
-            sums[i][j] = 0.0f;
-            if (i < height && j < vectors) PREFETCH(c + i * c_pitch + j * V);
-        }
+        for (int j = 0; j < TILE_VECTORS; j++) sums[i][j] = 0.0f;
     }
+    #pragma unroll 1
+    for (int i = 0; i < height; i++)
+        for (int j = 0; j < vectors * V; j += 16) PREFETCH(c + i * c_pitch + j);
     #pragma unroll 2
     for (long k = 0; k < depth; k++) {
         PREFETCH(ahead + k * ahead_step);

@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +83,10 @@ class Backend(ABC):
     @abstractmethod
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
         """A copy of each (buffer, offset, size), with one wait for them all. With no parts, it only waits."""
+
+    @abstractmethod
+    def mapped(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
+        """The buffer's first floats as an array to change in place. On a CPU nothing is copied."""
 
     @abstractmethod
     def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable: ...

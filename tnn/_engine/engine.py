@@ -1,7 +1,7 @@
 """The part of `tnn.Network` that propagates and backpropagates."""
 
 import copy
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -280,11 +280,10 @@ class Engine:
         """The plan that `propagate` would run. Nothing is allocated or compiled."""
         return self._runner.planner.plan(self._request(train, outputs))
 
-    def _read_gradients(self) -> np.ndarray:
-        return self._backend.read([(self._weights.gradients, 0, self._parameter_layout.size)])[0]
-
-    def _write_gradients(self, flat: np.ndarray) -> None:
-        self._backend.write(self._weights.gradients, 0, flat)
+    def _change_gradients(self, change: Callable[[np.ndarray], object]) -> None:
+        """Let a function change all the gradients in place, as one flat array."""
+        with self._backend.mapped(self._weights.gradients, self._parameter_layout.size) as flat:
+            change(flat)
         for name in self._parameter_layout.seen:
             self._weights.mark_dense(name)
 

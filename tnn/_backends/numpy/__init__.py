@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -29,6 +30,9 @@ class NumpyBackend(Backend):
 
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
         return [buffer[offset : offset + size].copy() for buffer, offset, size in parts]
+
+    def mapped(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
+        return nullcontext(buffer[:size])
 
     def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable:
         return NumpyExecutable(self, plan, buffers)

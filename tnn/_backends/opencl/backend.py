@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
@@ -101,6 +101,14 @@ class OpenCLBackend(Backend):
                 self.queue.finish()
         self._uploads.clear()
         return arrays
+
+    @contextlib.contextmanager
+    def mapped(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
+        with self._reporting():
+            flags = cl.map_flags.READ | cl.map_flags.WRITE
+            array = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (max(size, 1),), np.float32)[0]
+        with cast(cl.MemoryMap, array.base):
+            yield array[:size]
 
     def launch(self, launches: Sequence[tuple[Launch, int]]) -> None:
         """Start each at its step; -1 is all of them."""

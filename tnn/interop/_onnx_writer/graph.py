@@ -71,7 +71,7 @@ class Graph:
         return name
 
     def add_output(self, tensor: str, name: str, dtype: int, shape: Shape) -> None:
-        self.nodes.append(helper.make_node("Identity", [tensor], [name]))
+        self.nodes.append(helper.make_node("Identity", [tensor], [name], self.fresh_name()))
         self.outputs.append(helper.make_tensor_value_info(name, dtype, shape))
 
     def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
@@ -79,7 +79,8 @@ class Graph:
 
     def op_with_results(self, results: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
         names = [self.fresh_name() for _ in range(results)]
-        self.nodes.append(helper.make_node(op_type, inputs, names, **attributes))
+        # Older runtimes name fused nodes after these, and refuse two of one name.
+        self.nodes.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
         return names
 
     def floats(self, value: Any) -> str:
