@@ -14,8 +14,7 @@ KERNEL carry(
             __global float *stored = stores + job.margin + (i + moved) * job.pitch;
             __global float *carried = state + job.state + i * job.width;
             FOR_COLUMNS(j, job.width)
-                store_part((keeps ? carried : stored) + j, load_part((keeps ? stored : carried) + j, job.width - j),
-                           job.width - j);
+                move_part((keeps ? stored : carried) + j, (keeps ? carried : stored) + j, job.width - j, false);
         }
     }
 }
@@ -51,7 +50,7 @@ KERNEL scatter(
         if (!is_index(id, vocab) || (int)id % TEAMS != TEAM) continue;
         __global float *to = gradients + origin + (long)id * width;
         __global const float *from = source + source_origin + i * source_pitch;
-        FOR_COLUMNS(j, width) store_part(to + j, load_part(to + j, width - j) + load_part(from + j, width - j), width - j);
+        FOR_COLUMNS(j, width) move_part(from + j, to + j, width - j, true);
         if (seen >= 0 && LANE == 0) gradients[seen + (long)id] = 1.0f;
     }
 }
@@ -96,6 +95,6 @@ KERNEL drop_weights(
     }
 }
 
-KERNEL assign(__global const float *source, long source_origin, __global float *target, long target_origin, long width) {
-    FOR_COLUMNS(j, width) store_part(target + target_origin + j, load_part(source + source_origin + j, width - j), width - j);
+KERNEL assign(__global const float *from, long from_origin, __global float *to, long to_origin, long width) {
+    FOR_COLUMNS(j, width) move_part(from + from_origin + j, to + to_origin + j, width - j, false);
 }

@@ -48,6 +48,12 @@ INLINE void store_part(__global float *to, vec x, long count) {
     for (int i = 0; i < count; i++) to[i] = parts.lane[i];
 }
 
+// to = from, or += with `adds`, for the first `count` floats of a vector.
+INLINE void move_part(__global const float *from, __global float *to, long count, bool adds) {
+    const vec x = load_part(from, count);
+    store_part(to, adds ? x + load_part(to, count) : x, count);
+}
+
 // Lane i is the sum of from[table[i * terms + k]] over k < terms, for the first `count` lanes.
 INLINE vec load_regrouped(__global const float *from, __global const long *table, int terms, int count) {
     lanes x = {(vec)0.0f};

@@ -6,7 +6,8 @@
 #define TILE_CASE(height, vectors) \
     case vectors: \
         if (vectors <= TILE_VECTORS) \
-            multiply_tile(height, vectors, rows, depth, a, a_pitch, a_step, panel, c, c_pitch, adds, ahead, ahead_step); \
+            multiply_tile(height, vectors, rows, depth, a, a_pitch, a_step, panel, c, c_pitch, adds, \
+                          ahead, ahead_step); \
         break;
 #define TILE_SWITCH(height) \
     switch (vectors) { TILE_CASE(height, 1) TILE_CASE(height, 2) TILE_CASE(height, 3) TILE_CASE(height, 4) }
@@ -120,7 +121,7 @@ KERNEL multiply_transposed(
             if (gradient_is_left ? any_nonzero(left + row * left_pitch, height)
                                  : any_nonzero(right + row * right_pitch, width))
                 reached[span++] = row;
-        // While these rows are used, the tiles fetch the next ones: the right operand's, then the left's if it is narrow.
+        // The tiles fetch the rows after these: the right operand's, then the left's if this team uses most of them.
         bool left_is_next = left_pitch <= 2 * (bottom - top) + PANEL;
         long pace = k + deep < depth ? min((left_is_next * left_pitch + right_pitch) / tiles + 1, 16L) : 0;
         __global const float *ahead = right + (k + deep) * right_pitch, *ahead_end = ahead + deep * right_pitch;
@@ -155,8 +156,8 @@ KERNEL multiply_transposed(
                                 left_is_next = false;
                             }
                             for (int i = 0; i < rows && ragged; i++)
-                                for (int j = 0; j < part; j++)
-                                    c[i * width + j] = edge[i * PANEL + j] + (adds ? c[i * width + j] : 0.0f);
+                                for (int j = 0; j < part; j += V)
+                                    move_part(edge + i * PANEL + j, c + i * width + j, part - j, adds);
                         }
                     }
                 }

@@ -69,5 +69,6 @@ INLINE void multiply_own_rows(
     if (rest)
         for (int m = 0; m < rows; m += height)
             multiply_tile(height, rest, rows - m, depth, x + (long)m * x_pitch, x_pitch, 1,
-                          packed + whole * panel_size, y + (long)m * y_pitch + whole * PANEL, y_pitch, false, packed, 0);
+                          packed + whole * panel_size, y + (long)m * y_pitch + whole * PANEL, y_pitch, false,
+                          packed, 0);
 }

@@ -23,9 +23,11 @@ KERNEL multiply(
 ) {
     TILE_MEMORY;
     const int across = (width + TILE_N - 1) / TILE_N;
-    const long m = (long)(TEAM / across) * TILE_M, n = TEAM % across * TILE_N, rows = (long)STEP_COUNT * chunk[ROWS] - m;
-    multiply_tile(rows, width - n, rows > 0 ? depth : 0, x + x_origin + FIRST_STEP * x_stride + m * x_pitch, x_pitch,
-                  w + w_origin + n, PACKED_PITCH(width), y + y_origin + FIRST_STEP * y_stride + m * y_pitch + n, y_pitch,
+    const long m = (long)(TEAM / across) * TILE_M, n = TEAM % across * TILE_N;
+    const long rows = (long)STEP_COUNT * chunk[ROWS] - m;  // None, for the last tiles of a short feed.
+    x += x_origin + FIRST_STEP * x_stride + m * x_pitch;
+    y += y_origin + FIRST_STEP * y_stride + m * y_pitch + n;
+    multiply_tile(rows, width - n, rows > 0 ? depth : 0, x, x_pitch, w + w_origin + n, PACKED_PITCH(width), y, y_pitch,
                   slab_a, slab_b);
 }
 
@@ -58,7 +60,8 @@ KERNEL multiply_transposed(
         for (int at = 4 * LANE; at < TILE_K * TILE_M; at += 4 * LANES) {
             const long k = start + at / TILE_M, m = top + at % TILE_M;
             const float4 four = load_four(left + k * left_pitch + m, k < depth ? height - m : 0);
-            put_four(slab_a + at / TILE_M * SLAB_M + at % TILE_M, 1, unless_unreached(four, gradient + k * pitch, size));
+            __local float *to = slab_a + at / TILE_M * SLAB_M + at % TILE_M;
+            put_four(to, 1, unless_unreached(four, gradient + k * pitch, size));
         }
         for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
             const long k = start + at / TILE_N, n = first + at % TILE_N;

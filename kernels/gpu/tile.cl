@@ -57,7 +57,8 @@ INLINE void multiply_tile(
         add_slabs(sums, slab_a, slab_b);
     }
     FOR_SUMS_OF_LANE(i, j)
-        if (ROW_OF_SUM(i) < rows && COLUMN_OF_SUM(j) < columns) y[ROW_OF_SUM(i) * y_pitch + COLUMN_OF_SUM(j)] = sums[i][j];
+        if (ROW_OF_SUM(i) < rows && COLUMN_OF_SUM(j) < columns)
+            y[ROW_OF_SUM(i) * y_pitch + COLUMN_OF_SUM(j)] = sums[i][j];
 }
 
 // y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.

@@ -105,8 +105,8 @@ class OpenCLBackend(Backend):
     @contextlib.contextmanager
     def mapped(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
         with self._reporting():
-            flags = cl.map_flags.READ | cl.map_flags.WRITE
-            array = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (max(size, 1),), np.float32)[0]
+            flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+            array = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (max(size, 1),), self.dtype)[0]
         with cast(cl.MemoryMap, array.base):
             yield array[:size]
 

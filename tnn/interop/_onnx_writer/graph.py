@@ -80,7 +80,7 @@ class Graph:
     def op_with_results(self, results: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
         names = [self.fresh_name() for _ in range(results)]
         # Older runtimes name fused nodes after these, and refuse two of one name.
-        self.nodes.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
+        self.nodes.append(helper.make_node(op_type, inputs, names, **{"name": names[0]} | attributes))
         return names
 
     def floats(self, value: Any) -> str:
