@@ -76,6 +76,15 @@ def test_the_network_is_given_back_as_it_was(words):
     assert np.array_equal(model.network.propagate(feed)["logits"], untouched.network.propagate(feed)["logits"])
 
 
+def test_backpropagation_after_sampling_is_refused_even_at_the_samplers_own_size(words):
+    model = untrained(words)
+    model.network.resize(1, 1)
+    model.network.propagate({"tokens": [[2]], "targets": [[3]]}, train=True)
+    model.sample(length=1)
+    with pytest.raises(TNNError, match="propagate first"):
+        model.network.backpropagate({"loss": 1})
+
+
 def test_a_huge_loss_is_reported_and_a_broken_model_is_refused(words):
     model = untrained(words)
     model.network.params["out.bias"] = 1e6 * np.eye(len(words))[0]

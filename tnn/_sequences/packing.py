@@ -106,6 +106,11 @@ def _lay_out(net: Engine, lengths: dict[int, int]) -> list[list[Piece]]:
     return [feeds[number] for number in range(len(feeds))]
 
 
+def chunk_size_for(net: Engine, longest: int) -> int:
+    """The network's own, or more if it needs sequences whole and the longest would not fit."""
+    return max(net.chunk_size, longest) if net._needs_whole_sequences else net.chunk_size
+
+
 def borders_matter(net: Engine) -> bool:
     """Whether a step's outputs may depend on where in a chunk it lies."""
     return net._wiring.has_backward_loop or net.lookahead < net._wiring.lookahead

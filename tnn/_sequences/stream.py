@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tnn._engine import Engine
+from tnn._engine.borrowing import borrowed
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._primitives.program import Key
 from tnn._sequences.arrays import Arrays, Given, checked_feed, output_keys, steps_of
-from tnn._sequences.packing import borders_matter
-from tnn._sequences.running import borrowed
+from tnn._sequences.packing import borders_matter, chunk_size_for
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Stream:
         held = {key: np.concatenate([arrays[key] for arrays in position.held]) for key in position.held[0]}
         flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
         done = 0
-        with borrowed(net, position.steps):
+        with borrowed(net, self._rows, chunk_size_for(net, position.steps)):
             if state is None:
                 flags[0] |= Flag.SEQ_START
             else:

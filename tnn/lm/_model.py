@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tnn import _model_file
+from tnn._engine.borrowing import borrowed
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import Extras, ModelFile
@@ -13,7 +14,7 @@ from tnn._model_file.reading import damaged
 from tnn._network import Network
 from tnn.lm._batching import Rows
 from tnn.lm._sampling import Predictor, draw
-from tnn.lm._scoring import SENTENCE_ROWS, Score, borrowed, evaluation_rows, log_probabilities
+from tnn.lm._scoring import SENTENCE_ROWS, Score, evaluation_rows, log_probabilities
 from tnn.lm._settings import Rule, checked
 from tnn.lm._text import PathLike, clean
 from tnn.lm._vocabulary import Vocabulary

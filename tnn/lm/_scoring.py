@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tnn._engine import Engine
+from tnn._engine.borrowing import borrowed
 from tnn.lm._batching import Rows, even_bounds, line_bounds
 
 SENTENCE_ROWS = 16
@@ -47,19 +47,6 @@ def perplexity(loss: float) -> float:
         return math.exp(loss)
     except OverflowError:
         return sys.float_info.max
-
-
-@contextmanager
-def borrowed(net: Engine, rows: int, steps: int) -> Iterator[None]:
-    """Use a network at another size and from a clean state, then give it back as it was."""
-    size, state = (net.batch_size, net.chunk_size), net.get_state()
-    net.resize(rows, steps)
-    try:
-        net.reset()
-        yield
-    finally:
-        net.resize(*size)
-        net.set_state(state)
 
 
 def evaluation_rows(text: np.ndarray, batching: str, batch_size: int = SENTENCE_ROWS) -> Rows:
