@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tnn._plan import commands
-from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage, Sweep
+from tnn._plan.commands import Command, Plan, Stage, Sweep, unrolled
 from tnn._plan.stores import GRADIENTS, Store, View
 
 _STEP_BITS = 32
@@ -58,21 +58,11 @@ class _Shadow:
     def _phase(self, name: str, phase: list[Command]) -> None:
         for number, command in enumerate(phase, 1):
             try:
-                for stage, span in self._unrolled(command):
+                for stage, span in unrolled(command, self.steps):
                     self.place = stage
                     self._stage(stage, span)
             except _Fault as fault:
                 raise _Fault(f"in {name}, command {number}: {fault}") from None
-
-    def _unrolled(self, command: Command) -> Iterator[tuple[Stage, range]]:
-        if isinstance(command, Loop):
-            for number, step in command.schedule(self.steps):
-                yield command.stages[number], range(step, step + 1)
-        elif isinstance(command, AtStep):
-            span = range(self.steps) if command.step is None else range(self.steps)[command.step : command.step + 1]
-            yield from ((stage, span) for stage in command.stages if span)
-        else:
-            yield command, range(self.steps)
 
     def _stage(self, stage: Stage, span: range) -> None:
         reads = self._reads(stage, span)

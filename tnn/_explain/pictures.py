@@ -156,17 +156,13 @@ def _port_names(wiring: Wiring, edge: Edge) -> list[str]:
         names.append(_key(edge.source))
     if target and len(target.inputs) > 1 and target.type.name not in ("Add", "Multiply", "Maximum"):
         names += ["→"] * len(names) + [_key(edge.target)]
-    return names + ["(fallback)"] * _is_fallback(edge)
+    return names + ["(fallback)"] * edge.is_fallback
 
 
 def _key(port: Port) -> str:
     return f"[{port.key}]" if isinstance(port.key, int) else port.key
 
 
-def _is_fallback(edge: Edge) -> bool:
-    return (edge.source, edge.offset) != (edge.connection.source, edge.connection.offset)
-
-
 def _edge_style(edge: Edge) -> str:
     color = _AT_ONCE if not edge.offset else _DELAY if edge.offset > 0 else _AHEAD
-    return f'color="{color}" fontcolor="{color}"' + " style=dashed" * _is_fallback(edge)
+    return f'color="{color}" fontcolor="{color}"' + " style=dashed" * edge.is_fallback

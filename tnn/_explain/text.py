@@ -14,7 +14,7 @@ from tnn._text_table import counted, listing, paragraph, table
 
 def describe(net: Engine, origin: str, train: bool = True) -> str:
     wiring = net._wiring
-    count = sum(owned.parameter.size for owned in wiring.parameters.values() if owned.declaration.role != "statistic")
+    count = wiring.parameter_count
     sizes = f"{counted(net.batch_size, 'row')} x {counted(net.chunk_size, 'step')}"
     plans = {training: net._plan_for(training) for training in (True, False)}
     ports = [

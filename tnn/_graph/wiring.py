@@ -47,6 +47,10 @@ class Edge(NamedTuple):
     offset: int
     connection: Connection
 
+    @property
+    def is_fallback(self) -> bool:
+        return (self.source, self.offset) != (self.connection.source, self.connection.offset)
+
 
 @dataclass
 class Layer:
@@ -118,6 +122,11 @@ class Wiring:
     def has_backward_loop(self) -> bool:
         return any(direction < 0 for _, direction in self.loops)
 
+    @property
+    def parameter_count(self) -> int:
+        """How many numbers `net.params` holds."""
+        return sum(own.parameter.size for own in self.parameters.values() if own.declaration.role != "statistic")
+
     def feeding(self, layer: Layer) -> list[Connection]:
         return [self.connections[Port(layer.name, key)] for key in layer.inputs]
 
@@ -151,8 +160,8 @@ class Wiring:
             widths = {key: self.widths[Port(name, key)] for key in layer.outputs}
             graph.add_node(name, type=layer.type.name, widths=widths)
         graph.add_node(OUTPUT, type=OUTPUT, widths=self.outputs)
-        for source, target, offset, connection in self.edges():
-            fallback = (source, offset) != (connection.source, connection.offset)
-            ports = {"source_port": source.key, "target_port": target.key}
-            graph.add_edges_from([(source.layer, target.layer, {**ports, "offset": offset, "fallback": fallback})])
+        for edge in self.edges():
+            ports = {"source_port": edge.source.key, "target_port": edge.target.key}
+            data = {**ports, "offset": edge.offset, "fallback": edge.is_fallback}
+            graph.add_edges_from([(edge.source.layer, edge.target.layer, data)])
         return graph

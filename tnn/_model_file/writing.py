@@ -8,33 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 import safetensors.numpy
 
+from tnn._engine import Engine
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import write_atomically
 from tnn._model_file.contents import CHECKSUM_KEY, DESCRIPTION_KEY, VERSION, Arrays, Extras, checksum
-
-
-class Saveable(Protocol):
-    """The part of a network that a file keeps."""
-
-    @property
-    def config(self) -> Mapping[str, Any]: ...
-    @property
-    def seed(self) -> int: ...
-    @property
-    def batch_size(self) -> int: ...
-    @property
-    def chunk_size(self) -> int: ...
-    @property
-    def _given_lookahead(self) -> int | None: ...
-    @property
-    def dtype(self) -> Any: ...
-    @property
-    def train_steps(self) -> int: ...
-    @property
-    def params(self) -> Mapping[str, np.ndarray]: ...
-    @property
-    def statistics(self) -> Mapping[str, np.ndarray]: ...
-    def get_state(self) -> Arrays: ...
 
 
 class Snapshotting(Protocol):
@@ -44,7 +21,7 @@ class Snapshotting(Protocol):
 
 
 def save(
-    net: Saveable,
+    net: Engine,
     path: str | os.PathLike[str],
     optimizer: Snapshotting | None = None,
     extras: Extras | None = None,

@@ -265,6 +265,18 @@ def stages_of(command: Command) -> Sequence[Stage]:
     return [command] if isinstance(command, Stage) else command.stages
 
 
+def unrolled(command: Command, steps: int) -> Iterator[tuple[Stage, range]]:
+    """The stages that a command runs on a feed of this many steps, in order, each with its steps."""
+    if isinstance(command, Loop):
+        for number, step in command.schedule(steps):
+            yield command.stages[number], range(step, step + 1)
+    elif isinstance(command, AtStep):
+        span = range(steps) if command.step is None else range(command.step, min(command.step + 1, steps))
+        yield from ((stage, span) for stage in command.stages if span)
+    else:
+        yield command, range(steps)
+
+
 @dataclass(eq=False)
 class Plan:
     layout: ChunkLayout

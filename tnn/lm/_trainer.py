@@ -196,7 +196,7 @@ class Trainer:
             if text is not None:
                 unknown = np.count_nonzero(text == vocabulary._unknown_id)
                 say(f"{name} text: {len(text) - 1:,} tokens, {unknown:,} unknown")
-        parameters = sum(array.size for array in self._net.params.values())
+        parameters = self._net._wiring.parameter_count
         kinds = "characters" if vocabulary.unit == "char" else "words"
         say(f"Model: {parameters:,} parameters, a vocabulary of {len(vocabulary):,} {kinds}")
         resumed = f", resumed at step {self._position.step:,}" if self._position.step else ""

@@ -7,6 +7,7 @@ import networkx as nx
 
 from tnn._engine import Engine
 from tnn._errors import ConfigError, printable, quoted
+from tnn._graph.wiring import Port
 
 _TOKENS, _TARGETS, _LOGITS, _LOSS = "<input>.tokens", "<input>.targets", "<output>.logits", "<output>.loss"
 _ANY_LAYER = "<any>"
@@ -40,7 +41,7 @@ def _connections(net: Engine) -> nx.DiGraph:
     graph: nx.DiGraph = nx.DiGraph()
     graph.add_nodes_from([_TOKENS, _TARGETS, _LOGITS, _LOSS])
     for source, target, edge in sorted(net.graph.edges(data=True), key=lambda edge: -edge[2]["offset"]):
-        ends = _port(source, edge["source_port"]), _port(target, edge["target_port"])
+        ends = str(Port(source, edge["source_port"])), str(Port(target, edge["target_port"]))
         graph.add_edge(
             ends[0] if source == "<input>" else source,
             ends[1] if target == "<output>" else target,
@@ -48,10 +49,6 @@ def _connections(net: Engine) -> nx.DiGraph:
             text=printable(" -> ".join(ends)) + (f"  (offset {edge['offset']})" if edge["offset"] else ""),
         )
     return graph
-
-
-def _port(layer: str, port: str | int) -> str:
-    return f"{layer}[{port}]" if str(port).isdigit() else f"{layer}.{port}"
 
 
 def _leaks(graph: nx.DiGraph, batching: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from tnn._backends.interface import Backend, Executable
 from tnn._backends.numpy.primitives import ARITHMETIC, draw_mask
 from tnn._plan import commands as plan_commands
-from tnn._plan.commands import AtStep, Block, Command, Loop, Plan, Stage, Sweep
+from tnn._plan.commands import Block, Command, Plan, Stage, Sweep, unrolled
 from tnn._plan.layout import Control
 from tnn._plan.stores import FEED, Store, View
 from tnn._primitives.value import Mask, Value
@@ -26,15 +26,8 @@ class NumpyExecutable(Executable):
     def run(self, commands: Sequence[Command], steps: int) -> None:
         self.steps = steps
         for command in commands:
-            if isinstance(command, Loop):
-                work = [(command.stages[number], range(step, step + 1)) for number, step in command.schedule(steps)]
-            elif isinstance(command, AtStep):
-                span = range(steps) if command.step is None else range(command.step, min(command.step + 1, steps))
-                work = [(stage, span) for stage in command.stages if span]
-            else:
-                work = [(command, range(steps))]
-            self.backend.launches += len(work)
-            for stage, span in work:
+            for stage, span in unrolled(command, steps):
+                self.backend.launches += 1
                 self._run(stage, span)
 
     def _array(self, store: Store, shift: int = 0) -> np.ndarray:
