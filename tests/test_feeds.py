@@ -117,6 +117,13 @@ def test_backpropagation_after_run_is_refused_rather_than_run_on_the_wrong_chunk
         net.backpropagate({"loss": 1})
 
 
+@pytest.mark.parametrize("name", ["train_steps", "first_row"])
+@pytest.mark.parametrize("value", [-1, 1.5])
+def test_a_mask_counter_must_be_a_count(name, value):
+    with pytest.raises(tnn.TNNError, match=name):
+        setattr(exact(CONFIG, 2, 4), name, value)
+
+
 def test_a_delayed_target_that_was_left_out_counts_no_loss_later():
     wires = (
         ("<input>.x", "mse.x"),

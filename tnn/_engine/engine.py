@@ -64,10 +64,7 @@ class Engine:
         # What the last chunk's backward passes asked for. The next chunk keeps what they would need.
         self._habit: Request | None = None
         self._habit_is_fresh = False
-        self.train_steps = 0
-        """Time steps emitted with `train=True` so far: the counter that random masks are drawn from."""
-        self.first_row = 0
-        """The global number of row 0, for random masks, when a batch is shared among networks."""
+        self._train_steps = self._first_row = 0
 
     @property
     def config(self) -> dict[str, Any]:
@@ -141,6 +138,24 @@ class Engine:
         """Kernels launched, or on NumPy stages run, so far."""
         return self._backend.launches
 
+    @property
+    def train_steps(self) -> int:
+        """Time steps emitted with `train=True` so far: the counter that random masks are drawn from."""
+        return self._train_steps
+
+    @train_steps.setter
+    def train_steps(self, count: int) -> None:
+        self._train_steps = checks.whole_number("train_steps", count, 0, 2**63 - 1)
+
+    @property
+    def first_row(self) -> int:
+        """The global number of row 0, for random masks, when a batch is shared among networks."""
+        return self._first_row
+
+    @first_row.setter
+    def first_row(self, row: int) -> None:
+        self._first_row = checks.whole_number("first_row", row, 0, 2**31 - 1)
+
     def propagate(
         self,
         feed: Mapping[Any, ArrayLike],
@@ -168,7 +183,7 @@ class Engine:
         )
         control = {Control.COUNTER: self.train_steps, Control.FIRST_ROW: self.first_row, Control.SEED: self._seed_hash}
         results = runner.forward(request, prepared, control)
-        self.train_steps += prepared.emitted * request.train
+        self._train_steps += prepared.emitted * request.train
         self._habit_is_fresh = False
         return results
 
@@ -248,7 +263,7 @@ class Engine:
                 own[name] = others[name] if share == 1 else (1 - share) * own[name] + share * others[name]
 
     def __repr__(self) -> str:
-        count = sum(owned.parameter.size for name, owned in self._wiring.parameters.items() if name in self.params)
+        count = self._wiring.parameter_count
         sizes = f"{self.batch_size} rows x {self.chunk_size} steps"
         return f"<Network of {len(self._wiring.layers)} layers, {count:,} parameters, {sizes}, on {self.device}>"
 
