@@ -45,6 +45,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise TNNError(
-            f"{purpose} needs the package {module}. Install TNN's {extra} extra: pip install '.[{extra}]' in a clone."
+            f"{purpose} needs the package {package}. Install TNN's {extra} extra, or run: pip install {package}"
         ) from error

@@ -11,7 +11,7 @@ from tnn._errors import DeviceError, printable
 if TYPE_CHECKING:
     import pyopencl as cl
 
-HELP = "list the OpenCL devices, say which is chosen, and test it"
+HELP = "List the OpenCL devices, say which is chosen, and test it."
 EXAMPLE = "tnn devices\ntnn devices --device gpu --tune"
 _SELF_TEST_SECONDS = 300
 
