@@ -54,21 +54,22 @@ INLINE void multiply_tile(
 }
 
 // y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
-// All but `rows` are constants. Rows of y have room for whole vectors.
+// `height`, `depth` and `width` are constants. Rows of y have room for whole vectors.
+// Meanwhile it fetches `ahead_size` floats from `ahead` on, at an even pace.
 INLINE void multiply_own_rows(
     const int height, int rows, const int depth, const int width,
-    __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch
+    __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch,
+    __global const float *ahead, long ahead_size
 ) {
     const int vectors = (width + V - 1) / V, whole = vectors / TILE_VECTORS, rest = vectors % TILE_VECTORS;
-    const long panel_size = (long)depth * PANEL;
+    const long panel_size = (long)depth * PANEL, turns = (long)((rows + height - 1) / height) * whole * depth;
+    const long pace = min((ahead_size + turns - 1) / max(turns, 1L), 16L);
     for (int p = 0; p < whole; p++)
-        for (int m = 0; m < rows; m += height)
+        for (int m = 0; m < rows; m += height, ahead += pace * depth)
             multiply_tile(height, TILE_VECTORS, rows - m, depth, x + (long)m * x_pitch, x_pitch, 1,
-                          packed + p * panel_size, y + (long)m * y_pitch + p * PANEL, y_pitch, false,
-                          packed + (p + 1) * panel_size + m / height * depth * 16, 16);
+                          packed + p * panel_size, y + (long)m * y_pitch + p * PANEL, y_pitch, false, ahead, pace);
     if (rest)
         for (int m = 0; m < rows; m += height)
             multiply_tile(height, rest, rows - m, depth, x + (long)m * x_pitch, x_pitch, 1,
-                          packed + whole * panel_size, y + (long)m * y_pitch + whole * PANEL, y_pitch, false,
-                          packed, 0);
+                          packed + whole * panel_size, y + (long)m * y_pitch + whole * PANEL, y_pitch, false, x, 0);
 }

@@ -4,6 +4,7 @@ import numpy as np
 
 from tnn._backends.opencl.calls import PACKED, STEP, Call, ceil_div
 from tnn._backends.opencl.products import Products
+from tnn._backends.opencl.sharing import weights_stay_in_cache
 from tnn._backends.opencl.sweep_source import REDUCTIONS, Operands, SweepSource, block
 from tnn._backends.opencl.tiles import CpuTiles, GpuTiles
 from tnn._plan.commands import Loop, Product, Rows, Stage, VectorGradients
@@ -58,7 +59,7 @@ class Generator:
                     "const int b = top;",
                     f"multiply_own_rows({height}, last - top, {stage.x.width}, {stage.y.width},",
                     f"    {_pitched(stage.x, operands)}, {self._packed(stage, operands)},",
-                    f"    {_pitched(stage.y, operands)});",
+                    f"    {_pitched(stage.y, operands)}{self._to_fetch(loop, stage, operands)});",
                     "TEAM_BARRIER;",
                 ]
             stages += block("", lines)
@@ -109,6 +110,25 @@ class Generator:
                 source.body += [f"PREFETCH({operands.row(view)} + {view.store.pitch} + j);" for view in again]
             lines += [*block("", source.along_row()), "TEAM_BARRIER;"]
         return lines
+
+    def _to_fetch(self, loop: Loop, product: Product, operands: Operands) -> str:
+        """What a CPU fetches during a loop's product: the widest rows read after it, or weights that are far away."""
+        if not isinstance(self.tiles, CpuTiles):
+            return ""
+        inner = {view.store for stage in loop.stages for view in stage.writes()}
+        position = loop.stages.index(product)
+        cold = [
+            (view.store, offset - loop.direction * (number < position))
+            for number, stage in enumerate(loop.stages)
+            for view, offset in stage.reads()
+            if isinstance(stage, Rows) and view.store not in inner
+        ]
+        if not cold or not weights_stay_in_cache(loop):
+            return (
+                f", {self._packed(product, operands)} + {product.x.width}L * PANEL, {product.x.width * product.y.width}"
+            )
+        store, offset = max(cold, key=lambda read: read[0].width)
+        return f", {operands.row(store.view(), offset)}, (last - top) * {store.pitch}L"
 
     def _packed(self, product: Product, operands: Operands) -> str:
         return operands.pointer(product, PACKED, self.products.packed_origin(product))

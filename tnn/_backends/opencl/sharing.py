@@ -49,8 +49,7 @@ class Sharing:
         """Teams for one kernel in which each owns some rows throughout, or None if a launch a step is better."""
         if any(isinstance(stage, Pool) for stage in loop.stages):
             return None  # Rows depend on each other, and no barrier spans teams.
-        weights = sum(stage.x.width * stage.y.width for stage in loop.stages if isinstance(stage, Product))
-        teams = min(rows, self.cores)
+        weights, teams = _weights(loop), min(rows, self.cores)
         if not isinstance(self.tiles, CpuTiles):
             return teams if weights <= _GPU_SMALL_WEIGHTS else None
 
@@ -64,3 +63,11 @@ class Sharing:
     def tile_height(self, rows: int) -> int:
         """The height that covers a team's rows with the fewest tiles, and the least to spare."""
         return ceil_div(rows, ceil_div(rows, self.tiles.tile_rows))
+
+
+def weights_stay_in_cache(loop: Loop) -> bool:
+    return _weights(loop) <= _L2_FLOATS
+
+
+def _weights(loop: Loop) -> int:
+    return sum(stage.x.width * stage.y.width for stage in loop.stages if isinstance(stage, Product))
