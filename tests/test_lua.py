@@ -21,6 +21,14 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_misspelt_variable_is_warned_of_and_a_spare_one_is_not(load):
+    source = "return {dim = vars.hidden or 3}"
+    assert load(source, vocab=5) == {"dim": 3}
+    with pytest.warns(UserWarning, match='never reads "hiden". Did you mean "hidden"'):
+        load(source, hiden=5)
+
+
 def test_tables_become_lists_and_dicts(load, tmp_path):
     table = load("""
         local shared = {dim = 4 / 2}

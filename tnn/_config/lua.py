@@ -1,6 +1,7 @@
 """Reading a network's table from a Lua file."""
 
 import codecs
+import difflib
 import importlib.util
 import marshal
 import os
@@ -8,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +52,16 @@ def load_config(path: str | os.PathLike[str], /, **vars: object) -> Table:
 
         config = tnn.load_config("lstm_lm", vocab=65, hidden=128)
     """
+    table = run_config(path, vars)
+    for name in sorted(vars.keys() - table.vars_read):
+        for meant in difflib.get_close_matches(name, table.vars_unset, n=1, cutoff=0.8):
+            message = f"{printable(table.origin)} never reads {quoted(name)}. Did you mean {quoted(meant)}?"
+            warnings.warn(message, stacklevel=2)
+    return table
+
+
+def run_config(path: str | os.PathLike[str], vars: Mapping[str, object]) -> Table:
+    """`load_config`, with no word about variables that the file never reads."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"A config is the path of a .lua file or the name of a shipped one, not {quoted(path)}.")
     origin = os.fsdecode(path)
