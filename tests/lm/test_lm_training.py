@@ -13,6 +13,7 @@ from lm_tools import SMALL, records, sentences, table, weights
 
 import tnn
 from tnn import TNNError, lm
+from tnn.lm import _progress
 
 RUN = Path("run")
 DICT = {**SMALL, "vars": None, "unit": "word"}
@@ -115,6 +116,14 @@ def test_the_penalty_is_optimised_and_kept_out_of_the_loss(words):
     before, after = records(Path("plain")), records(Path("penalised"))
     assert [line["train_loss"] for line in after] == pytest.approx([line["train_loss"] for line in before], rel=1e-6)
     assert [line["penalty"] for line in after] == pytest.approx([2 * 3**2, 2 * 1.5**2, 2 * 0.75**2], rel=1e-5)
+
+
+def test_the_time_left_ignores_the_step_that_compiles(capsys, monkeypatch):
+    monkeypatch.setattr(_progress, "_PLAIN_LINE_SECONDS", 0)
+    progress = _progress.Progress(0, 12, visible=True)
+    progress.advance(1, tokens=100, loss=200, seconds=60)
+    progress.advance(2, tokens=100, loss=200, seconds=1)
+    assert capsys.readouterr().err == "step 2/12  loss 2.000  100 tokens/s  0:00:10 left\n"
 
 
 def test_keywords_override_the_train_table_which_overrides_the_defaults(words):

@@ -56,9 +56,10 @@ class Progress:
 
     def advance(self, step: int, tokens: int, loss: float, seconds: float) -> None:
         """Count one step, with the sum of its tokens' losses."""
-        if self._step == self._first_step:
-            self._recent.clear()  # That step compiled the kernels, and says nothing about the speed.
         self._step = step
+        if step == self._first_step:  # It may have compiled the kernels, so it says nothing about the speed.
+            self._last_line = time.monotonic()
+            return
         self._recent.append((tokens, loss, seconds))
         if self._bar:
             self._bar.update(self._task, completed=step, description=self._status())

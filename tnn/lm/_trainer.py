@@ -50,6 +50,8 @@ class Trainer:
             if position.is_final(settings) and position.validated_step == position.step:
                 self._progress.say("This run is finished. To train further, raise --epochs or --max-steps.")
                 return 0
+            if self._net.backend == "opencl":
+                self._progress.say("The first step takes a while if this network's kernels are not compiled yet.")
             while not self._signal:
                 if position.validation_due:
                     self._validate()
