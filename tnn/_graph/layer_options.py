@@ -12,11 +12,9 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
     """`inherited` holds the options that enclosing Graphs set for all their layers."""
     type_name = entry.get("type")
     if not isinstance(type_name, str) or type_name not in TYPES:
-        problem = "has no type" if type_name is None else f"has the unknown type {quoted(type_name)}"
-        raise ConfigError(
-            f"layer {quoted(name)} {problem}. {suggest(type_name, [*TYPES, 'Graph'])} "
-            "A type of your own must first be registered with tnn.layer; on the command line, use --plugin."
-        )
+        own = "(register one of your own with tnn.layer; on the command line, use --plugin)"
+        problem = "has no type" if type_name is None else f"has the unknown type {quoted(type_name)} {own}"
+        raise ConfigError(f"layer {quoted(name)} {problem}. {suggest(type_name, [*TYPES, 'Graph'])}")
     kind = TYPES[type_name]
     owner = f"layer {quoted(name)} ({type_name})"
     refuse_unknown(entry, [*kind.options, *(key for key in COMMON_OPTIONS if key != "reverse" or kind.loops)], owner)
