@@ -11,7 +11,7 @@ import numpy as np
 from tnn._engine import Engine
 from tnn._explain.commands import operations, summary
 from tnn._made_up import made_up_feed
-from tnn._optimizers import SGD, Optimizer
+from tnn._optimizers import SGD
 from tnn._plan.commands import AtStep
 from tnn._text_table import paragraph, table
 
@@ -54,16 +54,16 @@ class Profile:
         return "\n".join(paragraph(title) + table(header, rows, right=range(1, 5)))
 
 
-def profile(net: Engine, *, train: bool = True, optimizer: Optimizer | None = None, repeats: int = 9) -> Profile:
+def profile(net: Engine, *, train: bool = True, repeats: int = 9) -> Profile:
     """Profile a training step, or one call of inference. This moves the network's state and running statistics on.
 
-    Training asks for the losses and by default takes a clipped SGD step of size 0.
+    Training asks for the losses and takes a clipped SGD step of size 0.
     """
     steps = net.chunk_size + net.lookahead
     feed = made_up_feed(net, steps, np.random.default_rng(0))
     seeded = net._needs.losses or list(net.outputs)
     wanted = seeded if train else list(net.outputs)
-    optimizer = (optimizer or SGD(net, lr=0.0, clip_norm=1.0)) if train else None
+    optimizer = SGD(net, lr=0.0, clip_norm=1.0) if train else None
 
     def whole_step() -> None:
         net.propagate(feed, train=train, outputs=wanted)
