@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode, which is then written for just the modules that are used.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The tests spend their time compiling kernels, which takes one core each; BLAS threads would only spin beside them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8

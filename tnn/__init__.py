@@ -1,7 +1,9 @@
 """TNN: a scheduler for networks unrolled in time, with exact gradients and fused OpenCL kernels."""
 
-from tnn import interop, lm, ops
-from tnn._check import CheckReport, check
+import importlib as _importlib
+import typing as _typing
+
+from tnn import ops
 from tnn._config.lua import load_config
 from tnn._errors import ConfigError, DeviceError, TNNError
 from tnn._flags import Flag
@@ -11,9 +13,28 @@ from tnn._network import Network
 from tnn._optimizers import SGD, Adam, Optimizer
 from tnn._primitives.value import Value
 from tnn._sequences import Stream, batches
-from tnn.interop._onnx_export import export_onnx
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
+
+if _typing.TYPE_CHECKING:
+    from tnn import interop, lm
+    from tnn._check import CheckReport, check
+    from tnn.interop._onnx_export import export_onnx
+else:
+    # These load on first use, which keeps `import tnn` quick.
+    _MODULES = ("interop", "lm")
+    _HOMES = {"CheckReport": "_check", "check": "_check", "export_onnx": "interop._onnx_export"}
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return _importlib.import_module(f"tnn.{name}")
+        if name in _HOMES:
+            return getattr(_importlib.import_module(f"tnn.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'tnn' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "SGD",

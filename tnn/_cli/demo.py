@@ -14,7 +14,7 @@ from tnn._errors import TNNError
 HELP = "Train a two-layer LSTM on the Python language reference, and sample from it."
 EXAMPLE = "tnn demo\ntnn demo --max-steps 100 --out runs/demo"
 
-_RECIPE: dict[str, Any] = {"epochs": 6, "chunk_size": 32, "lr": 0.008, "decay": "fixed", "decay_after": 4}
+_RECIPE: dict[str, Any] = {"epochs": 5, "chunk_size": 32, "lr": 0.008, "decay": "fixed", "decay_after": 3}
 _SHORT_RUN = 1000  # steps; about three epochs
 _HELD_OUT = 20  # one paragraph in this many
 
