@@ -1,4 +1,4 @@
-"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about five minutes."""
+"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about seven minutes."""
 
 import argparse
 import os
