@@ -16,7 +16,7 @@ demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(PYTEST) --ignore tests/oclgrind $(ARGS)
+	$(PYTEST) --ignore tests/backends/oclgrind $(ARGS)
 
 lint: $(VENV)/installed-lint
 	"$(BIN)/ruff" check
@@ -28,12 +28,12 @@ bench: $(VENV)/installed-bench
 
 oclgrind: $(VENV)/installed-test
 	@command -v oclgrind >/dev/null || { echo "Install Oclgrind first: apt install oclgrind" >&2; exit 1; }
-	$(PYTEST) tests/oclgrind $(ARGS)
+	$(PYTEST) tests/backends/oclgrind $(ARGS)
 
 gpu: export TNN_DEVICE ?= gpu
 gpu: $(VENV)/installed-test
 	"$(BIN)/tnn" devices --tune
-	$(PYTEST) --ignore tests/oclgrind
+	$(PYTEST) --ignore tests/backends/oclgrind
 	"$(BIN)/python" -m benchmarks train sweep --gpu $(ARGS)
 
 $(VENV)/bin/pip:

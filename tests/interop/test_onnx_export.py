@@ -21,7 +21,7 @@ from tnn._cli import main
 from tnn._model_file import read
 from tnn.interop._onnx_writer import graph
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MODEL = ROOT / "tests" / "data" / "model_v1.safetensors"
 CONFIGS = sorted(path.stem for path in (ROOT / "configs").glob("*.lua"))
 MODES = pytest.mark.parametrize(("flags", "streaming"), [(False, False), (True, False), (False, True), (True, True)])

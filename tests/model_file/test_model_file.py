@@ -13,7 +13,7 @@ import tnn
 from tnn._model_file import Extras, read, save
 from tnn.layers._registry import TYPES
 
-VERSION_1 = Path(__file__).parent / "data" / "model_v1.safetensors"
+VERSION_1 = Path(__file__).parents[1] / "data" / "model_v1.safetensors"
 CONFIG = {
     "inputs": {"tokens": "index", "targets": "index"},
     "layers": {

@@ -14,6 +14,7 @@ import tnn
 
 def test_damaged_tables_work_or_are_refused():
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # Threads take address space.
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, fuzz_configs.__file__, "0", "200"]
     tally = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert tally["crashed"] == {}

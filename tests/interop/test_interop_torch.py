@@ -234,7 +234,7 @@ assert not {"torch", "keras", "onnx"} & set(sys.modules)
 
 
 def test_the_example_scores_the_same_and_trains_on():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "from_pytorch.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "from_pytorch.py"))
     in_torch, loaded, trained = example["main"]("numpy", steps=40)
     assert loaded == pytest.approx(in_torch, rel=1e-4)
     assert trained < 0.95 * loaded

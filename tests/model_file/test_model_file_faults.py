@@ -19,7 +19,7 @@ import tnn
 from tnn._model_file import read
 from tnn._model_file.writing import encode
 
-MODEL = Path(__file__).parent / "data" / "model_v1.safetensors"
+MODEL = Path(__file__).parents[1] / "data" / "model_v1.safetensors"
 
 
 def load(path):
@@ -118,7 +118,7 @@ def fuzz_behind_the_checksum(folder, cases):
 
 
 def run_python(script, *arguments, start=subprocess.run, **options):
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     return start([sys.executable, "-c", script, *map(str, arguments)], env=environment, **options)
 
 

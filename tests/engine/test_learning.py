@@ -9,7 +9,7 @@ from tables import random_feed, table
 
 import tnn
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(("offset", "learns"), [(4, False), (5, True), (6, False)])
