@@ -69,6 +69,7 @@ TABLES = {
         peephole=("LSTM", {"dim": 17, "peephole": True, "reverse": True}, X),
         everything=("LSTM", {"dim": 9, "peephole": True, "projection": 4, "layer_norm": True}, Z),
         c=("Identity", {}, "everything.c"),
+        hard=("LSTM", {"dim": 5, "activation": "relu", "recurrent_activation": "hard_sigmoid"}, X),
     ),
     "GRU": side_by_side(
         reset_before=("GRU", {"dim": 17, "reset_after": False, "reverse": True}, X),

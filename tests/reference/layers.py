@@ -8,6 +8,7 @@ from torch.nn import functional
 ACTIVATIONS = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
+    "hard_sigmoid": lambda x: (x / 6 + 0.5).clamp(0, 1),
     "relu": torch.relu,
     "selu": torch.selu,
     "softplus": lambda x: functional.softplus(x, threshold=50),
@@ -105,19 +106,24 @@ def _standardised(x, eps=1e-5):
     return centred / torch.sqrt(centred.square().mean(1, keepdim=True) + eps)
 
 
+def _activations(spec):
+    return ACTIVATIONS[spec.get("recurrent_activation", "sigmoid")], ACTIVATIONS[spec.get("activation", "tanh")]
+
+
 def _lstm(spec, p, x, h, c):
+    gate, squash = _activations(spec)
     from_x, from_h = x @ p["weight_ih"].T, h @ p["weight_hh"].T
     if spec.get("layer_norm"):
         from_x, from_h = _standardised(from_x) * p["norm_ih"], _standardised(from_h) * p["norm_hh"]
     i, f, g, o = (from_x + from_h + p["bias"]).chunk(4, 1)
-    c = torch.sigmoid(f + c * p.get("peephole_f", 0)) * c + torch.sigmoid(i + c * p.get("peephole_i", 0)) * g.tanh()
+    c = gate(f + c * p.get("peephole_f", 0)) * c + gate(i + c * p.get("peephole_i", 0)) * squash(g)
     shown = _standardised(c) * p["norm_c"] + p["norm_c_bias"] if spec.get("layer_norm") else c
-    h = torch.sigmoid(o + c * p.get("peephole_o", 0)) * shown.tanh()
+    h = gate(o + c * p.get("peephole_o", 0)) * squash(shown)
     return [h @ p["weight_hr"].T if spec.get("projection") else h, c]
 
 
 def _gru(spec, p, x, h):
-    gate, squash = ACTIVATIONS[spec.get("recurrent_activation", "sigmoid")], ACTIVATIONS[spec.get("activation", "tanh")]
+    gate, squash = _activations(spec)
     x_r, x_z, x_n = (x @ p["weight_ih"].T + p.get("bias_ih", p.get("bias", 0))).chunk(3, 1)
 
     def recurrent(value):

@@ -18,6 +18,10 @@ def _selu(x: Value) -> Value:
     return _SELU_SCALE * ops.where(x > 0, x, _SELU_ALPHA * (ops.exp(x) - 1))
 
 
+def _hard_sigmoid(x: Value) -> Value:
+    return ops.minimum(1.0, ops.relu(x / 6 + 0.5))
+
+
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "Sigmoid": ops.sigmoid,
     "Tanh": ops.tanh,
@@ -35,8 +39,8 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "StopGradient": ops.stop_gradient,
 }
 
-Activation = Literal["tanh", "sigmoid", "relu", "selu", "softplus", "identity"]
-ACTIVATIONS = {name.lower(): function for name, function in _FUNCTIONS.items()}
+Activation = Literal["tanh", "sigmoid", "hard_sigmoid", "relu", "selu", "softplus", "identity"]
+ACTIVATIONS = {name.lower(): function for name, function in _FUNCTIONS.items()} | {"hard_sigmoid": _hard_sigmoid}
 
 
 def _register_function(name: str, function: Callable[[Value], Value]) -> None:

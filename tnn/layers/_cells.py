@@ -31,22 +31,24 @@ def lstm(
     peephole: bool = False,
     projection: Size | None = None,
     layer_norm: bool = False,
+    activation: Activation = "tanh",
+    recurrent_activation: Activation = "sigmoid",
     drop_connect: Rate = 0.0,
 ) -> tuple[Value, Value]:
-    dim = step.dim
+    dim, squash = step.dim, ACTIVATIONS[activation]
 
     def norm(value: Value, name: str) -> Value:
         return ops.normalize(value) * step.vector(name, value.width, 1.0) if layer_norm else value
 
     def gate(total: Value, cell: Value, name: str) -> Value:
-        return ops.sigmoid(total + cell * step.vector(name, dim) if peephole else total)
+        return ACTIVATIONS[recurrent_activation](total + cell * step.vector(name, dim) if peephole else total)
 
     from_x = norm(step.linear(x, "weight_ih", 4 * dim), "norm_ih")
     from_h = norm(step.linear(h_prev, "weight_hh", 4 * dim, drop_connect=drop_connect), "norm_hh")
     i, f, g, o = ops.split(from_x + step._gate_bias("bias", 4 * dim, (0, forget_bias, 0, 0)) + from_h, 4)
-    c = gate(f, c_prev, "peephole_f") * c_prev + gate(i, c_prev, "peephole_i") * ops.tanh(g)
+    c = gate(f, c_prev, "peephole_f") * c_prev + gate(i, c_prev, "peephole_i") * squash(g)
     shown = norm(c, "norm_c") + step.vector("norm_c_bias", dim) if layer_norm else c
-    h = gate(o, c, "peephole_o") * ops.tanh(shown)
+    h = gate(o, c, "peephole_o") * squash(shown)
     return step.linear(h, "weight_hr", projection) if projection else h, c
 
 

@@ -14,6 +14,11 @@ from tnn.interop._onnx_writer.timeline import Timeline
 from tnn.layers._step import Step
 
 CELL = "cell"
+_ACTIVATION_OPTIONS = {
+    "RNN": ["activation"],
+    "GRU": ["recurrent_activation", "activation"],
+    "LSTM": ["recurrent_activation", "activation", "activation"],
+}
 
 
 @dataclass(eq=False)
@@ -73,9 +78,7 @@ def write_cell(timeline: Timeline, value: Value, x: str) -> str:
         for role, array in _in_onnx_layout(kind, params).items()
     }
     attributes: dict[str, Any] = {"hidden_size": dim, "direction": "reverse" if cell.backwards else "forward"}
-    if kind != "LSTM":
-        options = ("recurrent_activation", "activation") if kind == "GRU" else ("activation",)
-        attributes["activations"] = [ONNX_ACTIVATIONS[layer.options[option]] for option in options]
+    attributes["activations"] = [ONNX_ACTIVATIONS[layer.options[option]] for option in _ACTIVATION_OPTIONS[kind]]
     if kind == "GRU":
         attributes["linear_before_reset"] = int(layer.options["reset_after"])
     carries = timeline.streaming and not cell.backwards
