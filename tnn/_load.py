@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tnn._engine import model_of
 from tnn._errors import ConfigError, TNNError, printable, quoted
 from tnn._model_file import ModelFile, read
 from tnn._model_file.reading import damaged
@@ -44,7 +45,7 @@ def build(model: ModelFile, path: object, **options: Any) -> Network:
         except TNNError as error:
             raise damaged(path, f"its carried state does not fit its network ({error})") from error
     net.train_steps = model.train_steps
-    net._extras = model.extras
+    model_of(net).extras = model.extras
     return net
 
 

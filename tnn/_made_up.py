@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._primitives.program import Key
 from tnn._primitives.value import LARGEST_SIZE
 
 VOCAB = 50  # For a language model that has seen no text.
 
 
-def made_up_feed(net: Engine, steps: int, random: np.random.Generator) -> dict[Key, np.ndarray]:
+def made_up_feed(net: BaseNetwork, steps: int, random: np.random.Generator) -> dict[Key, np.ndarray]:
     """Standard normal numbers, and indices that every layer which reads them accepts."""
     feed: dict[Key, np.ndarray] = {}
     for key, width in net.inputs.items():

@@ -12,7 +12,7 @@ import numpy as np
 from tnn._errors import TNNError, printable, require
 
 if TYPE_CHECKING:
-    from tnn._engine import Engine
+    from tnn._engine import BaseNetwork
 
 _Result = TypeVar("_Result")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # set by MPICH's, Intel's and Open MPI's launchers
@@ -29,7 +29,6 @@ class Ranks:
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
         self._world = mpi and mpi.COMM_WORLD
-        self._agreed_failure: BaseException | None = None
         self.rank: int = self._world.rank if mpi else 0
         """This process's number, from 0."""
         self.size: int = self._world.size if mpi else 1
@@ -64,7 +63,7 @@ class Ranks:
         """A number or an array, summed over the ranks in float64. Every rank must call this."""
         return self._sum_in_place(np.array(values, np.float64, order="C"))
 
-    def sum_gradients(self, net: "Engine") -> None:
+    def sum_gradients(self, net: "BaseNetwork") -> None:
         """Replace `net.grads` with their sum over the ranks, and average BatchNorm's running statistics.
 
         Every rank must call this, between `backpropagate` and the optimiser's `step`.
@@ -82,12 +81,31 @@ class Ranks:
             self._world.Allreduce(self._mpi.IN_PLACE, array.reshape(-1))
         return array
 
-    def _gather(self, value: _Result) -> list[_Result]:
+    def _share_cores(self) -> int:
+        """Limit PoCL to this rank's share of the cores it may run on, and return its number on its host."""
+        host = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
+        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        rivals = [rank for rank, cores in enumerate(host.allgather(mine)) if cores & mine]
+        rank_on_host = host.rank
+        host.Free()
+        share = len(range(rivals.index(rank_on_host), len(mine), len(rivals)))
+        chosen = next((os.environ[name] for name in _THREAD_VARIABLES if name in os.environ), str(max(share, 1)))
+        for name in _THREAD_VARIABLES:
+            os.environ.setdefault(name, chosen)
+        return rank_on_host
+
+
+class Job(Ranks):
+    """The ranks, with the ways of acting together that TNN's own training loop needs."""
+
+    agreed_failure: BaseException | None = None
+
+    def gather(self, value: _Result) -> list[_Result]:
         """Every rank's value, on every rank."""
         return self._world.allgather(value) if self.size > 1 else [value]
 
     @contextmanager
-    def _failing_together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """A refusal in this block, on any rank, is raised on all and reported once. The block must not communicate."""
         if self.size == 1:
             yield
@@ -101,33 +119,20 @@ class Ranks:
         arrival = self._world.Ibarrier()
         while not arrival.Test():
             time.sleep(0.002)
-        for rank, message in enumerate(self._gather(failure and str(failure))):
+        for rank, message in enumerate(self.gather(failure and str(failure))):
             if message is not None:
                 if self.rank > 0:
                     failure = FailedElsewhere(message)
                 elif failure is None:
                     failure = TNNError(f"Rank {rank} failed: {message}")
-                self._agreed_failure = failure
+                self.agreed_failure = failure
                 raise failure
 
-    def _on_first(self, work: Callable[[], _Result]) -> _Result:
+    def on_first(self, work: Callable[[], _Result]) -> _Result:
         """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
-        with self._failing_together():
+        with self.failing_together():
             results = [work()] if self.rank == 0 else []
         return (self._world.bcast(results) if self.size > 1 else results)[0]
-
-    def _share_cores(self) -> int:
-        """Limit PoCL to this rank's share of the cores it may run on, and return its number on its host."""
-        host = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
-        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        rivals = [rank for rank, cores in enumerate(host.allgather(mine)) if cores & mine]
-        rank_on_host = host.rank
-        host.Free()
-        share = len(range(rivals.index(rank_on_host), len(mine), len(rivals)))
-        chosen = next((os.environ[name] for name in _THREAD_VARIABLES if name in os.environ), str(max(share, 1)))
-        for name in _THREAD_VARIABLES:
-            os.environ.setdefault(name, chosen)
-        return rank_on_host
 
 
 @contextmanager
@@ -143,11 +148,17 @@ def data_parallel() -> Iterator[Ranks]:
             ...
             ranks.sum_gradients(net)
     """
-    ranks = Ranks(_start_mpi())
+    with join_job() as job:
+        yield job
+
+
+@contextmanager
+def join_job() -> Iterator[Job]:
+    job = Job(_start_mpi())
     try:
-        yield ranks
+        yield job
     except BaseException as error:
-        if ranks.size > 1 and error is not ranks._agreed_failure:
+        if job.size > 1 and error is not job.agreed_failure:
             # Otherwise this rank would wait in MPI_Finalize while the others wait for its gradients.
             status = 2 if isinstance(error, TNNError | OSError | MemoryError) else error
             require("mpi4py.run", "mpi", "Training on MPI").set_abort_status(status)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tnn import _model_file, _sequences
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork, model_of
 from tnn._optimizers import Optimizer
 from tnn._primitives.program import Key
 
 
-class Network(Engine):
+class Network(BaseNetwork):
     """A network unrolled in time, with its parameters and the state that it carries between chunks.
 
         net = tnn.Network(tnn.load_config("lstm_lm", vocab=65), batch_size=20, chunk_size=35)
@@ -33,8 +33,6 @@ class Network(Engine):
         disable: Passes of "fused" to switch off, to trace a wrong answer.
     """
 
-    _extras: _model_file.Extras | None = None  # What a loaded file held besides, such as a vocabulary.
-
     def run(
         self, sequences: Iterable[Mapping[Any, ArrayLike]], *, outputs: Iterable[Key] | None = None, extend: int = 0
     ) -> list[dict[Key, np.ndarray]]:
@@ -50,4 +48,4 @@ class Network(Engine):
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Write the config, parameters and state, and the optimiser's if given, for `tnn.load`. It is atomic."""
-        _model_file.save(self, path, optimizer, self._extras)
+        _model_file.save(self, path, optimizer, model_of(self).extras)

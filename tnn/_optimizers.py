@@ -9,7 +9,7 @@ import numpy as np
 
 from tnn import _model_file
 from tnn._backends.interface import Update
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._engine.arrays import DeviceArrays
 from tnn._engine.checks import number, shaped, whole_number
 from tnn._errors import TNNError, printable, quoted
@@ -18,8 +18,8 @@ from tnn._errors import TNNError, printable, quoted
 class Optimizer(ABC):
     """What SGD and Adam share: `lr`, `step`, `steps`, `grad_norm` and `load`."""
 
-    def __init__(self, net: Engine, lr: float, weight_decay: float, clip_norm: float | None) -> None:
-        if not isinstance(net, Engine):
+    def __init__(self, net: BaseNetwork, lr: float, weight_decay: float, clip_norm: float | None) -> None:
+        if not isinstance(net, BaseNetwork):
             raise TNNError(f"An optimiser takes the network itself, not {quoted(net)}: tnn.SGD(net, lr=0.1).")
         self._net = net
         self.lr = lr
@@ -104,7 +104,13 @@ class SGD(Optimizer):
     """Stochastic gradient descent, with PyTorch's momentum and weight decay, after clipping the global norm."""
 
     def __init__(
-        self, net: Engine, lr: float, *, momentum: float = 0, weight_decay: float = 0, clip_norm: float | None = None
+        self,
+        net: BaseNetwork,
+        lr: float,
+        *,
+        momentum: float = 0,
+        weight_decay: float = 0,
+        clip_norm: float | None = None,
     ) -> None:
         self._momentum = number("momentum", momentum, below=1)
         super().__init__(net, lr, weight_decay, clip_norm)
@@ -124,7 +130,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        net: Engine,
+        net: BaseNetwork,
         lr: float = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),

@@ -9,7 +9,7 @@ import tnn
 from benchmarks.workloads import CLIP_NORM, FAR_DELAY, LEARNING_RATE, float_input, initial_weights, token_batches
 
 
-class Wiring:
+class TableBuilder:
     """A table in the making, with the values of its parameters."""
 
     def __init__(self):
@@ -101,12 +101,12 @@ class Wiring:
 
 def train(work, gpu):
     outer, layers = initial_weights(work)
-    wiring = Wiring()
+    builder = TableBuilder()
     table = {"weight": outer["embed.weight"]}
-    wiring.add("embed", "Embedding", "<input>.tokens", params=table, vocab=work.vocab, dim=work.width)
-    wiring.affine("out", wiring.stack(work, "embed.y", layers), outer["out.weight"], outer["out.bias"])
-    wiring.add("ce", "SoftmaxCE", "out.y", "<input>.targets")
-    net = wiring.network(work, gpu, {"tokens": "index", "targets": "index"}, "ce.loss")
+    builder.add("embed", "Embedding", "<input>.tokens", params=table, vocab=work.vocab, dim=work.width)
+    builder.affine("out", builder.stack(work, "embed.y", layers), outer["out.weight"], outer["out.bias"])
+    builder.add("ce", "SoftmaxCE", "out.y", "<input>.targets")
+    net = builder.network(work, gpu, {"tokens": "index", "targets": "index"}, "ce.loss")
     optimizer = tnn.SGD(net, lr=LEARNING_RATE, clip_norm=CLIP_NORM)
     batches = itertools.cycle(token_batches(work))
 
@@ -122,7 +122,7 @@ def train(work, gpu):
 
 
 def infer(work, gpu):
-    wiring = Wiring()
-    net = wiring.network(work, gpu, {"x": work.width}, wiring.stack(work, "<input>.x", initial_weights(work)[1]))
+    builder = TableBuilder()
+    net = builder.network(work, gpu, {"x": work.width}, builder.stack(work, "<input>.x", initial_weights(work)[1]))
     feed = {"x": float_input(work)}
     return lambda: net.propagate(feed)["y"], net.device

@@ -16,7 +16,7 @@ from tnn._check.report import CheckReport
 from tnn._check.subject import Subject
 from tnn._check.survey import Survey
 from tnn._config.plain import Config
-from tnn._engine import Engine, checks
+from tnn._engine import BaseNetwork, checks
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._made_up import made_up_feed
@@ -30,7 +30,7 @@ _ROWS, _STEPS, _LONGEST = 4, 16, 256
 
 
 def check(
-    config: Config | Engine,
+    config: Config | BaseNetwork,
     feed: Mapping[Any, ArrayLike] | None = None,
     flags: ArrayLike | None = None,
     *,
@@ -55,7 +55,7 @@ def check(
         backend: "numpy" leaves OpenCL out, "opencl" insists on it, and "auto" uses it if there is a device.
         device: The OpenCL device, as for `Network`.
     """
-    net = config if isinstance(config, Engine) else Engine(config, 1, 1, seed=seed, backend="numpy")
+    net = config if isinstance(config, BaseNetwork) else BaseNetwork(config, 1, 1, seed=seed, backend="numpy")
     found = open_backend(checks.choice("backend", backend, BACKENDS), device, np.dtype("float32"))
     arrays = {**net.params, **net.statistics}
     if feed is None:
@@ -137,10 +137,12 @@ def _blame(test: Test, subject: Subject, survey: Survey) -> list[str]:
     return blame or ["No layer fails alone, and no pass that can be switched off is the cause."]
 
 
-def _made_up(net: Engine, arrays: dict[str, np.ndarray], rows: int | None, chunk: int | None, seed: int) -> Subject:
+def _made_up(
+    net: BaseNetwork, arrays: dict[str, np.ndarray], rows: int | None, chunk: int | None, seed: int
+) -> Subject:
     if chunk is None:
         chunk = min(_STEPS + 2 * max((abs(edge.offset) for edge in net._wiring.edges()), default=0), _LONGEST)
-    sized = Engine(net.config, _ROWS if rows is None else rows, chunk, seed=seed, backend="numpy")
+    sized = BaseNetwork(net.config, _ROWS if rows is None else rows, chunk, seed=seed, backend="numpy")
     steps = sized.chunk_size + sized.lookahead
     flags = np.full((steps, sized.batch_size), int(Flag.HAS_INPUT | Flag.HAS_LABEL))
     flags[steps // 2, 1::4] |= Flag.SEQ_START
@@ -150,7 +152,7 @@ def _made_up(net: Engine, arrays: dict[str, np.ndarray], rows: int | None, chunk
     return Subject(net.config, arrays, feed, flags, sized.chunk_size, seed)
 
 
-def _given(net: Engine, arrays: dict[str, np.ndarray], feed: Any, flags: ArrayLike | None, seed: int) -> Subject:
+def _given(net: BaseNetwork, arrays: dict[str, np.ndarray], feed: Any, flags: ArrayLike | None, seed: int) -> Subject:
     if not isinstance(feed, Mapping) or set(feed) != set(net.inputs):
         raise TNNError(f"check needs a feed that is a dict of exactly these inputs: {quoted(list(net.inputs))}.")
     feed = {key: checks.numbers(f"The input {quoted(key)}", array) for key, array in feed.items()}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tnn._check.subject import Subject
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 
 Results = dict[str, np.ndarray]
 
@@ -44,7 +44,7 @@ def chunked_against_whole(subject: Subject, disable: tuple[str, ...] = ()) -> It
         yield from (f"in chunks of {chunk}, {found}" for found in _differences(outputs(chunk), whole, _FLOAT64))
 
 
-def _exercise(net: Engine, subject: Subject) -> Results:
+def _exercise(net: BaseNetwork, subject: Subject) -> Results:
     """A full chunk of training, a shorter one that continues it, and one of inference."""
     results: Results = {}
     for chunk, steps in ("first", slice(None)), ("second", slice(subject.chunk // 2 + 1)):

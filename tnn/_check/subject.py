@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tnn._config.connections import INPUT, OUTPUT
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._graph.wiring import INDEX, Layer, Port, Wiring
 from tnn._primitives.program import Key
 
@@ -23,10 +23,10 @@ class Subject:
     chunk: int
     seed: int
 
-    def build(self, **options: Any) -> Engine:
+    def build(self, **options: Any) -> BaseNetwork:
         """A fresh network; by default fused, on NumPy and in float64."""
         options = {"chunk_size": self.chunk, "backend": "numpy", "dtype": "float64", **options}
-        net = Engine(self.config, self.flags.shape[1], seed=self.seed, **options)
+        net = BaseNetwork(self.config, self.flags.shape[1], seed=self.seed, **options)
         for arrays in net.params, net.statistics:
             for name in arrays:
                 arrays[name] = self.arrays[name]

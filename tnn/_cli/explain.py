@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tnn._cli.options import add_config_arguments, add_device_arguments, config_from
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import printable
 from tnn._explain.pictures import CannotDraw, draw
 from tnn._explain.profile import profile
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     rows, steps = (defaults[name] if getattr(args, name) is None else getattr(args, name) for name in _SIZES)
     # Only a profile needs the device, which takes a while to open.
     backend, device = (args.backend, args.device) if args.profile else ("numpy", None)
-    net = Engine(config, rows, steps, backend=backend, device=device, schedule=args.schedule, disable=args.disable)
+    net = BaseNetwork(config, rows, steps, backend=backend, device=device, schedule=args.schedule, disable=args.disable)
     train = not args.inference
     assumed = "vocab" in config.vars_read and "vocab" not in dict(args.set)
     print(describe(net, config.origin + f" (vocab={VOCAB})" * assumed, train), flush=True)

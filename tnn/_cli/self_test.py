@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import DeviceError, TNNError
 from tnn._optimizers import SGD
 
@@ -30,7 +30,7 @@ _CONFIG = {
 
 
 def results(backend: str, device: int | None = None) -> dict[str, np.ndarray]:
-    net = Engine(_CONFIG, _ROWS, _STEPS, backend=backend, device=device)
+    net = BaseNetwork(_CONFIG, _ROWS, _STEPS, backend=backend, device=device)
     optimizer = SGD(net, lr=0.5, clip_norm=1.0)
     for tokens, targets in np.random.default_rng(0).integers(_VOCAB, size=(2, 2, _STEPS, _ROWS)):
         found = {"the loss": net.propagate({"tokens": tokens, "targets": targets}, train=True)["loss"]}

@@ -1,5 +1,5 @@
 """Runs a network chunk by chunk."""
 
-from tnn._engine.engine import Engine
+from tnn._engine.network import BaseNetwork, beside, model_of
 
-__all__ = ["Engine"]
+__all__ = ["BaseNetwork", "beside", "model_of"]

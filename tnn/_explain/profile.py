@@ -8,7 +8,7 @@ from time import perf_counter
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._explain.commands import operations, summary
 from tnn._made_up import made_up_feed
 from tnn._optimizers import SGD
@@ -54,7 +54,7 @@ class Profile:
         return "\n".join(paragraph(title) + table(header, rows, right=range(1, 5)))
 
 
-def profile(net: Engine, *, train: bool = True, repeats: int = 9) -> Profile:
+def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profile:
     """Profile a training step, or one call of inference. This moves the network's state and running statistics on.
 
     Training asks for the losses and takes a clipped SGD step of size 0.

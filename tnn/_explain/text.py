@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tnn._config.connections import INPUT
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._engine.memory import show_bytes
 from tnn._explain.commands import summary
 from tnn._explain.order import reading_order
@@ -12,7 +12,7 @@ from tnn._plan.commands import AtStep, Loop, Plan
 from tnn._text_table import counted, listing, paragraph, table
 
 
-def describe(net: Engine, origin: str, train: bool = True) -> str:
+def describe(net: BaseNetwork, origin: str, train: bool = True) -> str:
     wiring = net._wiring
     count = wiring.parameter_count
     sizes = f"{counted(net.batch_size, 'row')} x {counted(net.chunk_size, 'step')}"
@@ -81,7 +81,7 @@ def _parameters(wiring: Wiring) -> list[str]:
     return ["Parameters", *table(["name", "shape", "size", ""], rows, right=[2])] if rows else []
 
 
-def _time(net: Engine) -> list[str]:
+def _time(net: BaseNetwork) -> list[str]:
     wiring = net._wiring
     rows = [
         ("loop", f"{'forward' if direction > 0 else 'backward'} in time through {listing(members, 30)}")
@@ -100,7 +100,7 @@ def _time(net: Engine) -> list[str]:
     return ["Time", *table([], rows)]
 
 
-def _memory(net: Engine, plans: dict[bool, Plan]) -> list[str]:
+def _memory(net: BaseNetwork, plans: dict[bool, Plan]) -> list[str]:
     layout, parameters = net._runner.layout, net._parameter_layout
     floats = [
         ("parameters", parameters.size, "SGD with momentum adds as much again, Adam twice as much"),

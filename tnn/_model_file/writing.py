@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import safetensors.numpy
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import write_atomically
 from tnn._model_file.contents import CHECKSUM_KEY, DESCRIPTION_KEY, VERSION, Arrays, Extras, checksum
@@ -21,7 +21,7 @@ class Snapshotting(Protocol):
 
 
 def save(
-    net: Engine,
+    net: BaseNetwork,
     path: str | os.PathLike[str],
     optimizer: Snapshotting | None = None,
     extras: Extras | None = None,

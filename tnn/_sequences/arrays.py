@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._engine.checks import numbers
 from tnn._errors import TNNError, quoted, suggest
 from tnn._primitives.program import Key
@@ -14,7 +14,7 @@ Given = Mapping[Any, Any]
 Arrays = dict[Key, np.ndarray]
 
 
-def output_keys(net: Engine, outputs: Iterable[Key] | None) -> tuple[Key, ...]:
+def output_keys(net: BaseNetwork, outputs: Iterable[Key] | None) -> tuple[Key, ...]:
     return net._output_keys(net.outputs if outputs is None else outputs)
 
 
@@ -22,13 +22,13 @@ def steps_of(arrays: Arrays) -> int:
     return len(next(iter(arrays.values())))
 
 
-def blank(net: Engine, key: Key, shape: tuple[int, int]) -> np.ndarray:
+def blank(net: BaseNetwork, key: Key, shape: tuple[int, int]) -> np.ndarray:
     """What an input reads as where there is nothing."""
     width = net.inputs[key]
     return np.zeros((*shape, width), net.dtype) if isinstance(width, int) else np.full(shape, -1, np.int64)
 
 
-def checked_sequences(net: Engine, sequences: Iterable[Given]) -> list[Arrays]:
+def checked_sequences(net: BaseNetwork, sequences: Iterable[Given]) -> list[Arrays]:
     if isinstance(sequences, Mapping) or not isinstance(sequences, Iterable):
         raise TNNError("The sequences must be a list of dicts of arrays. For a single sequence, write [sequence].")
     checked = [_checked(net, sequence, f"sequences[{index}]", ()) for index, sequence in enumerate(sequences)]
@@ -41,7 +41,7 @@ def checked_sequences(net: Engine, sequences: Iterable[Given]) -> list[Arrays]:
     return checked
 
 
-def checked_feed(net: Engine, feed: Given) -> tuple[Arrays, bool]:
+def checked_feed(net: BaseNetwork, feed: Given) -> tuple[Arrays, bool]:
     """A copy of a feed with a batch axis, and whether it came with one. A network of one row needs none."""
     key, first = next(iter(_as_arrays(net, feed, "The feed").items()))
     has_batch_axis = net.batch_size > 1 or first.ndim > 1 + len(_step_shape(net, key))
@@ -49,12 +49,12 @@ def checked_feed(net: Engine, feed: Given) -> tuple[Arrays, bool]:
     return {key: np.array(array if has_batch_axis else array[:, None]) for key, array in arrays.items()}, has_batch_axis
 
 
-def _step_shape(net: Engine, key: Key) -> tuple[int, ...]:
+def _step_shape(net: BaseNetwork, key: Key) -> tuple[int, ...]:
     width = net.inputs[key]
     return (width,) if isinstance(width, int) else ()
 
 
-def _as_arrays(net: Engine, given: Given, what: str) -> Arrays:
+def _as_arrays(net: BaseNetwork, given: Given, what: str) -> Arrays:
     if not isinstance(given, Mapping) or not given:
         raise TNNError(f"{what} must be a dict with an array for each of the inputs {quoted(list(net.inputs))}.")
     arrays = {}
@@ -65,7 +65,7 @@ def _as_arrays(net: Engine, given: Given, what: str) -> Arrays:
     return arrays
 
 
-def _checked(net: Engine, given: Given, what: str, rows: tuple[int, ...]) -> Arrays:
+def _checked(net: BaseNetwork, given: Given, what: str, rows: tuple[int, ...]) -> Arrays:
     arrays = _as_arrays(net, given, what)
     for key, array in arrays.items():
         shape = (*rows, *_step_shape(net, key))
@@ -82,7 +82,7 @@ def _checked(net: Engine, given: Given, what: str, rows: tuple[int, ...]) -> Arr
     return arrays
 
 
-def _check_indices(net: Engine, key: Key, array: np.ndarray, what: str) -> None:
+def _check_indices(net: BaseNetwork, key: Key, array: np.ndarray, what: str) -> None:
     """The engine checks too, but could name only a step of the packed feed, and only once it gets there."""
     limit, reader = net._needs.limits[key][1]
     bad = (array < -1) | (array >= limit) | (array != np.floor(array))

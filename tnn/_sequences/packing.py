@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._engine.checks import whole_number
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 def batches(
-    net: Engine, sequences: Iterable[Given], *, shuffle: bool = False, seed: int = 0, extend: int = 0
+    net: BaseNetwork, sequences: Iterable[Given], *, shuffle: bool = False, seed: int = 0, extend: int = 0
 ) -> Iterator[tuple[Arrays, np.ndarray]]:
     """Pack sequences into the `(feed, flags)` pairs of one epoch, to be given to `net.propagate` in order.
 
@@ -63,7 +63,7 @@ def extended_length(sequence: Arrays, extend: int) -> int:
     return steps_of(sequence) + extend if steps_of(sequence) else 0
 
 
-def pack(net: Engine, sequences: list[Arrays], order: Iterable[int], extend: int) -> Iterator[Chunk]:
+def pack(net: BaseNetwork, sequences: list[Arrays], order: Iterable[int], extend: int) -> Iterator[Chunk]:
     """Successive feeds, each overlapping the next by the network's look-ahead."""
     sizes = net.batch_size, net.chunk_size
     lengths = {index: extended_length(sequences[index], extend) for index in order}
@@ -86,7 +86,7 @@ def pack(net: Engine, sequences: list[Arrays], order: Iterable[int], extend: int
         yield Chunk(feed, flags, pieces)
 
 
-def _lay_out(net: Engine, lengths: dict[int, int]) -> list[list[Piece]]:
+def _lay_out(net: BaseNetwork, lengths: dict[int, int]) -> list[list[Piece]]:
     """Each sequence goes to the row that ends soonest. Returns the pieces of each feed."""
     size, reach = net.chunk_size, net.chunk_size + net.lookahead
     ends = [(0, row) for row in range(net.batch_size)]
@@ -106,11 +106,11 @@ def _lay_out(net: Engine, lengths: dict[int, int]) -> list[list[Piece]]:
     return [feeds[number] for number in range(len(feeds))]
 
 
-def chunk_size_for(net: Engine, longest: int) -> int:
+def chunk_size_for(net: BaseNetwork, longest: int) -> int:
     """The network's own, or more if it needs sequences whole and the longest would not fit."""
     return max(net.chunk_size, longest) if net._needs_whole_sequences else net.chunk_size
 
 
-def borders_matter(net: Engine) -> bool:
+def borders_matter(net: BaseNetwork) -> bool:
     """Whether a step's outputs may depend on where in a chunk it lies."""
     return net._wiring.has_backward_loop or net.lookahead < net._wiring.lookahead

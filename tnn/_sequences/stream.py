@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnn._engine import Engine
-from tnn._engine.borrowing import borrowed
+from tnn._engine import BaseNetwork, beside
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._primitives.program import Key
@@ -35,7 +34,7 @@ class Stream:
         use(stream.flush())
     """
 
-    def __init__(self, net: Engine, *, outputs: Iterable[Key] | None = None) -> None:
+    def __init__(self, net: BaseNetwork, *, outputs: Iterable[Key] | None = None) -> None:
         self._net = net
         self._keys = output_keys(net, outputs)
         self._rows = net.batch_size
@@ -87,21 +86,21 @@ class Stream:
         held = {key: np.concatenate([arrays[key] for arrays in position.held]) for key in position.held[0]}
         flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
         done = 0
-        with borrowed(net, self._rows, chunk_size_for(net, position.steps)):
-            if state is None:
-                flags[0] |= Flag.SEQ_START
-            else:
-                net.set_state(state)
-            for start in range(0, final, net.chunk_size):
-                window = slice(start, start + net.chunk_size + net.lookahead)
-                feed = {key: array[window] for key, array in held.items()}
-                new = slice(max(0, position.returned - start), final - start)
-                emitted = net.propagate(feed, flags[window], outputs=self._keys)
-                outputs.append({key: array[new] for key, array in emitted.items()})
-                # A short feed also emits steps that have not seen their look-ahead. Its state is
-                # then of no use, and the next push runs that chunk again.
-                if (stop := min(start + net.chunk_size, position.steps)) <= final:
-                    state, done = net.get_state(), stop
+        net = beside(net, self._rows, chunk_size_for(net, position.steps))
+        if state is None:
+            flags[0] |= Flag.SEQ_START
+        else:
+            net.set_state(state)
+        for start in range(0, final, net.chunk_size):
+            window = slice(start, start + net.chunk_size + net.lookahead)
+            feed = {key: array[window] for key, array in held.items()}
+            new = slice(max(0, position.returned - start), final - start)
+            emitted = net.propagate(feed, flags[window], outputs=self._keys)
+            outputs.append({key: array[new] for key, array in emitted.items()})
+            # A short feed also emits steps that have not seen their look-ahead. Its state is
+            # then of no use, and the next push runs that chunk again.
+            if (stop := min(start + net.chunk_size, position.steps)) <= final:
+                state, done = net.get_state(), stop
         rest = {key: array[done:].copy() for key, array in held.items()}
         return outputs, _Position(state, (rest,), position.steps - done, final - done)
 

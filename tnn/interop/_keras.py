@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, printable, quoted
 from tnn.interop._foreign import GATES, ForeignLayer, cell_type, float_array, reorder_gates
 from tnn.interop._native import LayerNames, assign, find, native_layers, pair
@@ -16,7 +16,7 @@ _CLASSES = {"LSTM", "GRU", "SimpleRNN"}
 _ACTIVATIONS = {name: name for name in ("tanh", "sigmoid", "relu", "selu", "softplus")} | {"linear": "identity"}
 
 
-def from_keras(net: Engine, source: Any, layers: LayerNames) -> None:
+def from_keras(net: BaseNetwork, source: Any, layers: LayerNames) -> None:
     """Copy the weights of a Keras LSTM, GRU or SimpleRNN into a layer of `net`.
 
     `source` is the Keras layer, or the list from its `get_weights()`. A list shows neither activations nor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, suggest
 from tnn.interop._foreign import GATES, ForeignLayer
 
@@ -23,11 +23,11 @@ class NativeLayer:
     params: dict[str, str]
 
 
-def native_layers(net: Engine) -> dict[str, NativeLayer]:
+def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
     """Every layer by its full name, nested ones too."""
-    if not isinstance(net, Engine):
+    if not isinstance(net, BaseNetwork):
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}.")
-    wiring, layers = net._wiring, {}
+    wiring, layers = model_of(net).wiring, {}
     for name, layer in wiring.layers.items():
         # A cell also runs backwards if its loop was wired so by hand.
         loops = [connection.offset for connection in wiring.feeding(layer) if connection.source.layer == name]
@@ -61,7 +61,7 @@ def pair(foreign: Sequence[ForeignLayer], layers: Sequence[NativeLayer]) -> list
     return list(zip(foreign, layers, strict=True))
 
 
-def assign(net: Engine, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) -> None:
+def assign(net: BaseNetwork, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) -> None:
     """Copy the weights in. Nothing changes unless all of them fit."""
     values: dict[str, tuple[np.ndarray, str]] = {}
     for source, layer in pairs:

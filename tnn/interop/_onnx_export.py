@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, require
 from tnn._model_file.atomic import write_atomically
 from tnn._primitives.program import Key
@@ -12,7 +12,7 @@ from tnn._sequences.arrays import output_keys
 
 
 def export_onnx(
-    net: Engine,
+    net: BaseNetwork,
     path: str | os.PathLike[str],
     *,
     flags: bool = False,
@@ -32,7 +32,7 @@ def export_onnx(
     require("onnx", "onnx", "Exporting to ONNX")
     from tnn.interop._onnx_writer.model import build_model
 
-    if not isinstance(net, Engine):
+    if not isinstance(net, BaseNetwork):
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
     keys = None if outputs is None else list(dict.fromkeys(output_keys(net, outputs)))
     if keys == [] or not net.outputs:
@@ -48,7 +48,7 @@ def export_onnx(
     except UnicodeEncodeError as error:
         raise TNNError(f"ONNX cannot hold the name {quoted(error.object)}, which is not Unicode. Rename it.") from error
     model.metadata_props.add(key="lookahead", value=str(net.lookahead))
-    extras = getattr(net, "_extras", None)
+    extras = model_of(net).extras
     if extras is not None and "vocabulary" in extras.metadata:
         model.metadata_props.add(key="vocabulary", value=json.dumps(extras.metadata["vocabulary"]))
     write_atomically(path, model.SerializeToString())

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, printable, quoted, require, suggest
 from tnn._model_file.atomic import as_path
 from tnn.interop._foreign import (
@@ -27,7 +27,7 @@ _USUAL_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sig
 _COPYING_OPS = {"Expand", "Tile", "Slice", "Identity", "Unsqueeze", "Reshape"}
 
 
-def from_onnx(net: Engine, source: Any, layers: Mapping[str, LayerNames] | LayerNames) -> None:
+def from_onnx(net: BaseNetwork, source: Any, layers: Mapping[str, LayerNames] | LayerNames) -> None:
     """Copy the weights of an ONNX model's LSTM, GRU and RNN nodes into layers of `net`.
 
     `source` is a path or an `onnx.ModelProto`. `layers` lists a layer for each direction of each recurrent node, in

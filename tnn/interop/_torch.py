@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, quoted
 from tnn._model_file.atomic import write_atomically
 from tnn.interop._foreign import GATES
@@ -19,7 +19,7 @@ from tnn.interop._state_dict import TORCH_CLASSES, StateDict, cell_names, is_mod
 Modules = Mapping[str, LayerNames] | LayerNames
 
 
-def from_torch(net: Engine, source: Any, layers: Modules = "") -> None:
+def from_torch(net: BaseNetwork, source: Any, layers: Modules = "") -> None:
     """Copy PyTorch's weights into `net`. Nothing changes unless all of them fit.
 
     `source` is a module, a state dict or a safetensors file. `layers` maps PyTorch's module names to layers of `net`.
@@ -37,7 +37,7 @@ def from_torch(net: Engine, source: Any, layers: Modules = "") -> None:
     assign(net, pairs)
 
 
-def to_torch(net: Engine, layers: Modules = "", *, into: Any = None) -> dict[str, np.ndarray]:
+def to_torch(net: BaseNetwork, layers: Modules = "", *, into: Any = None) -> dict[str, np.ndarray]:
     """The weights of `net` as a PyTorch state dict of NumPy arrays. `layers` is as in `from_torch`.
 
     `into` is a module to load them into, or the path of a safetensors file to write.
@@ -102,7 +102,7 @@ def config_from_torch(source: Any, module: str = "", *, nonlinearity: str | None
     return {"inputs": {"x": cells[0].params["weight_ih"].shape[1]}, "layers": layers, "connections": connections}
 
 
-def _modules(net: Engine, layers: Modules) -> dict[str, list[NativeLayer]]:
+def _modules(net: BaseNetwork, layers: Modules) -> dict[str, list[NativeLayer]]:
     known = native_layers(net)
     mapping = layers if isinstance(layers, Mapping) else {"": layers}
     if not mapping or not all(isinstance(name, str) for name in mapping):
@@ -134,7 +134,7 @@ def _check_options(weights: StateDict, modules: Mapping[str, list[NativeLayer]])
             check_options(source, layer)
 
 
-def _module_weights(net: Engine, layers: list[NativeLayer]) -> dict[str, np.ndarray]:
+def _module_weights(net: BaseNetwork, layers: list[NativeLayer]) -> dict[str, np.ndarray]:
     first = layers[0]
     if first.type not in TORCH_CLASSES:
         raise TNNError(

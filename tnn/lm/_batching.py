@@ -15,7 +15,7 @@ class Chunk:
     """For each step and row, the number of the piece that it belongs to, or -1 for padding."""
 
 
-class Rows:
+class PackedText:
     """Independent pieces of a text, packed end to end into rows of about equal length. Every token is a target once.
 
     `text` starts with the start token. Piece i predicts `text[bounds[i] + 1 : bounds[i + 1] + 1]`, each token from the
@@ -33,7 +33,7 @@ class Rows:
         self.length = int(np.diff(self._row_edges).max())
 
     def chunk(self, start: int, steps: int, rows: slice = slice(None)) -> Chunk:
-        """Up to `steps` steps from `start`. Rows that have ended are padded."""
+        """Up to `steps` steps from `start`. PackedText that have ended are padded."""
         places = self._row_edges[:-1][rows] + np.arange(start, min(start + steps, self.length))[:, None]
         live = places < self._row_edges[1:][rows]
         places = np.where(live, places, 0)
@@ -58,10 +58,10 @@ def line_bounds(text: np.ndarray) -> np.ndarray:
     return np.append(np.flatnonzero(text[:-1] == text[0]), len(text) - 1)
 
 
-def training_rows(text: np.ndarray, batching: str, rows: int, seed: int, epoch: int) -> Rows:
+def training_rows(text: np.ndarray, batching: str, rows: int, seed: int, epoch: int) -> PackedText:
     """One epoch's rows: the stream cut evenly, or the lines in an order that depends on seed and epoch alone."""
     if batching == "stream":
-        return Rows(text, even_bounds(text, rows), rows)
+        return PackedText(text, even_bounds(text, rows), rows)
     bounds = line_bounds(text)
     # RandomState's output is fixed for all versions of NumPy, so a run can resume after an upgrade.
-    return Rows(text, bounds, rows, np.random.RandomState([seed, epoch]).permutation(len(bounds) - 1))
+    return PackedText(text, bounds, rows, np.random.RandomState([seed, epoch]).permutation(len(bounds) - 1))

@@ -9,35 +9,34 @@ from typing import Any
 import numpy as np
 
 from tnn import _model_file
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._model_file import Extras, ModelFile
-from tnn._mpi import Ranks
+from tnn._model_file.contents import Arrays
+from tnn._mpi import Job
 from tnn._optimizers import Optimizer
 from tnn.lm._model import LanguageModel
 from tnn.lm._position import Run
 from tnn.lm._run_folder import RunFolder
 
-Weights = dict[str, np.ndarray]
 
-
-def get_weights(net: Engine) -> Weights:
+def get_weights(net: BaseNetwork) -> Arrays:
     """A copy of the parameters and the running statistics."""
     return {
         f"{group}/{name}": array for group in ("params", "statistics") for name, array in getattr(net, group).items()
     }
 
 
-def set_weights(net: Engine, weights: Weights) -> None:
+def set_weights(net: BaseNetwork, weights: Arrays) -> None:
     for key, array in weights.items():
         group, _, name = key.partition("/")
         getattr(net, group)[name] = array
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, model: LanguageModel, optimizer: Optimizer, run: Run, ranks: Ranks) -> None:
+    def __init__(self, folder: RunFolder, model: LanguageModel, optimizer: Optimizer, run: Run, job: Job) -> None:
         self.folder = folder
-        self._model, self._optimizer, self._run, self._ranks = model, optimizer, run, ranks
-        self.plateau_weights: Weights = {}
+        self._model, self._optimizer, self._run, self._job = model, optimizer, run, job
+        self.plateau_weights: Arrays = {}
         """Where the plateau schedule goes back to. The checkpoint holds them, so that it depends on no other file."""
         self.saved_step = run.position.step
         self._saved_at = time.monotonic()
@@ -45,21 +44,21 @@ class Checkpoints:
 
     def start(self) -> None:
         """Begin a new run. Saving at once shows that the folder can be written, and leaves something to resume."""
-        self._ranks._on_first(self.folder.start)
+        self._job.on_first(self.folder.start)
         self.save_last()
 
     def resume(self, file: ModelFile) -> None:
         """Take up the run that `file` holds, with this rank's rows of its carried state."""
-        net, rows = self._model.network, self._ranks.rows(file.batch_size)
-        with self._ranks._failing_together():
+        net, rows = self._model.network, self._job.rows(file.batch_size)
+        with self._job.failing_together():
             assert file.optimizer is not None
             self._optimizer._restore(*file.optimizer)
             net.set_state({name: array[:, rows] for name, array in file.state.items()})
         self.plateau_weights = {key.removeprefix("plateau/"): array for key, array in file.extras.arrays.items()}
-        self._best_loss = self._ranks._on_first(self._read_best_loss)
+        self._best_loss = self._job.on_first(self._read_best_loss)
 
     def is_due(self) -> bool:
-        return self._ranks.rank == 0 and time.monotonic() - self._saved_at >= self._run.settings.checkpoint_seconds
+        return self._job.rank == 0 and time.monotonic() - self._saved_at >= self._run.settings.checkpoint_seconds
 
     def save_last(self) -> None:
         arrays = {f"plateau/{key}": array for key, array in self.plateau_weights.items()}
@@ -74,13 +73,13 @@ class Checkpoints:
         self._best_loss = math.inf if valid_loss is None else valid_loss
         return True
 
-    def _save(self, path: Path, optimizer: Optimizer | None, metadata: dict[str, Any], arrays: Weights) -> None:
+    def _save(self, path: Path, optimizer: Optimizer | None, metadata: dict[str, Any], arrays: Arrays) -> None:
         net = self._model.network
-        shares = self._ranks._gather(net.get_state())
+        shares = self._job.gather(net.get_state())
         state = {name: np.concatenate([share[name] for share in shares], axis=1) for name in shares[0]}
         extras = Extras(self._model._metadata() | metadata, arrays)
         rows = self._run.settings.batch_size
-        self._ranks._on_first(lambda: _model_file.save(net, path, optimizer, extras, state=state, batch_size=rows))
+        self._job.on_first(lambda: _model_file.save(net, path, optimizer, extras, state=state, batch_size=rows))
 
     def _read_best_loss(self) -> float:
         # From the file itself, which may be newer than the checkpoint.

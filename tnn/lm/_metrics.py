@@ -7,7 +7,7 @@ import time
 import warnings
 
 from tnn._errors import TNNError
-from tnn._mpi import Ranks
+from tnn._mpi import Job
 from tnn.lm._curves import plot_curves
 from tnn.lm._position import Position
 from tnn.lm._run_folder import Record, RunFolder
@@ -17,9 +17,9 @@ _PLOT_SECONDS = 60
 
 
 class Metrics:
-    def __init__(self, folder: RunFolder, position: Position, ranks: Ranks, *, has_penalty: bool) -> None:
-        self._folder, self._position, self._ranks, self._has_penalty = folder, position, ranks, has_penalty
-        earlier = ranks._on_first(lambda: folder.rewind(position)[-1:])
+    def __init__(self, folder: RunFolder, position: Position, job: Job, *, has_penalty: bool) -> None:
+        self._folder, self._position, self._job, self._has_penalty = folder, position, job, has_penalty
+        earlier = job.on_first(lambda: folder.rewind(position)[-1:])
         self._started = time.monotonic() - (earlier[0].get("seconds", 0) if earlier else 0)
         self._timed_tokens, self._timed_seconds = 0, 0.0
         self._grad_norm: float | None = None
@@ -48,14 +48,14 @@ class Metrics:
             record["grad_norm"] = self._grad_norm
             record["tokens_per_second"] = round(self._timed_tokens / self._timed_seconds, 1)
         record["seconds"] = round(time.monotonic() - self._started, 2)
-        self._ranks._on_first(lambda: self._append(record))
+        self._job.on_first(lambda: self._append(record))
         position.tokens, position.loss, position.penalty = 0, 0.0, 0.0
         self._timed_tokens, self._timed_seconds = 0, 0.0
         return record
 
     def plot(self) -> None:
         """Bring the picture up to date."""
-        self._ranks._on_first(self._draw)
+        self._job.on_first(self._draw)
 
     def _append(self, record: Record) -> None:
         self._folder.append(record)

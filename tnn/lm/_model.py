@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from tnn import _model_file
-from tnn._engine.borrowing import borrowed
+from tnn._engine import beside, model_of
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import Extras, ModelFile
 from tnn._model_file.reading import damaged
 from tnn._network import Network
-from tnn.lm._batching import Rows
+from tnn.lm._batching import PackedText
+from tnn.lm._leaks import check_language_model
 from tnn.lm._sampling import Predictor, draw
 from tnn.lm._scoring import SENTENCE_ROWS, Score, evaluation_rows, log_probabilities
 from tnn.lm._settings import Rule, checked
 from tnn.lm._text import PathLike, clean
 from tnn.lm._vocabulary import Vocabulary
-from tnn.lm._wiring import check_language_model
 
 
 class LanguageModel:
@@ -37,7 +37,7 @@ class LanguageModel:
         self.batching: str = checked("batching", batching)
         check_language_model(network, len(vocabulary), batching, "This network")
         # A run's position is left out: these weights may be trained on, and would no longer match it.
-        network._extras = Extras(self._metadata())
+        model_of(network).extras = Extras(self._metadata())
 
     def evaluate(
         self,
@@ -67,7 +67,7 @@ class LanguageModel:
             return []
         text = np.concatenate([[self.vocabulary._end_id], *encoded])
         bounds = np.cumsum([0, *map(len, encoded)])
-        totals = self._log_probabilities(Rows(text, bounds, SENTENCE_ROWS), None)
+        totals = self._log_probabilities(PackedText(text, bounds, SENTENCE_ROWS), None)
         return [self._score(ids, total) for ids, total in zip(encoded, totals, strict=True)]
 
     def sample(
@@ -87,12 +87,11 @@ class LanguageModel:
         vocabulary = self.vocabulary
         # The unknown token may stand for a word in a sample, but it is not a character.
         banned = vocabulary._unknown_id if vocabulary.unit == "char" else None
-        predictor = Predictor(self.network, vocabulary._end_id if self.batching == "sentences" else None)
+        predictor = Predictor(beside(self.network, 1, 1), vocabulary._end_id if self.batching == "sentences" else None)
         unread, drawn = [vocabulary._end_id, *vocabulary.encode(prompt).tolist()], []
-        with borrowed(self.network, 1, 1):
-            for _ in range(length):
-                unread = [draw(predictor.logits_after(unread), temperature, top_k, banned, rng)]
-                drawn += unread
+        for _ in range(length):
+            unread = [draw(predictor.logits_after(unread), temperature, top_k, banned, rng)]
+            drawn += unread
         text = vocabulary.decode(drawn)
         joins_words = vocabulary.unit == "word" and prompt[-1:].strip() and text[:1].strip()
         return " " + text if joins_words else text
@@ -107,7 +106,7 @@ class LanguageModel:
     def _score(self, ids: np.ndarray, log_probability: float) -> Score:
         return Score(len(ids), int(np.count_nonzero(ids == self.vocabulary._unknown_id)), float(log_probability))
 
-    def _log_probabilities(self, rows: Rows, chunk_size: int | None) -> np.ndarray:
+    def _log_probabilities(self, rows: PackedText, chunk_size: int | None) -> np.ndarray:
         totals = log_probabilities(self.network, rows, chunk_size)
         if not np.isfinite(totals).all():
             raise TNNError(

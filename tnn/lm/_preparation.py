@@ -15,10 +15,11 @@ from tnn._config.vars import load_with_vars
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import ModelFile
-from tnn._mpi import Ranks
+from tnn._mpi import Job
 from tnn._network import Network
 from tnn.lm._batching import line_bounds
 from tnn.lm._checkpoints import get_weights, set_weights
+from tnn.lm._leaks import check_language_model
 from tnn.lm._model import LanguageModel, load, read_vocabulary
 from tnn.lm._position import Run, read_run
 from tnn.lm._run_folder import RunFolder
@@ -26,7 +27,6 @@ from tnn.lm._settings import Settings, flag, for_new_run, for_resumed_run
 from tnn.lm._text import PathLike, read_blocks
 from tnn.lm._tokens import tokenize
 from tnn.lm._vocabulary import ENDS, Vocabulary
-from tnn.lm._wiring import check_language_model
 
 # The train table says how to build the vocabulary, so the config is first run before that size is known.
 _STAND_IN_VOCAB = 10_000
@@ -34,7 +34,7 @@ _VOCABULARY_SETTINGS = ("unit", "max_vocab", "min_count")
 
 
 @dataclass
-class Request:
+class Arguments:
     """The arguments of `train`."""
 
     config: PathLike | Mapping[str, Any] | LanguageModel
@@ -56,42 +56,42 @@ class Prepared:
     checkpoint: ModelFile | None = None
 
 
-def prepare_new(request: Request, ranks: Ranks) -> Prepared:
-    start = _starting_model(request)
+def prepare_new(arguments: Arguments, job: Job) -> Prepared:
+    start = _starting_model(arguments)
     if start is None:
-        settings = for_new_run(_table(request, request.vars, _STAND_IN_VOCAB), request.settings)
-        tokens = tokenize(read_blocks(request.train, request.encoding), settings.unit, ENDS[settings.unit])
+        settings = for_new_run(_table(arguments, arguments.vars, _STAND_IN_VOCAB), arguments.settings)
+        tokens = tokenize(read_blocks(arguments.train, arguments.encoding), settings.unit, ENDS[settings.unit])
         vocabulary = Vocabulary._from_tokens(
-            tokens, request.train, settings.unit, settings.max_vocab, settings.min_count
+            tokens, arguments.train, settings.unit, settings.max_vocab, settings.min_count
         )
-        text = vocabulary._number(tokens, request.train)
+        text = vocabulary._number(tokens, arguments.train)
         del tokens
-        table = _table(request, request.vars, len(vocabulary))
+        table = _table(arguments, arguments.vars, len(vocabulary))
         kept = {name: value for name in _VOCABULARY_SETTINGS if (value := getattr(settings, name)) is not None}
     else:
         vocabulary, table = start.vocabulary, start.network.config
-        text = vocabulary._read(request.train, request.encoding)
+        text = vocabulary._read(arguments.train, arguments.encoding)
         kept = {"unit": vocabulary.unit, "batching": start.batching}
-    settings = for_new_run(table, kept | request.settings)
-    valid_text = _read_valid(request, vocabulary)
-    _check_texts(request, settings, text, valid_text)
-    net = Network(table, seed=settings.seed, **_network_options(request, settings, ranks))
-    check_language_model(net, len(vocabulary), settings.batching, getattr(table, "origin", "The config"))
+    settings = for_new_run(table, kept | arguments.settings)
+    valid_text = _read_valid(arguments, vocabulary)
+    _check_texts(arguments, settings, text, valid_text)
+    net = Network(table, seed=settings.seed, **_network_options(arguments, settings, job))
+    check_language_model(net, len(vocabulary), settings.batching, getattr(table, "origin", "The config"), new_run=True)
     if start is not None:
         set_weights(net, get_weights(start.network))
-    net.first_row = ranks.rows(settings.batch_size).start
-    run = Run(settings, request.vars, {"train": _digest(text), "valid": _digest(valid_text)})
+    net.first_row = job.rows(settings.batch_size).start
+    run = Run(settings, arguments.vars, {"train": _digest(text), "valid": _digest(valid_text)})
     return Prepared(LanguageModel(net, vocabulary, batching=settings.batching), run, text, valid_text)
 
 
-def prepare_resumed(request: Request, folder: RunFolder, ranks: Ranks) -> Prepared:
+def prepare_resumed(arguments: Arguments, folder: RunFolder, job: Job) -> Prepared:
     file = _model_file.read(folder.last)
     run = read_run(file, folder.last)
     vocabulary, batching = read_vocabulary(file, folder.last)
-    run.settings = for_resumed_run(run.settings, run.position.step, file.config, request.settings)
-    _check_same_network(request, run, file, len(vocabulary))
-    text, valid_text = vocabulary._read(request.train, request.encoding), _read_valid(request, vocabulary)
-    for name, path, ids in (("train", request.train, text), ("valid", request.valid, valid_text)):
+    run.settings = for_resumed_run(run.settings, run.position.step, file.config, arguments.settings)
+    _check_same_network(arguments, run, file, len(vocabulary))
+    text, valid_text = vocabulary._read(arguments.train, arguments.encoding), _read_valid(arguments, vocabulary)
+    for name, path, ids in (("train", arguments.train, text), ("valid", arguments.valid, valid_text)):
         if _digest(ids) == run.digests.get(name):
             continue
         if path is None or run.digests.get(name) is None:
@@ -101,8 +101,8 @@ def prepare_resumed(request: Request, folder: RunFolder, ranks: Ranks) -> Prepar
             f"The data has changed: {printable(path)} is not the --{name} text that this run was started on. "
             f"Resume with that text, or start a new run on this one with {printable(folder.last)} as its CONFIG."
         )
-    net = build(file, folder.last, **_network_options(request, run.settings, ranks))
-    net.first_row = ranks.rows(run.settings.batch_size).start
+    net = build(file, folder.last, **_network_options(arguments, run.settings, job))
+    net.first_row = job.rows(run.settings.batch_size).start
     return Prepared(LanguageModel(net, vocabulary, batching=batching), run, text, valid_text, file)
 
 
@@ -111,38 +111,38 @@ def _is_model(config: object) -> bool:
     return is_file or isinstance(config, LanguageModel)
 
 
-def _starting_model(request: Request) -> LanguageModel | None:
+def _starting_model(arguments: Arguments) -> LanguageModel | None:
     """The trained model that was given in place of a config, if one was."""
-    if not _is_model(request.config):
+    if not _is_model(arguments.config):
         return None
-    if request.vars:
+    if arguments.vars:
         raise TNNError("A trained model's network is fixed, so --set would change nothing. Drop it.")
-    config: Any = request.config
+    config: Any = arguments.config
     start = config if isinstance(config, LanguageModel) else load(config, backend="numpy", batch_size=1, chunk_size=1)
     for name in _VOCABULARY_SETTINGS:
-        if name in request.settings and request.settings[name] != start.vocabulary.unit:
+        if name in arguments.settings and arguments.settings[name] != start.vocabulary.unit:
             raise TNNError(f"A trained model keeps its vocabulary, so {flag(name)} cannot apply. Drop it.")
     return start
 
 
-def _table(request: Request, vars: Mapping[str, Any], vocab: int) -> Mapping[str, Any]:
+def _table(arguments: Arguments, vars: Mapping[str, Any], vocab: int) -> Mapping[str, Any]:
     if "vocab" in vars:
         raise TNNError("vars.vocab is the size of the vocabulary, and cannot be set. To cap it, use --max-vocab.")
-    if isinstance(request.config, str | os.PathLike):
-        return load_with_vars(request.config, vars, {"vocab": vocab})
-    if not isinstance(request.config, Mapping):
+    if isinstance(arguments.config, str | os.PathLike):
+        return load_with_vars(arguments.config, vars, {"vocab": vocab})
+    if not isinstance(arguments.config, Mapping):
         raise TNNError(
-            f"config must be a path, a shipped name, a dict or a LanguageModel, not {quoted(request.config)}."
+            f"config must be a path, a shipped name, a dict or a LanguageModel, not {quoted(arguments.config)}."
         )
     if vars:
         raise TNNError("A dict reads no vars. Drop them, or pass the path of a .lua file.")
-    return request.config
+    return arguments.config
 
 
-def _check_same_network(request: Request, run: Run, file: ModelFile, vocab: int) -> None:
-    if _is_model(request.config):
+def _check_same_network(arguments: Arguments, run: Run, file: ModelFile, vocab: int) -> None:
+    if _is_model(arguments.config):
         return  # The run has moved on from those weights, and its checkpoint holds the network.
-    table = _table(request, run.vars | request.vars, vocab)
+    table = _table(arguments, run.vars | arguments.vars, vocab)
     asked = json.loads(json.dumps(plain_table(table)[0]))
     for part in ("inputs", "layers", "connections"):
         if asked.get(part) != file.config.get(part):
@@ -153,32 +153,32 @@ def _check_same_network(request: Request, run: Run, file: ModelFile, vocab: int)
             )
 
 
-def _read_valid(request: Request, vocabulary: Vocabulary) -> np.ndarray | None:
-    return None if request.valid is None else vocabulary._read(request.valid, request.encoding)
+def _read_valid(arguments: Arguments, vocabulary: Vocabulary) -> np.ndarray | None:
+    return None if arguments.valid is None else vocabulary._read(arguments.valid, arguments.encoding)
 
 
-def _check_texts(request: Request, settings: Settings, text: np.ndarray, valid_text: np.ndarray | None) -> None:
+def _check_texts(arguments: Arguments, settings: Settings, text: np.ndarray, valid_text: np.ndarray | None) -> None:
     rows = settings.batch_size
     remedy = "Give more text, or a smaller --batch-size."
     if len(text) - 1 < 2 * rows:
         raise TNNError(
-            f"{printable(request.train)} is too short: it has {len(text) - 1} tokens, and {rows} rows "
+            f"{printable(arguments.train)} is too short: it has {len(text) - 1} tokens, and {rows} rows "
             f"need at least {2 * rows}. {remedy}"
         )
     if settings.batching == "sentences" and (lines := len(line_bounds(text)) - 1) < rows:
-        raise TNNError(f"{printable(request.train)} is too short: it has {lines} lines for {rows} rows. {remedy}")
+        raise TNNError(f"{printable(arguments.train)} is too short: it has {lines} lines for {rows} rows. {remedy}")
     if valid_text is None and settings.decay == "plateau":
         raise TNNError("The plateau schedule follows the validation loss. Add --valid FILE, or use --decay none.")
 
 
-def _network_options(request: Request, settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    rows = ranks.rows(settings.batch_size)
-    chosen = request.device is not None or request.backend == "numpy"
+def _network_options(arguments: Arguments, settings: Settings, job: Job) -> dict[str, Any]:
+    rows = job.rows(settings.batch_size)
+    chosen = arguments.device is not None or arguments.backend == "numpy"
     return {
         "batch_size": rows.stop - rows.start,
         "chunk_size": settings.chunk_size,
-        "backend": request.backend,
-        "device": request.device if chosen else ranks.device(),
+        "backend": arguments.backend,
+        "device": arguments.device if chosen else job.device(),
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import TNNError
 from tnn._flags import Flag
 
@@ -12,7 +12,7 @@ from tnn._flags import Flag
 class Predictor:
     """Feeds tokens to a network of one row and one step, and gives the logits of the token that follows."""
 
-    def __init__(self, net: Engine, restart_at: int | None) -> None:
+    def __init__(self, net: BaseNetwork, restart_at: int | None) -> None:
         self._net = net
         self._restart_at = restart_at
         # A network with look-ahead cannot step past a token for good until the next ones are known.

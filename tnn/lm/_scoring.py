@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tnn._engine import Engine
-from tnn._engine.borrowing import borrowed
-from tnn.lm._batching import Rows, even_bounds, line_bounds
+from tnn._engine import BaseNetwork, beside
+from tnn.lm._batching import PackedText, even_bounds, line_bounds
 
 SENTENCE_ROWS = 16
 # One row is slow in short chunks, so chunks are as long as these two caps allow.
@@ -49,13 +48,17 @@ def perplexity(loss: float) -> float:
         return sys.float_info.max
 
 
-def evaluation_rows(text: np.ndarray, batching: str, batch_size: int = SENTENCE_ROWS) -> Rows:
+def evaluation_rows(text: np.ndarray, batching: str, batch_size: int = SENTENCE_ROWS) -> PackedText:
     """A stream is one row, since cutting it would take context away. Only independent lines are batched."""
-    return Rows(text, even_bounds(text, 1), 1) if batching == "stream" else Rows(text, line_bounds(text), batch_size)
+    return (
+        PackedText(text, even_bounds(text, 1), 1)
+        if batching == "stream"
+        else PackedText(text, line_bounds(text), batch_size)
+    )
 
 
 def log_probabilities(
-    net: Engine, rows: Rows, chunk_size: int | None = None, before_chunk: Callable[[], None] = lambda: None
+    net: BaseNetwork, rows: PackedText, chunk_size: int | None = None, before_chunk: Callable[[], None] = lambda: None
 ) -> np.ndarray:
     """The log-probability of each piece, summed in float64."""
     if chunk_size is None:
@@ -63,11 +66,11 @@ def log_probabilities(
     else:
         steps = min(chunk_size, rows.length)
     totals = np.zeros(rows.pieces)
-    with borrowed(net, rows.count, steps):
-        for start in range(0, rows.length, steps):
-            before_chunk()
-            chunk = rows.chunk(start, steps + net.lookahead)
-            losses = net.propagate(chunk.feed, chunk.flags, outputs=["loss"])["loss"][..., 0]
-            pieces = chunk.pieces[:steps]
-            np.subtract.at(totals, pieces[pieces >= 0], losses[pieces >= 0].astype(np.float64))
+    net = beside(net, rows.count, steps)
+    for start in range(0, rows.length, steps):
+        before_chunk()
+        chunk = rows.chunk(start, steps + net.lookahead)
+        losses = net.propagate(chunk.feed, chunk.flags, outputs=["loss"])["loss"][..., 0]
+        pieces = chunk.pieces[:steps]
+        np.subtract.at(totals, pieces[pieces >= 0], losses[pieces >= 0].astype(np.float64))
     return totals

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 _REPEAT_SECONDS = 1.0  # launchers pass a signal on, so one key press can arrive twice
 
 
-class StopRequest:
+class StopSignal:
     def __init__(self) -> None:
         self.signal = 0
         self._since = 0.0
@@ -22,15 +22,15 @@ class StopRequest:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[StopRequest]:
+def deferred_signals() -> Iterator[StopSignal]:
     """Note a signal and carry on. A second Ctrl-C stops at once."""
-    request = StopRequest()
+    stop = StopSignal()
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                earlier = signal.signal(number, request.receive)
+                earlier = signal.signal(number, stop.receive)
                 stack.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
-        yield request
+        yield stop
 
 
 def exception_for(number: int) -> BaseException:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tnn._errors import TNNError, quoted
-from tnn._mpi import data_parallel
+from tnn._mpi import join_job
 from tnn.lm._model import LanguageModel
-from tnn.lm._preparation import Request, prepare_new, prepare_resumed
+from tnn.lm._preparation import Arguments, prepare_new, prepare_resumed
 from tnn.lm._run_folder import RunFolder
 from tnn.lm._settings import check_given
 from tnn.lm._signals import deferred_signals, exception_for
@@ -42,20 +42,20 @@ def train(
 
         model = lm.train("lstm_lm", "train.txt", "runs/words", valid="valid.txt", unit="word", vars={"hidden": 256})
     """
-    with data_parallel() as ranks:
-        with ranks._failing_together():
-            request = Request(config, train, valid, _plain(vars), encoding, check_given(settings), backend, device)
+    with join_job() as job:
+        with job.failing_together():
+            arguments = Arguments(config, train, valid, _plain(vars), encoding, check_given(settings), backend, device)
             folder = RunFolder(out)
-            if ranks.rank == 0:
+            if job.rank == 0:
                 folder.check(resume=resume, overwrite=overwrite)
-        with ranks._failing_together():
-            prepared = prepare_resumed(request, folder, ranks) if resume else prepare_new(request, ranks)
-        runs = ranks._gather((prepared.run, prepared.model.network.config))
-        with ranks._failing_together():
+        with job.failing_together():
+            prepared = prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
+        runs = job.gather((prepared.run, prepared.model.network.config))
+        with job.failing_together():
             if any(run != runs[0] for run in runs):
                 raise TNNError("The ranks read different texts, configs or settings. Give them all the same files.")
         with deferred_signals() as stop:
-            trainer = Trainer(prepared, folder, ranks, stop, progress)
+            trainer = Trainer(prepared, folder, job, stop, progress)
             prepared.checkpoint = None  # It holds a second copy of every weight.
             signal = trainer.run() or stop.signal
     if signal:

@@ -6,17 +6,18 @@ from typing import NoReturn
 
 import numpy as np
 
+from tnn._engine import model_of
 from tnn._errors import TNNError, printable
-from tnn._mpi import Ranks
+from tnn._mpi import Job
 from tnn._optimizers import SGD, Adam, Optimizer
-from tnn.lm._batching import Rows, training_rows
+from tnn.lm._batching import PackedText, training_rows
 from tnn.lm._checkpoints import Checkpoints, get_weights, set_weights
 from tnn.lm._metrics import Metrics, summary
 from tnn.lm._preparation import Prepared
 from tnn.lm._progress import Progress
 from tnn.lm._run_folder import RunFolder
 from tnn.lm._scoring import evaluation_rows, log_probabilities
-from tnn.lm._signals import StopRequest
+from tnn.lm._signals import StopSignal
 
 
 class _Stopped(Exception):
@@ -24,23 +25,23 @@ class _Stopped(Exception):
 
 
 class Trainer:
-    def __init__(self, prepared: Prepared, folder: RunFolder, ranks: Ranks, stop: StopRequest, visible: bool) -> None:
+    def __init__(self, prepared: Prepared, folder: RunFolder, job: Job, stop: StopSignal, visible: bool) -> None:
         self._model, self._net = prepared.model, prepared.model.network
         self._settings, self._position = prepared.run.settings, prepared.run.position
         self._text, self._valid_text = prepared.text, prepared.valid_text
-        self._ranks, self._stop = ranks, stop
+        self._job, self._stop = job, stop
         self._signal = 0  # the one that all ranks have heard of
         self._outputs = [name for name in ("loss", "penalty") if name in self._net.outputs]
         self._rows = self._lay_out_epoch()
-        with ranks._failing_together():
+        with job.failing_together():
             self._optimizer = self._make_optimizer()
-        self._checkpoints = Checkpoints(folder, self._model, self._optimizer, prepared.run, ranks)
+        self._checkpoints = Checkpoints(folder, self._model, self._optimizer, prepared.run, job)
         if prepared.checkpoint is None:
             self._checkpoints.start()
         else:
             self._checkpoints.resume(prepared.checkpoint)
-        self._metrics = Metrics(folder, self._position, ranks, has_penalty="penalty" in self._outputs)
-        self._progress = Progress(self._position.step, self._total_steps(), visible=visible and ranks.rank == 0)
+        self._metrics = Metrics(folder, self._position, job, has_penalty="penalty" in self._outputs)
+        self._progress = Progress(self._position.step, self._total_steps(), visible=visible and job.rank == 0)
 
     def run(self) -> int:
         """Train to the end, or until a signal comes. Return that signal's number, or 0."""
@@ -70,19 +71,19 @@ class Trainer:
     def _take_step(self) -> None:
         net, position, settings, started = self._net, self._position, self._settings, time.perf_counter()
         steps = settings.chunk_size
-        chunk = self._rows.chunk(position.offset, steps + net.lookahead, self._ranks.rows(settings.batch_size))
+        chunk = self._rows.chunk(position.offset, steps + net.lookahead, self._job.rows(settings.batch_size))
         # The global sizes, so that a token weighs the same on any rank, and in a short last chunk.
         weight = 1 / (settings.batch_size * (steps if settings.average == "tokens" else 1))
         self._optimizer.lr = position.learning_rate(settings)
         with np.errstate(all="ignore"):  # What is not finite is reported below, once.
             outputs = net.propagate(chunk.feed, chunk.flags, train=True, outputs=self._outputs)
             net.backpropagate(dict.fromkeys(self._outputs, weight))
-            self._ranks.sum_gradients(net)
+            self._job.sum_gradients(net)
             self._optimizer.step()
             grad_norm = self._optimizer.grad_norm
             sums = [np.sum(outputs.get(name, 0), dtype=np.float64) for name in ("loss", "penalty")]
         news = [np.count_nonzero(chunk.flags[:steps]), self._stop.signal > 0, self._checkpoints.is_due()]
-        loss, penalty, any_norm, tokens, stop, save = self._ranks.sum([*sums, grad_norm, *news]).tolist()
+        loss, penalty, any_norm, tokens, stop, save = self._job.sum([*sums, grad_norm, *news]).tolist()
         position.step += 1
         for name, value in (("loss", loss), ("penalty", penalty), ("gradient's norm", any_norm)):
             if not math.isfinite(value):
@@ -92,7 +93,7 @@ class Trainer:
         self._progress.advance(position.step, int(tokens), loss, seconds)
         self._move_on()
         if stop:
-            self._signal = max(self._ranks._gather(self._stop.signal))
+            self._signal = max(self._job.gather(self._stop.signal))
         if not (position.validation_due or position.is_final(settings)):  # Otherwise both follow the validation.
             if position.step % settings.log_every == 0:
                 self._metrics.write(self._epochs_done(), self._optimizer.lr)
@@ -113,7 +114,7 @@ class Trainer:
         loss = None
         if self._valid_text is not None:
             self._progress.show_validating()
-            loss, self._signal = self._ranks._on_first(self._validation_loss)
+            loss, self._signal = self._job.on_first(self._validation_loss)
             if loss is None:
                 return
             if not math.isfinite(loss):
@@ -160,12 +161,12 @@ class Trainer:
     def _check_weights(self) -> None:
         """An update can overflow although its loss and gradient were finite."""
         finite = all(np.isfinite(array).all() for array in get_weights(self._net).values())
-        if not all(self._ranks._gather(finite)):
+        if not all(self._job.gather(finite)):
             self._diverged("the updated weights are not finite")
 
     def _diverged(self, symptom: str) -> NoReturn:
         self._metrics.plot()
-        with self._ranks._failing_together():
+        with self._job.failing_together():
             raise TNNError(
                 f"Training diverged at step {self._position.step}: {symptom}. The last good checkpoint, of step "
                 f"{self._checkpoints.saved_step}, is kept in {printable(self._checkpoints.folder.last)}. "
@@ -179,7 +180,7 @@ class Trainer:
             return SGD(self._net, settings.lr, momentum=settings.momentum, weight_decay=decay, clip_norm=clip)
         return Adam(self._net, settings.lr, weight_decay=decay, clip_norm=clip)
 
-    def _lay_out_epoch(self) -> Rows:
+    def _lay_out_epoch(self) -> PackedText:
         settings = self._settings
         return training_rows(self._text, settings.batching, settings.batch_size, settings.seed, self._position.epoch)
 
@@ -193,12 +194,12 @@ class Trainer:
 
     def _introduce(self) -> None:
         say, vocabulary, settings = self._progress.say, self._model.vocabulary, self._settings
-        say(f"Device: {self._net.device}" + (f", rank 0 of {self._ranks.size}" if self._ranks.size > 1 else ""))
+        say(f"Device: {self._net.device}" + (f", rank 0 of {self._job.size}" if self._job.size > 1 else ""))
         for name, text in (("Training", self._text), ("Validation", self._valid_text)):
             if text is not None:
                 unknown = np.count_nonzero(text == vocabulary._unknown_id)
                 say(f"{name} text: {len(text) - 1:,} tokens, {unknown:,} unknown")
-        parameters = self._net._wiring.parameter_count
+        parameters = model_of(self._net).wiring.parameter_count
         kinds = "characters" if vocabulary.unit == "char" else "words"
         say(f"Model: {parameters:,} parameters, a vocabulary of {len(vocabulary):,} {kinds}")
         resumed = f", resumed at step {self._position.step:,}" if self._position.step else ""

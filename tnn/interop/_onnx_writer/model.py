@@ -7,7 +7,7 @@ import networkx as nx
 import onnx
 from onnx import helper
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._graph.lowering import lower
@@ -24,7 +24,7 @@ from tnn.interop._onnx_writer.timeline import EMIT, FLAGS, Timeline
 _OPSET, _IR_VERSION = 17, 8
 
 
-def build_model(net: Engine, keys: Sequence[Key] | None, *, flags: bool, streaming: bool) -> onnx.ModelProto:
+def build_model(net: BaseNetwork, keys: Sequence[Key] | None, *, flags: bool, streaming: bool) -> onnx.ModelProto:
     # ONNX's cells cannot start afresh in the middle of a row.
     program = lower(net._wiring if flags else with_whole_cells(net._wiring), training=False)
     keys = keys or _without_losses(program) or list(program.outputs)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from tnn._engine.runner import Runner
 from tnn._engine.weights import Weights
 from tnn._errors import TNNError, quoted
 from tnn._graph import wire
+from tnn._graph.wiring import Wiring
 from tnn._plan import PASSES, Planner, Request
 from tnn._plan.commands import Plan
 from tnn._plan.layout import ChunkLayout, Control, ParameterLayout
@@ -28,7 +30,7 @@ from tnn._primitives.value import LARGEST_SIZE
 Rows = int | Iterable[int] | None
 
 
-class Engine:
+class BaseNetwork:
     def __init__(
         self,
         config: Config,
@@ -52,6 +54,7 @@ class Engine:
             self._given_lookahead = checks.whole_number("lookahead", lookahead, 0, LARGEST_SIZE)
         self._config, origin = plain_table(config)
         self._wiring = wire(self._config, origin)
+        self._model = Model(self._wiring)
         self._outputs = self._wiring.outputs
         self._needs = InputNeeds(self._wiring)
         self._needs_whole_sequences = self._wiring.has_backward_loop and lookahead is None
@@ -249,11 +252,11 @@ class Engine:
             runner.state.set(self._runner.state.get(kept), kept)
             self._runner = runner
 
-    def blend(self, other: "Engine", share: float) -> None:
+    def blend(self, other: "BaseNetwork", share: float) -> None:
         """Move the parameters and running statistics this share of the way to another network's: 1 copies them."""
         if checks.number("share", share) > 1:
             raise TNNError(f"share is {share}. Give a number from 0, which changes nothing, to 1, which copies.")
-        if not isinstance(other, Engine):
+        if not isinstance(other, BaseNetwork):
             raise TNNError(f"blend takes another network, not {quoted(other)}.")
         mine, theirs = ({(n, o.parameter.shape) for n, o in net._wiring.parameters.items()} for net in (self, other))
         for name, shape in sorted(mine ^ theirs):
@@ -301,6 +304,24 @@ class Engine:
             change(flat)
         for name in self._parameter_layout.seen:
             self._weights.mark_dense(name)
+
+
+@dataclass
+class Model:
+    wiring: Wiring
+    extras: Any = None  # What a loaded file held besides, such as a vocabulary.
+
+
+def model_of(net: BaseNetwork) -> Model:
+    return net._model
+
+
+def beside(net: BaseNetwork, batch_size: int, chunk_size: int) -> BaseNetwork:
+    """A network of these sizes with the same weights, and a clean state of its own."""
+    other = copy.copy(net)
+    other._runner = Runner(net._planner(batch_size, chunk_size), net._weights, net._backend)
+    net._runner.last = None
+    return other
 
 
 def _listed(items: Any) -> list[Any]:

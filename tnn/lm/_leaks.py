@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import networkx as nx
 
-from tnn._engine import Engine
+from tnn._engine import BaseNetwork
 from tnn._errors import ConfigError, printable, quoted
 from tnn._graph.wiring import Port
 
@@ -13,7 +13,7 @@ _TOKENS, _TARGETS, _LOGITS, _LOSS = "<input>.tokens", "<input>.targets", "<outpu
 _ANY_LAYER = "<any>"
 
 
-def check_language_model(net: Engine, vocab: int, batching: str, origin: object) -> None:
+def check_language_model(net: BaseNetwork, vocab: int, batching: str, origin: object, new_run: bool = False) -> None:
     """Refuse a network whose perplexity would mean nothing."""
     graph = _connections(net)
     problems = itertools.chain(_port_problems(net, vocab), _leaks(graph, batching), _pooling_problems(net, graph))
@@ -21,7 +21,7 @@ def check_language_model(net: Engine, vocab: int, batching: str, origin: object)
         raise ConfigError(f"{printable(origin)} is not a language model: {problem}")
 
 
-def _port_problems(net: Engine, vocab: int) -> Iterator[str]:
+def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
     if dict(net.inputs) != {"tokens": "index", "targets": "index"}:
         yield f'its inputs are {quoted(dict(net.inputs))}. Give it inputs = {{tokens = "index", targets = "index"}}.'
     for port, source in (("loss", "a SoftmaxCE's loss"), ("logits", "the scores of the next token")):
@@ -36,7 +36,7 @@ def _port_problems(net: Engine, vocab: int) -> Iterator[str]:
         )
 
 
-def _connections(net: Engine) -> nx.DiGraph:
+def _connections(net: BaseNetwork) -> nx.DiGraph:
     """The layers and the network's own ports, with the connection that looks furthest ahead between each pair."""
     graph: nx.DiGraph = nx.DiGraph()
     graph.add_nodes_from([_TOKENS, _TARGETS, _LOGITS, _LOSS])
@@ -90,7 +90,7 @@ def _furthest_ahead(graph: nx.DiGraph, source: str, output: str) -> tuple[int, s
     return offset, "\n".join(f"  {step}" for step in steps if step)
 
 
-def _pooling_problems(net: Engine, graph: nx.DiGraph) -> Iterator[str]:
+def _pooling_problems(net: BaseNetwork, graph: nx.DiGraph) -> Iterator[str]:
     upstream = nx.ancestors(graph, _LOGITS) | nx.ancestors(graph, _LOSS)
     for name, layer in net._wiring.layers.items():
         if name not in upstream:
