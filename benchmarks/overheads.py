@@ -40,6 +40,7 @@ def start_up(rounds):
 def planning(layers, steps, schedule, rounds):
     """Seconds from a table to its training plan: a chain of Affine and Tanh layers, with every tenth an LSTM."""
     import tnn
+    from tnn._engine import plan_for
 
     kinds = ["LSTM" if number % 10 == 9 else ("Affine", "Tanh")[number % 2] for number in range(layers)]
     names = [f"layer{number}" for number in range(layers)]
@@ -51,6 +52,6 @@ def planning(layers, steps, schedule, rounds):
     times = []
     for _ in range(rounds):
         start = time.perf_counter()
-        tnn.Network(config, 1, steps, backend="numpy", schedule=schedule)._plan_for(train=True)
+        plan_for(tnn.Network(config, 1, steps, backend="numpy", schedule=schedule), train=True)
         times.append(time.perf_counter() - start)
     return statistics.median(times)

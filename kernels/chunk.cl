@@ -1,10 +1,18 @@
 // What every kernel knows of the chunk, and how work is shared out.
 //
 // A work-group is a team of LANES work-items: one on a CPU. Teams share the rows, and a team's lanes share a row's
-// columns. `chunk` points to the feed, which opens with the control integers; the ages start at AGES.
+// columns. `chunk` points to the feed, which opens with the control integers: `FeedLayout` has the rest.
+// A cell is a step and a row, numbered t * rows + b.
+
+#ifdef CAN_PREFETCH
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#else
+#define PREFETCH(address)
+#endif
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
 #define CHUNK __global const int *restrict chunk
+#define LANE (LANES == 1 ? 0 : (int)get_local_id(0))
 #define TEAM ((int)get_group_id(0))
 #define TEAMS ((int)get_num_groups(0))
 
@@ -15,20 +23,31 @@ INLINE long cut(long total, int part, int parts) { return total * part / parts; 
     for (long i = cut(total, TEAM, TEAMS), i##_end = cut(total, TEAM + 1, TEAMS); i < i##_end; i++)
 #define FOR_COLUMNS(j, width) for (int j = LANE * V; j < (width); j += LANES * V)
 
-// A kernel's `step` argument is one step, or -1 for all that were fed.
-#define FIRST_STEP (step < 0 ? 0 : step)
-#define STEP_COUNT (step < 0 ? chunk[STEPS] : 1)
+// The steps that a launch covers, and how many of its teams share a product's columns.
+#define SPAN int4 span
+#define FIRST_STEP span.x
+#define STEP_COUNT span.y
+#define COLUMN_TEAMS span.z
+
+INLINE long cells(CHUNK) { return (long)chunk[STEPS] * chunk[ROWS]; }
 
 // Steps since this row's sequence began, or -1 for padding.
-INLINE float age(CHUNK, int t, int b) { return as_float(chunk[AGES + (long)t * chunk[ROWS] + b]); }
+INLINE float age(CHUNK, long cell) { return as_float(chunk[INPUTS + cells(chunk) * chunk[FEED_PITCH] + cell]); }
 
-// Whether step t - offset was fed and belongs to the same sequence as step t.
-INLINE bool finds(CHUNK, int t, int b, int offset, bool crosses_chunks) {
-    if (offset >= 0) return age(chunk, t, b) >= offset && (crosses_chunks || t >= offset);
-    return t - offset < chunk[STEPS] && age(chunk, t - offset, b) >= -offset;
+// The slot of the carried state that row b starts from. The network's row r has the slots 2r and 2r + 1.
+INLINE int slot(CHUNK, int b) { return chunk[INPUTS + cells(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
+INLINE int global_row(CHUNK, int b) { return chunk[FIRST_ROW] + slot(chunk, b) / 2; }
+
+// Whether the step that lies `shift` before a cell was fed and belongs to the same sequence.
+INLINE bool finds(CHUNK, long cell, int shift, bool crosses_chunks) {
+    const long source = cell - (long)shift * chunk[ROWS];
+    if (shift >= 0) return age(chunk, cell) >= shift && (crosses_chunks || source >= 0);
+    return source < cells(chunk) && age(chunk, source) >= -shift;
 }
 
-INLINE bool is_emitted(CHUNK, int t, int b) { return t < chunk[EMITTED] && age(chunk, t, b) >= 0.0f; }
+INLINE bool is_emitted(CHUNK, long cell) {
+    return cell < (long)chunk[EMITTED] * chunk[ROWS] && age(chunk, cell) >= 0.0f;
+}
 
 INLINE bool is_index(float id, long limit) { return id >= 0.0f && id < limit; }
 
@@ -36,4 +55,12 @@ INLINE bool any_nonzero(__global const float *row, long width) {
     for (long j = 0; j < width; j++)
         if (row[j] != 0.0f) return true;
     return false;
+}
+
+// A product takes a shifted x as it lies in memory. This then wipes the rows of its result y (count, width), for the
+// cells from `first` on, where the read finds nothing. Rows of y have room for whole vectors.
+INLINE void clear_unfound(CHUNK, long first, long count, int shift, __global float *y, long y_pitch, long width) {
+    for (long m = 0; m < count; m++)
+        if (!finds(chunk, first + m, shift, true))
+            FOR_COLUMNS(j, width) store(y + m * y_pitch + j, 0.0f);
 }

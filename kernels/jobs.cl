@@ -7,8 +7,8 @@ typedef struct { long source, pitch, by_column, depth, columns, target, first_de
 // One weight's rows of an outer product: they come from the left operand's columns from `first` on.
 typedef struct { long first, rows, target, overwrites; } GradientJob;
 
-// A store's left margin, and the carried state that fills it.
-typedef struct { long margin, pitch, width, steps, state; } CarryJob;
+// A store with a left margin of `steps`, and where in a slot of the carried state that margin lies.
+typedef struct { long origin, pitch, width, steps, state; } CarryJob;
 
 // A parameter-shaped array. `seen` is the position of its flags of rows with a gradient, or -1.
 typedef struct { long origin, size, width, seen; float lr_scale, unused; } ParameterJob;

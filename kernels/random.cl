@@ -1,5 +1,5 @@
 // Random masks are a hash of the mask's name, the seed, the step, the row and the column.
-// tnn/_backends/numpy/primitives.py must draw the same.
+// tnn/_backends/numpy/chunk.py must draw the same.
 
 #define MIX_BITS(bits, more) \
     bits += more * 0x9E3779B9u; \

@@ -1,20 +1,19 @@
 // The small kernels round a plan's arithmetic. They serve both families.
 
-// Fill the stores' left margins from the carried state or, with `keeps`, the other half of it from their last steps.
+// Fill the stores' left margins from each row's slot or, with `saves`, its other slot from their last emitted steps.
 KERNEL carry(
-    CHUNK, __global float *stores, __global float *state, long half_size, long advance, long keeps,
+    CHUNK, __global float *stores, __global float *state, long slot_size, long saves,
     __global const CarryJob *jobs, long count
 ) {
-    const int rows = chunk[ROWS];
-    state += (chunk[STATE_HALF] ^ keeps) * half_size;
+    const int rows = chunk[ROWS], end = saves ? chunk[EMITTED] : 0;
     for (int number = 0; number < count; number++) {
         const CarryJob job = jobs[number];
         FOR_SHARE(i, job.steps * rows) {
-            const long moved = keeps ? (long)as_float(chunk[advance + i % rows]) * rows : 0;
-            __global float *stored = stores + job.margin + (i + moved) * job.pitch;
-            __global float *carried = state + job.state + i * job.width;
+            __global float *stored = stores + job.origin + ((end - job.steps) * rows + i) * job.pitch;
+            __global float *carried =
+                state + (slot(chunk, i % rows) ^ saves) * slot_size + job.state + i / rows * job.width;
             FOR_COLUMNS(j, job.width)
-                move_part((keeps ? stored : carried) + j, (keeps ? carried : stored) + j, job.width - j, false);
+                move_part((saves ? stored : carried) + j, (saves ? carried : stored) + j, job.width - j, false);
         }
     }
 }
@@ -36,46 +35,68 @@ KERNEL clear(CHUNK, __global float *gradients, long always, __global const Param
             FOR_SHARE(row, jobs[number].size / jobs[number].width) gradients[jobs[number].seen + row] = 0.0f;
 }
 
-// Add each row of `source` to the row of the embedding's gradient that its id names.
-// One team owns an id and takes its rows in order, so the sums repeat bit for bit with no atomics.
+// Add each cell's row of `source` to the row of the embedding's gradient that its id names. One team owns an id. It
+// links that id's cells into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
 KERNEL scatter(
     CHUNK,
-    __global const float *source, long source_origin, long source_pitch,  // (steps * rows, width), read
-    __global const float *ids, long ids_origin, long ids_pitch,           // (steps * rows), read
+    __global const float *source, long source_origin, long source_pitch,  // (cells, width), read
+    __global const float *ids, long ids_origin, long ids_pitch,           // (cells), read
     __global float *gradients, long origin, long vocab, long width,       // (vocab, width), added to
-    long seen
+    long seen,
+    __global int *links  // (vocab + cells), temporary: each id's first cell, then each cell's next one or -1
 ) {
-    for (long i = 0; i < (long)chunk[STEPS] * chunk[ROWS]; i++) {
-        const float id = ids[ids_origin + i * ids_pitch];
-        if (!is_index(id, vocab) || (int)id % TEAMS != TEAM) continue;
-        __global float *to = gradients + origin + (long)id * width;
-        __global const float *from = source + source_origin + i * source_pitch;
-        FOR_COLUMNS(j, width) move_part(from + j, to + j, width - j, true);
-        if (seen >= 0 && LANE == 0) gradients[seen + (long)id] = 1.0f;
+#define IF_OWN_ID(id, cell) \
+    const float number = ids[ids_origin + (cell) * ids_pitch]; \
+    const int id = is_index(number, vocab) ? (int)number : -1; \
+    if (id >= 0 && id % TEAMS == TEAM)
+    __global int *const first = links, *const next = links + vocab;
+    const int count = cells(chunk), linked = LANE == 0 ? count : 0;
+    for (int cell = 0; cell < linked; cell++) {
+        IF_OWN_ID(id, cell) first[id] = -1;
     }
+    for (int cell = linked - 1; cell >= 0; cell--) {
+        IF_OWN_ID(id, cell) {
+            next[cell] = first[id];
+            first[id] = cell;
+        }
+    }
+    TEAM_BARRIER;
+    for (int cell = 0; cell < count; cell++) {
+        IF_OWN_ID(id, cell) {
+            if (first[id] != cell) continue;
+            __global float *to = gradients + origin + id * width;
+            FOR_COLUMNS(j, width) {
+                vec sum = load_part(to + j, width - j), lost = 0.0f;
+                __global const float *from = source + source_origin + j;
+                for (int i = cell; i >= 0; i = next[i])
+                    sum = add_carefully(sum, load_part(from + i * source_pitch, width - j), &lost);
+                store_part(to + j, sum, width - j);
+            }
+            if (seen >= 0 && LANE == 0) gradients[seen + id] = 1.0f;
+        }
+    }
+#undef IF_OWN_ID
 }
 
 // Give every row the sum of the rows with input: at its own step or, with `over_steps`, at all.
-KERNEL pool(
-    CHUNK, int step,
-    __global const float *x, long x_origin, long x_pitch, long x_stride,  // (steps, rows, width), read
-    __global float *y, long y_origin, long y_pitch, long y_stride,        // the same, overwritten
+KERNEL sum_rows(
+    CHUNK, SPAN,
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (cells, width), read
+    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // the same, overwritten
     long width, long over_steps, long only_emitted
 ) {
-    const int rows = chunk[ROWS], span = over_steps ? STEP_COUNT : 1, across = (width + LANES * V - 1) / (LANES * V);
-    FOR_SHARE(i, (long)(STEP_COUNT / span) * across) {
-        const int first = FIRST_STEP + i / across, j = (i % across * LANES + LANE) * V;
+    const long sums = over_steps ? 1 : STEP_COUNT, terms = (long)STEP_COUNT * chunk[ROWS] / sums;
+    const int across = (width + LANES * V - 1) / (LANES * V);
+    FOR_SHARE(i, sums * across) {
+        const long first = (FIRST_STEP + i / across) * chunk[ROWS], j = (i % across * LANES + LANE) * V;
         if (j >= width) continue;
-        vec total = 0.0f;
-        for (int t = first; t < first + span; t++) {
-            vec sum = 0.0f;
-            for (int b = 0; b < rows; b++)
-                if (only_emitted ? is_emitted(chunk, t, b) : age(chunk, t, b) >= 0.0f)
-                    sum += load_part(x + x_origin + t * x_stride + b * x_pitch + j, width - j);
-            total += sum;
-        }
-        for (int t = first; t < first + span; t++)
-            for (int b = 0; b < rows; b++) store_part(y + y_origin + t * y_stride + b * y_pitch + j, total, width - j);
+        __global const float *from = x + x_origin + x_has_steps * first * x_pitch + j;
+        __global float *to = y + y_origin + y_has_steps * first * y_pitch + j;
+        vec sum = 0.0f, lost = 0.0f;
+        for (long m = 0; m < terms; m++)
+            if (only_emitted ? is_emitted(chunk, first + m) : age(chunk, first + m) >= 0.0f)
+                sum = add_carefully(sum, load_part(from + m * x_pitch, width - j), &lost);
+        for (long m = 0; m < terms; m++) store_part(to + m * y_pitch, sum, width - j);
     }
 }
 

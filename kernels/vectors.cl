@@ -54,6 +54,21 @@ INLINE void move_part(__global const float *from, __global float *to, long count
     store_part(to, adds ? x + load_part(to, count) : x, count);
 }
 
+// sum + term, where `lost` carries on what rounding has dropped so far (Kahan). A plain float32 sum of two million
+// like terms is off by 2%.
+INLINE vec add_carefully(vec sum, vec term, vec *lost) {
+    const vec owed = term + *lost, total = sum + owed;
+    *lost = fabs(total) < INFINITY ? owed - (total - sum) : (vec)0.0f;
+    return total;
+}
+
+// The same for the first `count` floats of a sum in memory. `lost` has room for a whole vector.
+INLINE void add_carefully_to(__global float *to, __global float *lost, bool is_first, vec term, long count) {
+    vec carried = is_first ? (vec)0.0f : load(lost);
+    store_part(to, add_carefully(load_part(to, count), term, &carried), count);
+    store(lost, carried);
+}
+
 // Lane i is the sum of from[table[i * terms + k]] over k < terms, for the first `count` lanes.
 INLINE vec load_regrouped(__global const float *from, __global const long *table, int terms, int count) {
     lanes x = {(vec)0.0f};

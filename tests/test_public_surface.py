@@ -39,11 +39,10 @@ def members(cls, path):
         yield f"{path} < {cls.__base__.__name__}"
     elif cls is tnn.Flag:
         yield from (f"{path}.{flag.name} = {flag.value}" for flag in cls)
-    elif cls is tnn.Value:
-        yield f"{path}.width"
     else:
         made_by_tnn = cls in (
             tnn.Step,
+            tnn.Value,
             tnn.Stream,
             tnn.Optimizer,
             tnn.Ranks,

@@ -36,6 +36,8 @@ else:
         return __all__
 
 
+__version__ = "1.1.0.dev0"
+
 __all__ = [
     "SGD",
     "Adam",

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from tnn._engine import BaseNetwork
-from tnn._primitives.program import Key
-from tnn._primitives.value import LARGEST_SIZE
+from tnn._engine import BaseNetwork, model_of
+from tnn._primitives.types import LARGEST_SIZE, Key
 
 VOCAB = 50  # For a language model that has seen no text.
 
@@ -16,6 +15,6 @@ def made_up_feed(net: BaseNetwork, steps: int, random: np.random.Generator) -> d
         if isinstance(width, int):
             feed[key] = random.standard_normal((steps, net.batch_size, width), np.float32)
         else:
-            limit = net._needs.limits[key][1][0]
+            limit = model_of(net).needs.limits[key].labelled.size
             feed[key] = random.integers(1 if limit == LARGEST_SIZE else limit, size=(steps, net.batch_size))
     return feed

@@ -5,14 +5,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, printable, require
-
-if TYPE_CHECKING:
-    from tnn._engine import BaseNetwork
 
 _Result = TypeVar("_Result")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # set by MPICH's, Intel's and Open MPI's launchers
@@ -63,14 +61,14 @@ class Ranks:
         """A number or an array, summed over the ranks in float64. Every rank must call this."""
         return self._sum_in_place(np.array(values, np.float64, order="C"))
 
-    def sum_gradients(self, net: "BaseNetwork") -> None:
+    def sum_gradients(self, net: BaseNetwork) -> None:
         """Replace `net.grads` with their sum over the ranks, and average BatchNorm's running statistics.
 
         Every rank must call this, between `backpropagate` and the optimiser's `step`.
         """
         if self.size == 1:
             return
-        net._change_gradients(self._sum_in_place)
+        model_of(net).weights.change_gradients(self._sum_in_place)
         if net.statistics:
             rows = self.sum(net.batch_size)
             for name in sorted(net.statistics):

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from tnn import _model_file, _sequences
 from tnn._engine import BaseNetwork, model_of
 from tnn._optimizers import Optimizer
-from tnn._primitives.program import Key
+from tnn._primitives.types import Key
 
 
 class Network(BaseNetwork):

@@ -1,12 +1,15 @@
-"""The functions that a layer's step is written with, beside `+ - * / < >` and slices.
+"""The functions that a layer's step is written with, beside `+ - * /`, comparisons and slices.
 
 Each takes and returns `tnn.Value`s. A number, or a value of width 1, stands for every column.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 from tnn._errors import ConfigError
-from tnn._primitives.value import Operand, Value, pointwise
+from tnn._primitives import arithmetic, functions, parameters, reductions, slicing
+from tnn._primitives.types import size
+from tnn._primitives.value import Operand, Value, apply, node_of
 
 __all__ = [
     "abs",
@@ -36,17 +39,17 @@ __all__ = [
 
 def sigmoid(x: Value) -> Value:
     """1 / (1 + exp(-x))."""
-    return pointwise("sigmoid", x)
+    return apply(functions.Sigmoid(), x)
 
 
 def tanh(x: Value) -> Value:
     """The hyperbolic tangent."""
-    return pointwise("tanh", x)
+    return apply(functions.Tanh(), x)
 
 
 def softplus(x: Value) -> Value:
     """log(1 + exp(x)), without overflow."""
-    return pointwise("softplus", x)
+    return apply(functions.Softplus(), x)
 
 
 def relu(x: Value) -> Value:
@@ -56,27 +59,27 @@ def relu(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """e to the power x."""
-    return pointwise("exp", x)
+    return apply(functions.Exp(), x)
 
 
 def log(x: Value) -> Value:
     """The natural logarithm."""
-    return pointwise("log", x)
+    return apply(functions.Log(), x)
 
 
 def sqrt(x: Value) -> Value:
     """The square root."""
-    return pointwise("sqrt", x)
+    return apply(functions.Sqrt(), x)
 
 
 def abs(x: Value) -> Value:
     """The absolute value, with slope 0 at 0."""
-    return pointwise("abs", x)
+    return apply(functions.Abs(), x)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
     """The larger in each column, or NaN if either is. On a tie `a` gets the gradient."""
-    return pointwise("maximum", a, b)
+    return apply(arithmetic.Maximum(), a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
@@ -86,17 +89,17 @@ def minimum(a: Operand, b: Operand) -> Value:
 
 def where(condition: Value, yes: Operand, no: Operand) -> Value:
     """`yes` where the condition is not 0, else `no`. A NaN on the side not chosen does no harm."""
-    return pointwise("where", condition, yes, no)
+    return apply(arithmetic.Where(), condition, yes, no)
 
 
 def stop_gradient(x: Value) -> Value:
     """`x`, with no gradient passing back."""
-    return pointwise("stop", x)
+    return apply(arithmetic.StopGradient(), x)
 
 
 def sum(x: Value) -> Value:
     """The sum of the columns, of width 1."""
-    return x if x.width == 1 else x.builder.make("row_sum", (x,), 1)
+    return x if x.width == 1 else apply(reductions.RowSum(), x)
 
 
 def mean(x: Value) -> Value:
@@ -106,13 +109,14 @@ def mean(x: Value) -> Value:
 
 def max(x: Value) -> Value:
     """The largest column, of width 1. Ties share the gradient."""
-    return x if x.width == 1 else x.builder.make("row_max", (x,), 1)
+    return x if x.width == 1 else apply(reductions.RowMax(), x)
 
 
 def logsumexp(x: Value) -> Value:
-    """log(sum(exp(x))), of width 1, without overflow."""
+    """log(sum(exp(x))), of width 1, without overflow. If every column is -inf, so is it, with no gradient."""
     largest = stop_gradient(max(x))
-    return largest + log(sum(exp(x - largest)))
+    shift = where(abs(largest) < math.inf, largest, 0.0)
+    return where(largest == -math.inf, largest, shift + log(sum(exp(x - shift))))
 
 
 def softmax(x: Value) -> Value:
@@ -129,26 +133,29 @@ def normalize(x: Value, eps: float = 1e-5) -> Value:
 
 def batch_mean(x: Value) -> Value:
     """For every row, the mean of this step's rows that have input."""
-    builder = x.builder
-    count = builder.make("pool", (builder.constant(1),), 1, "step")
-    return builder.make("pool", (x,), x.width, "step") / maximum(count, 1.0)
+    one = Value(node_of(x).builder.make(arithmetic.Constant(1.0)))
+    return apply(reductions.StepSum(), x) / maximum(apply(reductions.StepSum(), one), 1.0)
 
 
 def one_hot(ids: Value, width: int) -> Value:
     """1 in the column that an index port names; all zeros for -1."""
     if ids.width != 1:
         raise ConfigError(f"one_hot takes an index port, but got a value of width {ids.width}.")
-    return ids.builder.make("one_hot", (ids,), width)
+    return apply(parameters.OneHot(size("one_hot's width", width)), ids)
 
 
 def concat(*parts: Value) -> Value:
     """The parts side by side."""
-    return parts[0].builder.concat(parts)
+    return Value(slicing.concat_of([node_of(part) for part in parts]))
 
 
 def split(x: Value, parts: int | Sequence[int]) -> list[Value]:
     """Cut `x` into a number of equal parts, or into parts of the given widths."""
-    widths = [x.width // parts] * parts if isinstance(parts, int) else parts
+    if isinstance(parts, Iterable):
+        widths = [size("a part's width", width) for width in parts]
+    else:
+        count = size("the number of parts", parts)
+        widths = [x.width // count for _ in range(count)]
     pieces, start = [], 0
     for width in widths:
         if 0 < width <= x.width - start:

@@ -1,6 +1,5 @@
 // On a CPU a team is one work-item, so nothing needs a barrier or local memory.
 
-#define LANE 0
 #define TEAM_MEMORY float *const shared = 0
 #define SHARED float *shared
 #define TEAM_BARRIER
@@ -24,21 +23,21 @@ INLINE float team_max(vec x, SHARED) {
     return most + nan_or_zero;
 }
 
-// Sums over all steps and rows. Teams share the columns, and take the rows in blocks that the prefetcher can follow.
-#define BLOCK_ROWS 16
+// Sums over all cells. Teams share the columns, and take the cells in blocks that the prefetcher can follow.
+#define BLOCK_CELLS 16
 #define FOR_SUMS(width) \
-    for (int t = 0; t < chunk[STEPS]; t++) \
-        for (int block = 0; block < rows; block += BLOCK_ROWS) \
-            for (int start = V * cut((width + V - 1) / V, TEAM, TEAMS), \
-                     end = V * cut((width + V - 1) / V, TEAM + 1, TEAMS); start < end; start += V)
-#define FOR_TERMS(width) for (int b = block; b < min(block + BLOCK_ROWS, rows); b++)
+    for (long block = 0; block < cells(chunk); block += BLOCK_CELLS) \
+        for (int start = V * cut((width + V - 1) / V, TEAM, TEAMS), \
+                 end = V * cut((width + V - 1) / V, TEAM + 1, TEAMS); start < end; start += V)
+#define FOR_TERMS(width) \
+    for (long cell = block, t = block / rows, b = block % rows; cell < min(block + BLOCK_CELLS, cells(chunk)); \
+         cell++, b = b + 1 < rows ? b + 1 : 0, t += b == 0)
 
-// to[start ...] += sum. The last vector of a row is moved back to end with it, so its first lanes are repeats.
-INLINE void add_sum(__global float *to, vec sum, int start, int width, SHARED) {
-    if (start + V <= width) {
-        store(to + start, load(to + start) + sum);
-        return;
-    }
+// to[start ...] += a block's sum. A row's last vector is moved back to end with it, so its first lanes are repeats.
+INLINE void add_sum(__global float *to, __global float *lost, bool is_first, vec sum, int start, int width, SHARED) {
+    const int repeats = start - min(start, max(width - V, 0));
     lanes parts = {sum};
-    for (int j = start; j < width; j++) to[j] += parts.lane[j - max(width - V, 0)];
+    if (repeats)
+        for (int i = repeats; i < V; i++) parts.lane[i - repeats] = parts.lane[i];
+    add_carefully_to(to + start, lost + start, is_first, parts.all, width - start);
 }

@@ -15,20 +15,20 @@ KERNEL pack(
 }
 
 KERNEL multiply(
-    CHUNK, int step,
-    __global const float *x, long x_origin, long x_pitch, long x_stride,  // (steps, rows, depth), read
-    __global const float *w, long w_origin,                               // packed, read
-    __global float *y, long y_origin, long y_pitch, long y_stride,        // (steps, rows, width), overwritten
+    CHUNK, SPAN,
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (cells, depth), read
+    long shift,                                                              // x's
+    __global const float *w, long w_origin,                                  // packed, read
+    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (cells, width), overwritten
     long depth, long width
 ) {
     TILE_MEMORY;
-    const int across = (width + TILE_N - 1) / TILE_N;
-    const long m = (long)(TEAM / across) * TILE_M, n = TEAM % across * TILE_N;
-    const long rows = (long)STEP_COUNT * chunk[ROWS] - m;  // None, for the last tiles of a short feed.
-    x += x_origin + FIRST_STEP * x_stride + m * x_pitch;
-    y += y_origin + FIRST_STEP * y_stride + m * y_pitch + n;
-    multiply_tile(rows, width - n, rows > 0 ? depth : 0, x, x_pitch, w + w_origin + n, PACKED_PITCH(width), y, y_pitch,
-                  slab_a, slab_b);
+    const long m = (long)(TEAM / COLUMN_TEAMS) * TILE_M, n = TEAM % COLUMN_TEAMS * TILE_N;
+    const long before = (long)FIRST_STEP * chunk[ROWS];
+    x += x_origin + (x_has_steps * before + m - shift * chunk[ROWS]) * x_pitch;
+    y += y_origin + (y_has_steps * before + m) * y_pitch + n;
+    multiply_tile(chunk, before + m, shift, (long)STEP_COUNT * chunk[ROWS] - m, width - n, depth, x, x_pitch,
+                  w + w_origin + n, PACKED_PITCH(width), y, y_pitch, slab_a, slab_b);
 }
 
 // A row whose gradient is all zeros adds nothing as long as it is finite, so only the others need looking into.
@@ -36,40 +36,49 @@ INLINE float4 unless_unreached(float4 x, __global const float *gradient, long wi
     return all(isfinite(x)) || any_nonzero(gradient, width) ? x : (float4)0.0f;
 }
 
-// The gradients of weights: left.T @ right over the rows whose gradient, one of the two, is not all zeros.
+#define CELLS_IN_A_PART (64 * TILE_K)  // A long sum is taken in parts, so that rounding does not pile up.
+
+// The gradients of weights: left.T @ right. One of the two is a gradient, and the other an x that may be shifted.
+// It leaves out the cells whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL multiply_transposed(
-    CHUNK,
-    __global const float *left, long left_origin, long left_pitch, long height,    // (steps * rows, height), read
-    __global const float *right, long right_origin, long right_pitch, long width,  // (steps * rows, width), read
-    long gradient_is_left,
+    CHUNK, SPAN,
+    __global const float *left, long left_origin, long left_pitch, long height,    // (cells, height), read
+    __global const float *right, long right_origin, long right_pitch, long width,  // (cells, width), read
+    long gradient_is_left, long shift,
     __global float *gradients,  // (rows, width) for each job, added to or overwritten
     __global const GradientJob *jobs, long count
 ) {
     TILE_MEMORY;
-    const int across = (width + TILE_N - 1) / TILE_N;
-    const long top = (long)(TEAM / across) * TILE_M, first = TEAM % across * TILE_N;
-    const long depth = (long)chunk[STEPS] * chunk[ROWS];
-    left += left_origin;
-    right += right_origin;
+    const long top = (long)(TEAM / COLUMN_TEAMS) * TILE_M, first = TEAM % COLUMN_TEAMS * TILE_N;
+    const long depth = cells(chunk), moved = shift * chunk[ROWS];
+    left += left_origin - (gradient_is_left ? 0 : moved * left_pitch);
+    right += right_origin - (gradient_is_left ? moved * right_pitch : 0);
     __global const float *gradient = gradient_is_left ? left : right;
     const long pitch = gradient_is_left ? left_pitch : right_pitch, size = gradient_is_left ? height : width;
 
-    float sums[EACH_M][EACH_N];
-    FOR_SUMS_OF_LANE(i, j) sums[i][j] = 0.0f;
+#define COUNTS(cell) (cell < depth && (!shift || finds(chunk, cell, shift, true)))
+    float sums[EACH_M][EACH_N], part[EACH_M][EACH_N];
+    FOR_SUMS_OF_LANE(i, j) sums[i][j] = part[i][j] = 0.0f;
     for (long start = 0; start < depth; start += TILE_K) {
         for (int at = 4 * LANE; at < TILE_K * TILE_M; at += 4 * LANES) {
             const long k = start + at / TILE_M, m = top + at % TILE_M;
-            const float4 four = load_four(left + k * left_pitch + m, k < depth ? height - m : 0);
+            const float4 four = load_four(left + k * left_pitch + m, COUNTS(k) ? height - m : 0);
             __local float *to = slab_a + at / TILE_M * SLAB_M + at % TILE_M;
             put_four(to, 1, unless_unreached(four, gradient + k * pitch, size));
         }
         for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
             const long k = start + at / TILE_N, n = first + at % TILE_N;
-            const float4 four = load_four(right + k * right_pitch + n, k < depth ? width - n : 0);
+            const float4 four = load_four(right + k * right_pitch + n, COUNTS(k) ? width - n : 0);
             put_four(slab_b + at, 1, unless_unreached(four, gradient + k * pitch, size));
         }
-        add_slabs(sums, slab_a, slab_b);
+        add_slabs(part, slab_a, slab_b);
+        if ((start + TILE_K) % CELLS_IN_A_PART == 0 || start + TILE_K >= depth)
+            FOR_SUMS_OF_LANE(i, j) {
+                sums[i][j] += part[i][j];
+                part[i][j] = 0.0f;
+            }
     }
+#undef COUNTS
     for (int number = 0; number < count; number++) {
         const GradientJob job = jobs[number];
         const bool adds = !job.overwrites || chunk[ACCUMULATE];

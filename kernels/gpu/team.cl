@@ -1,6 +1,5 @@
 // On a GPU a team is a work-group of LANES items, a power of two. Every lane must reach each of these functions.
 
-#define LANE ((int)get_local_id(0))
 #define TEAM_MEMORY __local float shared[LANES]
 #define SHARED __local float *shared
 #define TEAM_BARRIER barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE)
@@ -25,21 +24,24 @@ INLINE float team_reduce(float x, bool is_max, SHARED) {
 INLINE float team_sum(float x, SHARED) { return team_reduce(x, false, shared); }
 INLINE float team_max(float x, SHARED) { return team_reduce(x, true, shared); }
 
-// Sums over all steps and rows. A team takes FAN neighbouring columns, and its lanes share their terms.
+// Sums over all cells, a block at a time. A team takes FAN neighbouring columns, and its lanes share their terms.
+#define BLOCK_CELLS (256 * (LANES / FAN))
 #define FOR_SUMS(width) \
-    for (int base = TEAM * FAN, start = base + LANE % FAN; base < width; base += TEAMS * FAN, start += TEAMS * FAN)
+    for (long block = 0; block < cells(chunk); block += BLOCK_CELLS) \
+        for (int base = TEAM * FAN, start = base + LANE % FAN; base < width; base += TEAMS * FAN, start += TEAMS * FAN)
 #define FOR_TERMS(width) \
-    for (int term = LANE / FAN, t = term / rows, b = term % rows; start < width && t < chunk[STEPS]; \
-         term += LANES / FAN, t = term / rows, b = term % rows)
+    for (long cell = block + LANE / FAN, t = (uint)cell / rows, b = (uint)cell % rows; \
+         start < width && cell < min(block + BLOCK_CELLS, cells(chunk)); \
+         cell += LANES / FAN, t = (uint)cell / rows, b = (uint)cell % rows)
 
-// to[start] += the sum over the lanes that share this column.
-INLINE void add_sum(__global float *to, float sum, int start, int width, SHARED) {
+// to[start] += a block's sum, over the lanes that share this column.
+INLINE void add_sum(__global float *to, __global float *lost, bool is_first, float sum, int start, int width, SHARED) {
     shared[LANE] = sum;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (LANE < FAN && start < width) {
         float total = 0.0f;
         for (int i = LANE; i < LANES; i += FAN) total += shared[i];
-        to[start] += total;
+        add_carefully_to(to + start, lost + start, is_first, total, 1);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 }

@@ -9,6 +9,7 @@
 #define TILE_MEMORY __local float slab_a[TILE_K * SLAB_M], slab_b[TILE_K * TILE_N]
 #define SLABS __local float *slab_a, __local float *slab_b
 #define PACKED_PITCH(width) (((width) + 3) / 4 * 4)
+#define PANEL 0  // Only a CPU fetches ahead by panels.
 
 // A lane's sums are interleaved with its neighbours', so that they read and write neighbouring floats.
 #define FOR_SUMS_OF_LANE(i, j) \
@@ -37,9 +38,10 @@ INLINE void add_slabs(float sums[EACH_M][EACH_N], SLABS) {
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-// y = x @ w, for the first TILE_M of `rows` and the first TILE_N of `columns`.
+// y = x @ w, for the first TILE_M of `rows` and the first TILE_N of `columns`. The rows are the cells from
+// `cell` on. If x has a shift, it counts as zeros where that finds nothing.
 INLINE void multiply_tile(
-    long rows, long columns, long depth, __global const float *x, long x_pitch,
+    CHUNK, long cell, int shift, long rows, long columns, long depth, __global const float *x, long x_pitch,
     __global const float *w, long w_pitch, __global float *y, long y_pitch, SLABS
 ) {
     float sums[EACH_M][EACH_N];
@@ -47,7 +49,8 @@ INLINE void multiply_tile(
     for (long start = 0; start < depth; start += TILE_K) {
         for (int at = 4 * LANE; at < TILE_M * TILE_K; at += 4 * LANES) {
             const int m = at / TILE_K, k = at % TILE_K;
-            const float4 four = load_four(x + m * x_pitch + start + k, m < rows ? depth - start - k : 0);
+            const bool is_there = m < rows && (!shift || finds(chunk, cell + m, shift, true));
+            const float4 four = load_four(x + m * x_pitch + start + k, is_there ? depth - start - k : 0);
             put_four(slab_a + k * SLAB_M + m, SLAB_M, four);
         }
         for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
@@ -61,9 +64,8 @@ INLINE void multiply_tile(
             y[ROW_OF_SUM(i) * y_pitch + COLUMN_OF_SUM(j)] = sums[i][j];
 }
 
-// y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
-// Each lane takes a column, and uses each weight for `height` rows, at most TILE_ROWS. All but `rows` are constants.
-INLINE void multiply_own_rows(
+// Each lane takes a column, and uses each weight for `height` rows: a constant, at most TILE_ROWS.
+INLINE void multiply_columns(
     const int height, int rows, const int depth, const int width,
     __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch
 ) {
@@ -80,4 +82,15 @@ INLINE void multiply_own_rows(
             for (int i = 0; i < TILE_ROWS; i++)
                 if (i < height && m + i < rows) y[(long)(m + i) * y_pitch + n] = sums[i];
         }
+}
+
+// y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
+// `depth` and `width` are constants. Nothing is fetched ahead.
+INLINE void multiply_own_rows(
+    int rows, const int depth, const int width,
+    __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch,
+    __global const float *ahead, long ahead_size
+) {
+    if (rows > 1) multiply_columns(TILE_ROWS, rows, depth, width, x, x_pitch, packed, y, y_pitch);
+    else multiply_columns(1, rows, depth, width, x, x_pitch, packed, y, y_pitch);
 }

@@ -10,12 +10,14 @@ from tables import LIVE, exact, one_layer, running_sum, table
 
 import tnn
 from tnn._backends.numpy.executable import NumpyExecutable
-from tnn._backends.numpy.primitives import ARITHMETIC
+from tnn._backends.numpy.forms import FORMS
 from tnn._check.plan_order import misordered_read
 from tnn._cli import main
+from tnn._engine import plan_for
 from tnn._plan import allocation, planner
 from tnn._plan.commands import Carry, Clear, Loop
-from tnn._primitives.derivatives import RULES
+from tnn._primitives.arithmetic import Maximum, Multiply, compute
+from tnn._primitives.functions import Abs, Log, Tanh
 
 AFFINE = {"type": "Affine", "dim": 3}
 CELL = one_layer({"type": "LSTM", "dim": 3}, width=2)
@@ -57,10 +59,10 @@ def test_a_tie_and_a_half_stopped_path_raise_no_alarm():
     assert report.ok and not report.warnings, report
 
 
-@pytest.mark.parametrize(("op", "kind"), [("tanh", "Tanh"), ("maximum", "ReLU"), ("abs", "Abs")])
-def test_a_derivative_that_is_slightly_wrong_is_traced_to_its_layer(op, kind, monkeypatch):
-    rule = RULES[op]
-    monkeypatch.setitem(RULES, op, lambda g, y, i: 1.001 * rule(g, y, i))
+@pytest.mark.parametrize(("primitive", "kind"), [(Tanh, "Tanh"), (Maximum, "ReLU"), (Abs, "Abs")])
+def test_a_derivative_that_is_slightly_wrong_is_traced_to_its_layer(primitive, kind, monkeypatch):
+    rule = primitive.derivative
+    monkeypatch.setattr(primitive, "derivative", lambda *arguments: compute(Multiply(), 1.001, rule(*arguments)))
     report = check(chain(first=AFFINE, culprit={"type": kind}, gate={"type": "Sigmoid"}, last=AFFINE))
     found = failure(report, "gradients against finite differences")
     assert len(report.failures) == 1 and "first.weight" in found and "last." not in found
@@ -74,8 +76,8 @@ def test_a_network_too_steep_for_differences_is_a_warning_not_a_failure():
 
 
 def test_a_faulty_pass_is_named(monkeypatch):
-    lifetimes = allocation._lifetimes
-    monkeypatch.setattr(allocation, "_lifetimes", lambda plan: {s: (a, a) for s, (a, _) in lifetimes(plan).items()})
+    lifetimes = allocation.lifetimes
+    monkeypatch.setattr(allocation, "lifetimes", lambda *plan: {s: (a, a) for s, (a, _) in lifetimes(*plan).items()})
     report = check(CELL)
     assert "but its place holds" in failure(report, "every read")
     for name in "every read", "fused against dfs":
@@ -90,7 +92,7 @@ def test_a_misordered_loop_is_named(monkeypatch):
 
     monkeypatch.setattr(planner, "schedule_fused", misorder)
     found = failure(check(chain(first=AFFINE, cell={"type": "RNN", "dim": 3})), "every read")
-    assert "the fused plan for training, in forward" in found and "reads cell:product" in found
+    assert "the fused plan for training, in forward" in found and "reads cell:matmul" in found
     assert "at step 0 " in found and 'At fault: layer "cell" (RNN), failing' in found
 
 
@@ -111,9 +113,9 @@ def turn(loop):
 
 
 DAMAGE = {
-    "reads layer.h at step 2 before it is written": lambda plan: turn(first(plan.forward, Loop)),
+    r"reads layer.h\(t-1\) at step 2 before it is written": lambda plan: turn(first(plan.forward, Loop)),
     "in backward.* reads layer:.* at step 1 ": lambda plan: turn(first(plan.backward, Loop)),
-    "reads layer.h at step -1 before": lambda plan: plan.forward.remove(first(plan.forward, Carry)),
+    r"reads layer.h\(t-1\) at step -1 before": lambda plan: plan.forward.remove(first(plan.forward, Carry)),
     "steps -1 to -1 of layer.h, which has no room": lambda plan: setattr(store(plan, "layer.h"), "left", 0),
     "but its place holds layer.": lambda plan: setattr(store(plan, "layer.c"), "offset", store(plan, "layer.h").offset),
     "of layer:sigmoid.*no room|its place holds step 3": lambda plan: shrink(
@@ -126,7 +128,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_the_plan_checker_finds_each_kind_of_damage(message):
-    plan = exact(CELL, 2, 4)._plan_for(True)
+    plan = plan_for(exact(CELL, 2, 4), True)
     assert misordered_read(plan) is None
     DAMAGE[message](plan)
     assert re.search(message, misordered_read(plan))
@@ -135,8 +137,8 @@ def test_the_plan_checker_finds_each_kind_of_damage(message):
 def test_lost_state_fails_only_the_comparison_of_chunk_sizes(monkeypatch):
     run = NumpyExecutable.run
 
-    def forgetful(self, commands, steps):
-        run(self, [command for command in commands if not getattr(command, "keeps", False)], steps)
+    def forgetful(self, commands, *rest):
+        run(self, [command for command in commands if not getattr(command, "saves", False)], *rest)
 
     monkeypatch.setattr(NumpyExecutable, "run", forgetful)
     report = check(running_sum())
@@ -146,7 +148,7 @@ def test_lost_state_fails_only_the_comparison_of_chunk_sizes(monkeypatch):
 def test_opencl_is_compared_and_a_disagreement_is_traced_to_its_layer(monkeypatch):
     config = chain(culprit={"type": "Abs"})
     assert "ok       OpenCL against NumPy" in str(check(config, backend="opencl"))
-    monkeypatch.setitem(ARITHMETIC, "abs", lambda x: 1.001 * np.abs(x))
+    monkeypatch.setitem(FORMS, Abs, lambda primitive, place, x: 1.001 * np.abs(x))
     assert 'layer "culprit" (Abs)' in failure(check(config, backend="opencl"), "OpenCL against NumPy")
 
 
@@ -220,7 +222,7 @@ def test_the_command_exits_with_0_1_or_2(monkeypatch, capsys):
     command = ["check", "lstm_lm", "--set", "hidden=3", "--set", "layers=1", "--chunk-size", "3", "--backend", "numpy"]
     assert main(command) == 0
     assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
-    monkeypatch.setitem(RULES, "log", lambda g, y, i: g)
+    monkeypatch.setattr(Log, "slope", lambda self, x, y: 1 + 0 * x)
     assert main(command) == 1
     assert 'layer "ce" (SoftmaxCE)' in capsys.readouterr().out
     assert main([*command, "--set", "hiden=3"]) == 2

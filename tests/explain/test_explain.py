@@ -13,6 +13,7 @@ from tables import exact, one_layer, table
 import tnn
 from tnn._backends.opencl import launches
 from tnn._cli import main
+from tnn._engine import model_of
 from tnn._errors import printable
 from tnn._explain import pictures
 from tnn._explain.profile import profile
@@ -92,7 +93,7 @@ def test_the_command_profiles(capsys):
 def test_the_pictures_are_written_and_unroll_each_offset(tmp_path, capsys):
     explain(capsys, "two_delays", "--pictures", str(tmp_path / "new"))
     assert [(tmp_path / "new" / name).read_bytes()[:4] for name in ("graph.png", "unrolled.png")] == [b"\x89PNG"] * 2
-    source = pictures.unrolled_source(exact(named("x", "cell", "drop", "top", "y"))._wiring)
+    source = pictures.unrolled_source(model_of(exact(named("x", "cell", "drop", "top", "y"))).wiring)
     layout = json.loads(pictures.run_dot(source, "-Tjson0", "-Kneato", "-n2"))
     nodes = [(node["label"], int(node["name"][-1])) for node in layout["objects"]]
     arrows = {(*nodes[edge["tail"]], *nodes[edge["head"]]) for edge in layout["edges"]}
@@ -109,7 +110,7 @@ def test_without_graphviz_the_rest_is_done_and_it_says_so(tmp_path, monkeypatch,
 @needs_dot
 def test_names_appear_in_pictures_as_text_and_change_nothing_else():
     def drawn(names, source, *options):
-        svg = ElementTree.fromstring(pictures.run_dot(source(exact(named(*names))._wiring), "-Tsvg", *options))
+        svg = ElementTree.fromstring(pictures.run_dot(source(model_of(exact(named(*names))).wiring), "-Tsvg", *options))
         return [element.tag for element in svg.iter()], {e.text for e in svg.iter() if e.tag.endswith("text")}
 
     for how in [pictures.graph_source], [pictures.unrolled_source, "-Kneato", "-n2"]:
@@ -132,8 +133,8 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
 
 
 def test_names_never_reach_generated_opencl(monkeypatch):
-    sources, build = [], launches.build_program
-    monkeypatch.setattr(launches, "build_program", lambda *given: sources.append(given[1]) or build(*given))
+    sources, build = [], launches.compile_source
+    monkeypatch.setattr(launches, "compile_source", lambda *given: sources.append(given[1]) or build(*given))
 
     def run(backend):
         config = named(*HOSTILE)

@@ -18,6 +18,7 @@ from reference.graphs import VOCAB, random_table
 
 import tnn
 from tnn._cli import main
+from tnn._engine import model_of
 from tnn._model_file import read
 from tnn.interop._onnx_writer import graph
 
@@ -95,7 +96,7 @@ def check_export(config, folder, seed, flagged, streaming, lookahead=None):
     rng = np.random.default_rng(seed)
     rows, chunk = int(rng.integers(1, 5)), int(rng.choice([1, 2, 5])) if streaming else STEPS
     net = randomised(config, rng, batch_size=rows, chunk_size=chunk, lookahead=lookahead)
-    if streaming and net._needs_whole_sequences:
+    if streaming and model_of(net).needs_whole_sequences:
         net = randomised(config, rng, batch_size=rows, chunk_size=chunk, lookahead=int(rng.choice([0, 3])))
     data, flags = random_data(net, rng, flagged)
     windows = [slice(start, start + chunk + net.lookahead) for start in range(0, STEPS, chunk)]

@@ -13,6 +13,7 @@ from tables import LIVE, exact, one_layer, randomise, table
 import tnn
 from tnn import ops
 from tnn._cli import build_parser, main
+from tnn._engine import frame_of
 from tnn._plan.commands import stages_of
 
 PLUGIN = """
@@ -54,7 +55,7 @@ def test_a_written_lstm_equals_the_built_in_one_and_is_fused_like_it(backend, re
         randomise(net, rng)
         outputs = net.propagate({"x": rng.normal(size=(6, 2, 3))}, train=True)
         net.backpropagate({"y": 1})
-        plan = net._runner.last[0].plan
+        plan = frame_of(net).plan
         stages = [[type(stage) for stage in stages_of(command)] for command in (*plan.forward, *plan.backward)]
         return outputs | dict(net.grads), (net.launches, stages)
 

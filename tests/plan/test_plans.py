@@ -9,8 +9,10 @@ from tables import column, exact, one_layer, random_feed, randomise, running_sum
 
 import tnn
 from tnn._check.plan_order import misordered_read
+from tnn._engine import frame_of, plan_for
+from tnn._explain.text import list_plan
 from tnn._plan import PASSES
-from tnn._plan.commands import AtStep, Loop, MatrixGradient, Product, Rows, stages_of
+from tnn._plan.commands import AtStep, Loop, OuterProducts, Product, Sweeps, stages_of
 
 AFFINE, TANH = {"type": "Affine", "dim": 5}, {"type": "Tanh"}
 
@@ -21,7 +23,7 @@ def pair(offset):
 
 
 def plan_of(config, chunk=4, train=True, **options):
-    plan = exact(config, 2, chunk, **options)._plan_for(train)
+    plan = plan_for(exact(config, 2, chunk, **options), train)
     assert misordered_read(plan) is None
     return plan
 
@@ -48,8 +50,8 @@ def test_a_delay_of_three_is_a_left_margin_whatever_the_chunk(chunk):
     found = shapes(plan)
     assert found["a.y"] == found["d a.y"] == (3 + chunk, 2, 5)
     assert found["b.y"] == found["d b.y"] == (chunk, 2, 5)
-    assert {name: store.shape for name, store in plan.layout.state.items()} == {"a.y": (3, 2, 5)}
-    assert plan.layout.lookahead == 0
+    assert {name: (store.steps, store.width) for name, store in plan.layout.state.stores.items()} == {"a.y": (3, 5)}
+    assert plan.capacity == (2, chunk)
 
 
 def test_depth_first_runs_a_source_before_its_reader_and_mirrors_that_backward():
@@ -63,7 +65,7 @@ def test_depth_first_runs_a_source_before_its_reader_and_mirrors_that_backward()
 def test_a_look_ahead_is_a_right_margin_and_pulls_its_source_forward():
     plan = plan_of(pair(-2), schedule="dfs")
     order = visits(plan.forward)
-    assert plan.layout.lookahead == 2 and not plan.layout.state
+    assert plan.capacity == (2, 4 + 2) and not plan.layout.state.stores
     assert shapes(plan)["a.y"] == shapes(plan)["d a.y"] == (4 + 2, 2, 5)
     assert all(order.index(("a", step + 2)) < order.index(("b", step)) for step in range(4))
     assert order.index(("b", 0)) < order.index(("a", 3))  # Depth first: it waits for no more than it needs.
@@ -76,7 +78,7 @@ def test_a_fan_out_has_one_store_with_the_longest_margin():
     assert [store.shape for store in plan.stores if store.name == "a.y"] == [(6 + 4 + 1, 2, 5)]
     assert sorted(step for layer, step in visits(plan.forward) if layer == "a") == list(range(5))
     readers = next(c for c in plan.forward if isinstance(c, AtStep) and c.layer == "all")
-    reads = {(view.store.name, offset) for stage in readers.stages for view, offset in stage.reads()}
+    reads = {(view.store.name, view.shift) for stage in readers.stages for view in stage.reads()}
     assert reads == {("a.y", 0), ("a.y", 1), ("a.y", 6), ("a.y", -1)}
 
 
@@ -95,7 +97,7 @@ def test_a_chunk_of_5000_steps_meets_no_recursion_limit(schedule):
     net = exact(running_sum(-1), 1, 5000, schedule=schedule)  # Step 0 waits for all the others.
     assert_close(net.propagate({"x": np.ones((5000, 1, 1))})["y"], column(*range(5000, 0, -1)), 0)
     if schedule == "dfs":
-        assert visits(net._runner.last[0].plan.forward) == [("sum", step) for step in range(4999, -1, -1)]
+        assert visits(frame_of(net).plan.forward) == [("sum", step) for step in range(4999, -1, -1)]
 
 
 def test_a_chain_of_1500_layers_meets_no_recursion_limit():
@@ -113,7 +115,7 @@ def test_only_the_recurrent_product_stays_in_the_loop():
     assert weights_in(plan.forward[: plan.forward.index(forward)], Product) == [["layer.weight_ih"]]
     assert weights_in(forward.stages, Product) == weights_in(backward.stages, Product) == [["layer.weight_hh"]]
     after = plan.backward[plan.backward.index(backward) + 1 :]
-    assert sorted(weights_in(after, MatrixGradient)) == [["d layer.weight_hh"], ["d layer.weight_ih"]]
+    assert sorted(weights_in(after, OuterProducts)) == [["d layer.weight_hh"], ["d layer.weight_ih"]]
 
 
 def test_a_fused_plan_does_not_grow_with_the_chunk():
@@ -141,13 +143,13 @@ def test_stores_share_memory_and_inference_keeps_less():
 
     assert floats() < 0.9 * floats(disable=["share_stores"])
     assert floats(train=False) < 0.4 * floats()
-    apart = sorted((s.offset, s.offset + s.size) for s in plan_of(config, disable=["share_stores"]).stores)
+    apart = sorted((s.offset, s.offset + s.size) for s in plan_of(config, train=False, disable=["share_stores"]).stores)
     assert all(end <= start for (_, end), (start, _) in pairwise(apart))
 
 
 def sweeps(plan):
     stages = (stage for command in plan.forward for stage in stages_of(command))
-    return [sweep for stage in stages if isinstance(stage, Rows) for sweep in stage.sweeps]
+    return [sweep for stage in stages if isinstance(stage, Sweeps) for sweep in stage.sweeps]
 
 
 # What each pass makes smaller.
@@ -157,6 +159,7 @@ COSTS = {
     "fuse_pointwise": lambda plan: len(plan.stores),
     "shrink_stores": lambda plan: sum(store.size for store in plan.stores),
     "share_stores": lambda plan: sum(plan.spaces.values()),
+    "recompute": lambda plan: sum(plan.kept.values()),
 }
 
 
@@ -166,7 +169,7 @@ def test_each_pass_does_its_work_and_can_be_switched_off(name):
     assert COSTS[name](plan_of(config)) < COSTS[name](plan_of(config, disable=[name]))
 
 
-@pytest.mark.parametrize("disable", [*([name] for name in PASSES), list(PASSES)], ids="+".join)
+@pytest.mark.parametrize("disable", [*([name] for name in COSTS), list(COSTS)], ids="+".join)
 @pytest.mark.parametrize("name", ["wired_gru", "tdnn_lstm"])
 def test_the_answers_do_not_depend_on_the_passes(name, disable):
     def answers(**options):
@@ -177,3 +180,43 @@ def test_the_answers_do_not_depend_on_the_passes(name, disable):
         return outputs | net.backpropagate({"loss": 1}, wrt_inputs=True) | dict(net.grads)
 
     assert_close(answers(disable=disable), answers(schedule="dfs"), 1e-12)
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_loop_kernels_save_launches_and_change_no_answer(family, monkeypatch):
+    assert set(PASSES) - set(COSTS) == {"loop_kernels"}  # The one pass that acts on OpenCL alone.
+    monkeypatch.setenv("TNN_KERNELS", family)
+    config, x = one_layer({"type": "GRU", "dim": 5}, width=3), np.random.default_rng(0).normal(size=(6, 2, 3))
+
+    def run(net, steps):
+        net.reset()
+        before, outputs = net.launches, net.propagate({"x": x[:steps]}, train=True)
+        net.backpropagate({"y": 1})
+        return net.launches - before, outputs | dict(net.grads)
+
+    growth = []
+    for disable in [], ["loop_kernels"]:
+        net = tnn.Network(config, 2, 6, backend="opencl", disable=disable)
+        assert_close(run(net, 6)[1], run(exact(config, 2, 6), 6)[1])
+        growth.append(run(net, 6)[0] - run(net, 5)[0])
+    assert growth[0] == 0 and growth[1] >= 2
+
+
+def test_gates_are_stored_and_a_softmax_is_recomputed_and_the_plan_says_so():
+    plan = plan_of(tnn.load_config("lstm_lm", vocab=7, hidden=4, layers=1))
+    gates, (exp,) = (
+        [n for n in nodes if n.primitive.name in ("sigmoid", "exp")] for nodes in (plan.stored, plan.recomputed)
+    )
+    assert [node.primitive.name for node in gates] == ["sigmoid"] * 3 and exp.owner == "ce"
+    assert {repr(node) for node in gates} <= set(shapes(plan)) and repr(exp) not in shapes(plan)
+    stored, recomputed = list_plan(plan).split("needed again, and ")[1:]
+    assert repr(gates[0]) in stored and repr(exp) in recomputed
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_products_read_another_step_where_it_lies(reverse):
+    plan = plan_of(one_layer({"type": "LSTM", "dim": 5, "reverse": reverse}, width=3))
+    (loop,) = loops(plan.forward)
+    assert [type(stage) for stage in loop.stages] == [Product, Sweeps]
+    reads = [loop.stages[0].x, *(c.x for c in plan.backward if isinstance(c, OuterProducts) and c.x.shift)]
+    assert [(view.store.name, view.shift) for view in reads] == [("layer.h", -1 if reverse else 1)] * 2

@@ -8,8 +8,9 @@ from tables import LIVE, START, exact, randomise, table
 
 import tnn
 from tnn import ops
-from tnn._graph.lowering import lower
-from tnn._primitives.derivatives import RULES
+from tnn._primitives.arithmetic import Chain
+from tnn._primitives.node import PRIMITIVES, NoDerivative
+from tnn._primitives.parameters import ReadsParameters
 
 WIDTH, ROWS, STEPS = 4, 3, 3
 FLAGS = np.array([[LIVE, LIVE, LIVE], [LIVE, LIVE | START, LIVE], [LIVE, LIVE, 0]])
@@ -68,6 +69,19 @@ STEPS_IN_OPS = {
 BUILT_IN = {
     "regroup": ({"type": "Mean", "shape": [2, 2], "axis": 1}, 0),
     "pool_over_the_chunk": ({"type": "BatchNorm", "over": "chunk"}, -1),
+    "widen": (
+        {
+            "type": "Graph",
+            **table(
+                {"x": WIDTH},
+                {"mean": {"type": "Mean"}, "wide": {"type": "Repeat", "dim": 3}},
+                ("<input>", "mean"),
+                ("mean", "wide"),
+                ("wide", "<output>.y"),
+            ),
+        },
+        0,
+    ),
     "delay": ({"type": "Square"}, 1),
     "look_ahead": ({"type": "Square"}, -1),
 }
@@ -129,24 +143,27 @@ def test_values_match_numpy(name):
     assert_close(network(name).propagate(feed)["y"], STEPS_IN_OPS[name][1](feed["a"], feed["b"]), 1e-12)
 
 
-def test_every_derivative_rule_and_public_op_is_exercised(monkeypatch):
-    used = set()
+def test_every_derivative_and_public_op_is_exercised(monkeypatch):
+    """So a new primitive needs a case above, unless it says that it has no derivative."""
+    used, wanted = set(), set()
 
-    def noting(name, function):
-        return lambda *arguments: used.add(name) or function(*arguments)
+    def note(owner, name):
+        function = getattr(owner, name)
+        wanted.add((owner, name))
+        monkeypatch.setattr(owner, name, lambda *args: used.add((owner, name)) or function(*args), raising=False)
 
-    for op, rule in RULES.items():
-        monkeypatch.setitem(RULES, op, noting(op, rule))
+    for primitive in PRIMITIVES:
+        if not issubclass(primitive, NoDerivative | Chain):  # Only a backward pass has chains.
+            note(primitive, "derivative")
+        if issubclass(primitive, ReadsParameters):
+            note(primitive, "parameter_gradient")
     for name in ops.__all__:
-        monkeypatch.setattr(ops, name, noting(f"ops.{name}", getattr(ops, name)))
-    routed = set()
+        note(ops, name)
     for name in [*STEPS_IN_OPS, *BUILT_IN]:
         net = network(name)
         net.propagate(make_feed(np.random.default_rng(0)), train=True)
         net.backpropagate({"y": 1}, wrt_inputs=True)
-        routed |= {value.op for value in lower(net._wiring, True).builder.values}
-    assert used == {*RULES, *(f"ops.{name}" for name in ops.__all__)}
-    assert routed >= {"slice", "shift", "vector", "gather", "mask"}
+    assert used == wanted
 
 
 def test_stop_gradient_passes_the_value_and_no_gradient():

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -57,11 +57,13 @@ class Updater(ABC):
 
 
 class Executable(ABC):
-    """A plan bound to its buffers. It reads the feed space for all that changes between chunks."""
+    """Some phases of a plan, ready to run on any frame's memory."""
 
     @abstractmethod
-    def run(self, commands: Sequence[Command], steps: int) -> None:
-        """Start some of the plan's commands. Reading a buffer waits for them."""
+    def run(
+        self, commands: tuple[Command, ...], buffers: Mapping[str, Buffer], rows: int, steps: int, version: int
+    ) -> None:
+        """Start commands on a feed of this size. `version` is that of the parameters. Reading a buffer waits."""
 
 
 class Backend(ABC):
@@ -71,7 +73,6 @@ class Backend(ABC):
     largest_buffer: int  # bytes
     memory: int  # bytes
     launches = 0
-    parameters_version = 0  # Goes up whenever the parameters change.
 
     @abstractmethod
     def allocate(self, size: int, *, zeroed: bool = True) -> Buffer: ...
@@ -89,7 +90,7 @@ class Backend(ABC):
         """The buffer's first floats as an array to change in place. On a CPU nothing is copied."""
 
     @abstractmethod
-    def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable: ...
+    def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable: ...
 
     @abstractmethod
     def updater(

@@ -16,11 +16,11 @@ from tnn._check.report import CheckReport
 from tnn._check.subject import Subject
 from tnn._check.survey import Survey
 from tnn._config.plain import Config
-from tnn._engine import BaseNetwork, checks
+from tnn._engine import BaseNetwork, checks, model_of, plan_for
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._made_up import made_up_feed
-from tnn._plan import PASSES, Request
+from tnn._plan import PASSES, GradientRequest
 from tnn._text_table import counted, listing
 
 # From a subject and the passes to switch off, to what is wrong.
@@ -115,14 +115,13 @@ def _run_checks(
 def _misordered(subject: Subject, disable: tuple[str, ...]) -> Iterable[str]:
     for schedule in "fused", "dfs":
         net = subject.build(schedule=schedule, disable=disable)
-        outputs = tuple(net.outputs)
-        requests = {
-            "training": net._request(True, net._needs.losses or None),
-            "input gradients": Request(True, outputs, outputs, wrt_inputs=True),
-            "inference": Request(False, outputs),
+        plans = {
+            "training": plan_for(net, True, model_of(net).losses or None),
+            "input gradients": plan_for(net, True, gradients=GradientRequest(tuple(net.outputs), wrt_inputs=True)),
+            "inference": plan_for(net, False),
         }
-        for purpose, request in requests.items():
-            if fault := misordered_read(net._runner.planner.plan(request)):
+        for purpose, plan in plans.items():
+            if fault := misordered_read(plan):
                 yield f"the {schedule} plan for {purpose}, {fault}"
 
 
@@ -141,14 +140,14 @@ def _made_up(
     net: BaseNetwork, arrays: dict[str, np.ndarray], rows: int | None, chunk: int | None, seed: int
 ) -> Subject:
     if chunk is None:
-        chunk = min(_STEPS + 2 * max((abs(edge.offset) for edge in net._wiring.edges()), default=0), _LONGEST)
+        chunk = min(_STEPS + 2 * max((abs(edge.offset) for edge in model_of(net).wiring.edges()), default=0), _LONGEST)
     sized = BaseNetwork(net.config, _ROWS if rows is None else rows, chunk, seed=seed, backend="numpy")
     steps = sized.chunk_size + sized.lookahead
     flags = np.full((steps, sized.batch_size), int(Flag.HAS_INPUT | Flag.HAS_LABEL))
     flags[steps // 2, 1::4] |= Flag.SEQ_START
     flags[steps - steps // 4 :, 2::4] = 0
     flags[::3, 3::4] = Flag.HAS_INPUT
-    feed = made_up_feed(sized, steps, np.random.default_rng(sized._seed_hash))
+    feed = made_up_feed(sized, steps, np.random.default_rng(model_of(sized).seed_hash))
     return Subject(net.config, arrays, feed, flags, sized.chunk_size, seed)
 
 

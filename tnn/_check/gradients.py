@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tnn._backends.numpy.executable import NumpyExecutable
-from tnn._backends.numpy.primitives import ARITHMETIC
+from tnn._backends.numpy import NumpyBackend
+from tnn._backends.numpy.forms import Place, evaluate
 from tnn._check.subject import Subject
-from tnn._plan.commands import Sweep
-from tnn._primitives.program import Key
-from tnn._primitives.value import Value
+from tnn._engine import model_of
+from tnn._primitives import arithmetic, functions, reductions
+from tnn._primitives.node import Node
+from tnn._primitives.types import Key
 
 TOLERANCE = 1e-6
 _STEP_SIZES = 1e-5, 1e-7, 1e-9, 1e-3  # No one size suits both a sharp curve and a faint slope.
@@ -24,35 +25,33 @@ def _held_max(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: np.where(winners, x, 0).sum(-1, keepdims=True) / winners.sum(-1, keepdims=True)
 
 
-# From an op's first arguments to the smooth function that it is there. A stopped value becomes a constant,
+# From a primitive's first arguments to the smooth function that it is there. A stopped value becomes a constant,
 # and a kink keeps its branch, so that differences measure the gradient that the network is meant to have.
-_HELD: dict[str, Callable[..., Any]] = {
-    "stop": lambda x: lambda _: x,
-    "greater": lambda a, b: lambda *_: a > b,
-    "where": lambda condition, *_: lambda _, yes, no: np.where(condition != 0, yes, no),
-    "maximum": lambda a, b: lambda first, second: np.where(b > a, second, first),
-    "abs": lambda x: partial(np.multiply, np.sign(x)),
-    "row_max": _held_max,
+_HELD: dict[type, Callable[..., Any]] = {
+    arithmetic.Where: lambda condition, *_: lambda _, yes, no: np.where(condition != 0, yes, no),
+    arithmetic.Maximum: lambda a, b: lambda first, second: np.where(b > a, second, first),
+    functions.Abs: lambda x: partial(np.multiply, np.sign(x)),
+    reductions.RowMax: _held_max,
 }
 
 
-class _Holding(NumpyExecutable):
-    """Runs a plan with the choices that it made the first time."""
+class _Holding:
+    """Evaluates nodes with the choices that they made the first time."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._held: dict[tuple[Value, range], Callable[..., np.ndarray]] = {}
+    def __init__(self) -> None:
+        self._held: dict[tuple[Node, range], Callable[..., np.ndarray]] = {}
 
-    def _evaluate(self, sweep: Sweep, span: range) -> dict[Value, np.ndarray]:
-        results = {value: self._at(sweep.loads[value], span) for value in sweep.stored}
-        for value in (value for value in sweep.values if value not in sweep.stored):
-            args = [results[argument] for argument in value.args if argument in results]
-            if value.op in _HELD and (value, span) not in self._held:
-                self._held[value, span] = _HELD[value.op](*map(np.array, args))
-            function = self._held.get((value, span)) or ARITHMETIC.get(value.op)
-            result = function(*args) if function else self._source(value, args, sweep, span)
-            results[value] = np.broadcast_to(np.asarray(result, np.float64), (len(span), self.layout.rows, value.width))
-        return results
+    def __call__(self, node: Node, place: Place, args: list[np.ndarray]) -> Any:
+        key = node, place.span
+        if key not in self._held:
+            if isinstance(node.primitive, arithmetic.StopGradient | arithmetic.Comparison):
+                result = np.array(evaluate(node, place, args))
+                self._held[key] = lambda *_: result
+            elif hold := _HELD.get(type(node.primitive)):
+                self._held[key] = hold(*map(np.array, args))
+            else:
+                return evaluate(node, place, args)
+        return self._held[key](*args)
 
 
 def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[str]) -> Iterator[str]:
@@ -69,10 +68,9 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[
 
     seeds = subject.seeds(outputs(subject.feed))
     of_inputs = net.backpropagate(seeds, wrt_inputs=True) or {}
-    outputs(subject.feed)
-    assert net._runner.last
-    loaded = net._runner.last[0]
-    loaded.executable = _Holding(net._backend, loaded.plan, loaded.buffers)
+    model = model_of(net)
+    assert isinstance(model.backend, NumpyBackend)
+    model.backend.evaluate = _Holding()
     size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items())
     noise = _ROUNDING * size / _STEP_SIZES[0]
 
@@ -85,7 +83,7 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[
     def move_input(key: Key, change: np.ndarray) -> dict[Key, np.ndarray]:
         return outputs(subject.feed | {key: subject.feed[key] + change})
 
-    cases = [(name, net.grads[name], partial(move_parameter, name)) for name in net._parameter_layout.learned]
+    cases = [(name, net.grads[name], partial(move_parameter, name)) for name in model.layout.parameters.learned]
     cases += [(f"the input {key}", gradient, partial(move_input, key)) for key, gradient in of_inputs.items()]
     for name, gradient, move in cases:
         direction = random.standard_normal(gradient.shape)

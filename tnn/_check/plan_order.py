@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tnn._plan import commands
-from tnn._plan.commands import Command, Plan, Stage, Sweep, unrolled
+from tnn._plan.commands import Command, Plan, Stage, unrolled
 from tnn._plan.stores import GRADIENTS, Store, View
 
 _STEP_BITS = 32
@@ -23,7 +23,7 @@ class _Fault(Exception):
 def misordered_read(plan: Plan) -> str | None:
     """The first fault, for a full feed or for a feed of one step."""
     try:
-        for steps in sorted({plan.layout.steps, 1}, reverse=True):
+        for steps in sorted({plan.capacity.steps, 1}, reverse=True):
             _Shadow(plan, steps).run()
     except _Fault as fault:
         return str(fault)
@@ -34,7 +34,6 @@ class _Shadow:
     def __init__(self, plan: Plan, steps: int) -> None:
         self.plan = plan
         self.steps = steps
-        self.emitted = min(steps, plan.layout.chunk)
         self.memory = {name: np.zeros(size, np.int64) for name, size in plan.spaces.items()}
         self.numbers = {store: number for number, store in enumerate(plan.stores, 1)}
         drops = [stage for stage in (*plan.forward, *plan.backward) if isinstance(stage, commands.DropWeights)]
@@ -47,9 +46,11 @@ class _Shadow:
         self._phase("commit", self.plan.commit)
         for key, view in self.plan.outputs.items():
             self.place = f"the output {key}"
-            self._read(view, range(self.emitted))
+            self._read(view, range(self.steps))
         for name in "backward", "a second backward pass":
             self.sums.clear()
+            for space in self.plan.scratch:  # Another frame may have used it meanwhile.
+                self.memory[space][:] = 0
             self._phase(name, self.plan.backward)
             for key, view in self.plan.input_gradients.items():
                 self.place = f"the gradient of the input {key}"
@@ -66,13 +67,13 @@ class _Shadow:
 
     def _stage(self, stage: Stage, span: range) -> None:
         reads = self._reads(stage, span)
-        if isinstance(stage, commands.Rows):
+        if type(stage) is commands.Sweeps:
             # Steps may run in any order, so another step's value must be there before the stage starts.
             for sweep in stage.sweeps:
-                for view, steps in self._loads(sweep, span):
+                for view, steps in self._steps_read(sweep.reads(), span):
                     self._read(view, steps if steps != span else range(0))
             for sweep in stage.sweeps:
-                for view, steps in self._loads(sweep, span):
+                for view, steps in self._steps_read(sweep.reads(), span):
                     self._read(view, steps)
                 for _, view in sweep.writes:
                     self._write(view, span)
@@ -87,31 +88,27 @@ class _Shadow:
 
     def _reads(self, stage: Stage, span: range) -> list[tuple[View, range]]:
         match stage:
-            case commands.Rows() | commands.VectorGradients():
-                return [read for sweep in stage.sweeps for read in self._loads(sweep, span)]
             case commands.Carry():
-                return [(view, range(-view.store.left, self.emitted)) for view, _ in stage.reads()]
-            case commands.Pool() if stage.over != "step":
+                return [(view, range(-view.store.left, self.steps)) for view in stage.reads()]
+            case commands.SumRows() if stage.over_steps:
                 span = range(self.steps)
-        return [(view, span) for view, _ in stage.reads()]
+        return list(self._steps_read(stage.reads(), span))
 
-    def _loads(self, sweep: Sweep, span: range) -> Iterator[tuple[View, range]]:
-        for value, (view, offset) in zip(sweep.loads, sweep.reads(), strict=True):
-            first = span.start - offset
-            if offset and not value.attr.crosses_chunks:
-                first = max(first, 0)
-            yield view, range(first, min(span.stop - offset, self.steps))
+    def _steps_read(self, views: list[View], span: range) -> Iterator[tuple[View, range]]:
+        for view in views:
+            first = span.start - view.shift
+            yield view, range(first if view.crosses_chunks else max(first, 0), min(span.stop - view.shift, self.steps))
 
     def _note_sums(self, stage: Stage) -> None:
         """A gradient is cleared or overwritten, then added to, and only then read."""
         for number, store in enumerate(view.store for view in stage.writes()):
-            overwrites = isinstance(stage, commands.MatrixGradient) and stage.overwrites[number]
+            overwrites = isinstance(stage, commands.OuterProducts) and stage.overwrites[number]
             state = self.sums.get(store)
             if isinstance(stage, commands.Clear) or overwrites:
                 if state not in (None, "begun"):
                     self._fail(f"wipes out what was added to {store.name}")
                 self.sums[store] = "added to" if overwrites else "begun"
-            elif store.space == GRADIENTS or isinstance(stage, commands.MatrixGradient):
+            elif store.space == GRADIENTS or isinstance(stage, commands.OuterProducts):
                 if state in (None, "used"):
                     self._fail(f"adds to {store.name} {'after it was read' if state else 'before it is cleared'}")
                 self.sums[store] = "added to"

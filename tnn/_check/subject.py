@@ -10,8 +10,8 @@ import numpy as np
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._engine import BaseNetwork
-from tnn._graph.wiring import INDEX, Layer, Port, Wiring
-from tnn._primitives.program import Key
+from tnn._graph.wiring import Layer, Port, Wiring
+from tnn._primitives.types import INDEX, Key
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Subject:
     def layers_alone(self, wiring: Wiring, ports: dict[str, np.ndarray]) -> Iterator[tuple[Layer, Subject]]:
         """Each layer as a network of its own, with its own loops, fed what its sources gave in the whole one."""
         for layer in wiring.layers.values():
-            if layer.type.name == "Identity":
+            if layer.junction or layer.passes_on:  # An index cannot be an output.
                 continue
             feed: dict[Key, np.ndarray] = {}
             connections: list[list[Any]] = []

@@ -6,46 +6,47 @@ from typing import Any
 
 import numpy as np
 
-from tnn._backends.numpy.executable import NumpyExecutable
+from tnn._backends.numpy import NumpyBackend
+from tnn._backends.numpy.forms import Place, evaluate
 from tnn._check.subject import Subject
+from tnn._engine import frame_of, model_of
 from tnn._flags import Flag
-from tnn._graph.wiring import INDEX, Port
-from tnn._plan.commands import Sweep
-from tnn._primitives.value import Value
+from tnn._graph.wiring import Port
+from tnn._plan.stores import View
+from tnn._primitives.arithmetic import Constant, Maximum, Where
+from tnn._primitives.functions import Sigmoid, Softplus, Tanh
+from tnn._primitives.node import Node
+from tnn._primitives.types import INDEX
 from tnn._text_table import counted, listing, paragraph, table
 
 _FAINT = 1e-12  # Of the largest gradient: rounding, not a gradient.
 _REACHED = 1e-3
 _MOST_DISTANCES = 24
 # Where an activation has next to no slope.
-_FLAT: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "sigmoid": lambda y: np.abs(y - 0.5) > 0.49,
-    "tanh": lambda y: np.abs(y) > 0.98,
-    "softplus": lambda y: y < 0.01,
-    "maximum": lambda y: y == 0,
+_FLAT: dict[type, Callable[[np.ndarray], np.ndarray]] = {
+    Sigmoid: lambda y: np.abs(y - 0.5) > 0.49,
+    Tanh: lambda y: np.abs(y) > 0.98,
+    Softplus: lambda y: y < 0.01,
+    Maximum: lambda y: y == 0,
 }
 
 
-class _Watching(NumpyExecutable):
+class _Watching:
     """Keeps what the ports do not show: the activations inside layers, and where each loss counts."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.seen: dict[Value, dict[range, np.ndarray]] = defaultdict(dict)
+    def __init__(self) -> None:
+        self.seen: dict[Node, dict[range, np.ndarray]] = defaultdict(dict)
 
-    def _evaluate(self, sweep: Sweep, span: range) -> dict[Value, np.ndarray]:
-        results = super()._evaluate(sweep, span)
-        present = self._found(0, span)[:, :, 0]
-        for value in results.keys() - sweep.stored:
-            if value.op == "where":
-                self.seen[value][span] = results[value.args[0]][present] != 0
-            elif value.op in _FLAT and (value.op != "maximum" or _is_relu(value)):
-                self.seen[value][span] = _FLAT[value.op](results[value][present])
-        return results
+    def __call__(self, node: Node, place: Place, args: list[np.ndarray]) -> Any:
+        result, kind = evaluate(node, place, args), type(node.primitive)
+        if kind is Where or (kind in _FLAT and (kind is not Maximum or _is_relu(node))):
+            found = args[0] != 0 if kind is Where else _FLAT[kind](result)
+            self.seen[node][place.span] = found[place.chunk.found(0, place.span)[:, :, 0]]
+        return result
 
 
-def _is_relu(value: Value) -> bool:
-    return any(argument.op == "constant" and argument.attr == 0 for argument in value.args)
+def _is_relu(node: Node) -> bool:
+    return any(isinstance(argument.primitive, Constant) and argument.primitive.number == 0 for argument in node.args)
 
 
 class Survey:
@@ -53,23 +54,22 @@ class Survey:
 
     def __init__(self, subject: Subject) -> None:
         net = self._net = subject.build(schedule="dfs")
-        self.wiring = net._wiring
+        model, watching = model_of(net), _Watching()
+        assert isinstance(model.backend, NumpyBackend)
+        self.wiring = model.wiring
         self._present = subject.flags & Flag.HAS_INPUT != 0
+        model.backend.evaluate = watching
         self.outputs = net.propagate(subject.feed, subject.flags, train=True)
-        # As in training, the objective is the losses if there are any.
-        self._seeds = dict.fromkeys(net._needs.losses, np.ones(())) or subject.seeds(self.outputs)
-        net.backpropagate(self._seeds, wrt_inputs=True)
-        self._gradients = {name: np.abs(net.grads[name]).max() for name in net._parameter_layout.learned}
+        model.backend.evaluate = evaluate
+        self._seen: dict[str, dict[Node, np.ndarray]] = defaultdict(dict)
+        for node, pieces in watching.seen.items():
+            self._seen[node.owner][node] = np.concatenate(list(pieces.values()))
+        self.ports = self._read(frame_of(net).plan.ports)
 
-        assert net._runner.last
-        self._loaded = net._runner.last[0]
-        self._stores = {store.name: store for store in self._loaded.plan.stores}
-        watching = _Watching(net._backend, self._loaded.plan, self._loaded.buffers)
-        watching.run(self._loaded.plan.forward, len(subject.flags))
-        self._seen: dict[str, dict[Value, np.ndarray]] = defaultdict(dict)
-        for value, pieces in watching.seen.items():
-            self._seen[value.owner][value] = np.concatenate(list(pieces.values()))
-        self.ports = {str(port): self._stored(str(port)) for port in self.wiring.widths}
+        # As in training, the objective is the losses if there are any.
+        self._seeds = dict.fromkeys(model.losses, np.ones(())) or subject.seeds(self.outputs)
+        net.backpropagate(self._seeds, wrt_inputs=True)
+        self._gradients = {name: np.abs(net.grads[name]).max() for name in model.layout.parameters.learned}
 
     def not_finite(self) -> list[str]:
         """Where a NaN or an infinity that reaches an output or a gradient first appears."""
@@ -89,9 +89,9 @@ class Survey:
     def warnings(self) -> list[str]:
         found = []
         for layer in self.wiring.layers.values():
-            choices = [value for value in self._seen[layer.name] if value.op == "where"]
+            choices = [node for node in self._seen[layer.name] if isinstance(node.primitive, Where)]
             # A loss's last choice is whether it counts.
-            if layer.type.loss and not self._seen[layer.name][max(choices, key=lambda value: value.number)].any():
+            if layer.type.loss and not self._seen[layer.name][max(choices, key=lambda node: node.number)].any():
                 found.append(
                     f"The loss of {layer} counts at no step. It needs HAS_LABEL at its label's step, a label that is "
                     "not -1, and sequences that are longer than the offsets of its reads."
@@ -104,7 +104,7 @@ class Survey:
     def ranges(self) -> list[str]:
         rows = []
         for layer in self.wiring.layers.values():
-            flat = [found.ravel() for value, found in self._seen[layer.name].items() if value.op in _FLAT]
+            flat = [found.ravel() for node, found in self._seen[layer.name].items() if type(node.primitive) in _FLAT]
             share = f"{np.concatenate(flat).mean():.1%}" if flat and not layer.type.loss else ""
             for port in (Port(layer.name, key) for key in layer.outputs):
                 if self.wiring.widths[port] != INDEX:
@@ -117,16 +117,16 @@ class Survey:
 
     def reach(self) -> list[str]:
         """The gradient's norm at the ports that cross time, when only the objective's last step is seeded."""
-        names = {f"d {edge.source}" for edge in self.wiring.edges() if edge.offset} & self._stores.keys()
+        crossing = {str(edge.source) for edge in self.wiring.edges() if edge.offset}
+        views = {name: view for name, view in frame_of(self._net).plan.port_gradients.items() if name in crossing}
         steps = [step for key in self._seeds for step in np.flatnonzero(self.outputs[key].any((1, 2)))]
-        if not names or not steps:
+        if not views or not steps:
             return ["Gradient reach", "  No gradient crosses from one step to another."]
         last = max(steps)
         only_last = (np.arange(len(self.outputs[next(iter(self._seeds))])) == last)[:, None, None]
-        self._net.backpropagate(
-            {key: np.broadcast_to(seed * only_last, self.outputs[key].shape) for key, seed in self._seeds.items()}
-        )
-        norms = np.sqrt(sum(np.square(self._stored(name)).sum((1, 2)) for name in names))[last::-1]
+        seeds = {key: np.broadcast_to(seed * only_last, self.outputs[key].shape) for key, seed in self._seeds.items()}
+        self._net.backpropagate(seeds, wrt_inputs=True)
+        norms = np.sqrt(sum(np.square(gradient).sum((1, 2)) for gradient in self._read(views).values()))[last::-1]
         reached = np.flatnonzero(norms > _REACHED * norms.max())
         shown = range(0, len(norms), -(-len(norms) // _MOST_DISTANCES))
         lines = paragraph(
@@ -138,11 +138,8 @@ class Survey:
             lines.append("".join(f"{back:>4}: {norms[back]:<6.0e}".replace("0e+00", "0    ") for back in row).rstrip())
         return lines
 
-    def _stored(self, name: str) -> np.ndarray:
-        store = self._stores[name]
-        flat = self._loaded.buffers[store.space][store.offset : store.offset + store.size]
-        values = flat.reshape(-1, store.rows, store.pitch)[store.left :][: len(self._present), :, : store.width]
-        return np.where(self._present[:, :, None], values, 0)
+    def _read(self, views: dict[str, View]) -> dict[str, np.ndarray]:
+        return dict(zip(views, frame_of(self._net).read(views.values(), len(self._present)), strict=True))
 
     def _finite(self, ports: list[Port], offset: int) -> np.ndarray:
         """For each step and row, whether a read of these ports gets finite numbers only."""

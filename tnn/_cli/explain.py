@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tnn._cli.options import add_config_arguments, add_device_arguments, config_from
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of, plan_for
 from tnn._errors import printable
 from tnn._explain.pictures import CannotDraw, draw
 from tnn._explain.profile import profile
@@ -47,13 +47,13 @@ def run(args: argparse.Namespace) -> None:
     assumed = "vocab" in config.vars_read and "vocab" not in dict(args.set)
     print(describe(net, config.origin + f" (vocab={VOCAB})" * assumed, train), flush=True)
     if args.plan:
-        print("\n" + list_plan(net._plan_for(train)))
+        print("\n" + list_plan(plan_for(net, train)))
     if args.profile:
         print(f"\nOn {printable(net.device)}", flush=True)
         print(profile(net, train=train))
     if args.pictures:
         try:
-            note = "Drew " + " and ".join(map(str, draw(net._wiring, args.pictures))) + "."
+            note = "Drew " + " and ".join(map(str, draw(model_of(net).wiring, args.pictures))) + "."
         except CannotDraw as error:
             note = str(error)
     else:

@@ -21,7 +21,7 @@ class End:
 
 
 @dataclass(frozen=True)
-class Wire:
+class WrittenConnection:
     """A connection as written: its names are not looked up yet."""
 
     source: End
@@ -50,7 +50,7 @@ def show(entry: Any) -> str:
     return "{" + ", ".join(parts) + "}"
 
 
-def parse_connection(entry: Any) -> Wire:
+def parse_connection(entry: Any) -> WrittenConnection:
     options: dict[str, Any] = {}
     if isinstance(entry, list) and entry and isinstance(entry[-1], dict):
         *entry, options = entry
@@ -67,7 +67,9 @@ def parse_connection(entry: Any) -> Wire:
     if abs(offset) > LARGEST_OFFSET:
         raise ConfigError(f"has an offset whose margin cannot fit in memory. Keep it within {LARGEST_OFFSET:,} steps.")
     fallback = options.get("fallback")
-    return Wire(_parse_end(entry[0]), _parse_end(entry[1]), offset, None if fallback is None else _parse_end(fallback))
+    return WrittenConnection(
+        _parse_end(entry[0]), _parse_end(entry[1]), offset, None if fallback is None else _parse_end(fallback)
+    )
 
 
 def _parse_end(text: Any) -> End:

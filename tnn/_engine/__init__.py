@@ -1,5 +1,7 @@
-"""Runs a network chunk by chunk."""
+"""Runs a network chunk by chunk: a `Model` has a `Program` for each request, and each call is a `Frame`."""
 
-from tnn._engine.network import BaseNetwork, beside, model_of
+from tnn._engine.frame import Frame
+from tnn._engine.model import Extras, Model
+from tnn._engine.network import BaseNetwork, beside, frame_of, model_of, plan_for
 
-__all__ = ["BaseNetwork", "beside", "model_of"]
+__all__ = ["BaseNetwork", "Extras", "Frame", "Model", "beside", "frame_of", "model_of", "plan_for"]

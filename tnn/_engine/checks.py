@@ -49,11 +49,15 @@ def shaped(what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(array, shape)
 
 
-def chosen_rows(rows: Any, batch_size: int) -> list[int] | None:
+def listed(items: Any) -> list[Any]:
+    """Several things, or one."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def chosen_rows(rows: Any, batch_size: int) -> list[int] | slice:
     if rows is None:
-        return None
-    listed = list(rows) if isinstance(rows, Iterable) else [rows]
-    listed = [whole_number("A row", row, 0, batch_size - 1) for row in listed]
-    if not listed or len(set(listed)) < len(listed):
-        raise TNNError(f"rows is {quoted(listed)}. List one row or more, each once.")
-    return listed
+        return slice(None)
+    chosen = [whole_number("A row", row, 0, batch_size - 1) for row in listed(rows)]
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise TNNError(f"rows is {quoted(chosen)}. List one row or more, each once.")
+    return chosen

@@ -7,84 +7,91 @@ from typing import Any
 import numpy as np
 
 from tnn._engine.checks import choice, numbers
-from tnn._engine.needs import InputNeeds
+from tnn._engine.memory import Sizes
+from tnn._engine.model import Model
+from tnn._engine.needs import IndexLimits, InputNeeds
+from tnn._engine.state import ChosenRows, State
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._plan.layout import ChunkLayout
-from tnn._plan.stores import Store
-from tnn._primitives.program import LABELLED, Key
+from tnn._plan.layout import INPUTS
+from tnn._primitives.time import LABELLED
+from tnn._primitives.types import Key
+
+Arrays = dict[Key, np.ndarray]
 
 
 @dataclass
 class Feed:
     block: np.ndarray
     keys: list[Key]
+    sizes: Sizes  # Of the network that it is for.
+    rows: int
     steps: int
     emitted: int
-    rows: list[int] | slice
-    padding: np.ndarray | None  # (steps, rows fed), or None if there is none
+    chosen: ChosenRows  # Which of the state's rows it is for,
+    slots: np.ndarray  # and where they start from.
+    ages: np.ndarray  # (steps, rows)
     next_ages: np.ndarray
+    padding: np.ndarray | None  # (steps, rows), or None if there is none
 
 
-def region(block: np.ndarray, store: Store) -> np.ndarray:
-    return block[store.offset : store.offset + store.size].reshape(store.shape)
-
-
-def prepare(
-    given: Any,
-    flags: Any,
-    rows: list[int] | slice,
-    ages: np.ndarray,
-    required: list[Key],
-    needs: InputNeeds,
-    layout: ChunkLayout,
-    dtype: np.dtype,
-) -> Feed:
-    """`ages` holds, for each row fed, how many steps of its sequence came before."""
+def input_arrays(given: Any, needs: InputNeeds) -> Arrays:
     widths = needs.wiring.inputs
     if not isinstance(given, Mapping):
         raise TNNError(f"The feed is a {type(given).__name__}. Give a dict with the keys {quoted(list(widths))}.")
-    arrays = {choice("input", key, widths): numbers(f"The input {quoted(key)}", given[key]) for key in given}
-    for key in required:
-        if key not in arrays:
-            raise TNNError(f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without.")
-    flags = None if flags is None else numbers("flags", flags)
-    steps = _count_steps(arrays, flags, len(ages), needs, layout)
-    emitted = min(steps, layout.chunk)
+    return {choice("input", key, widths): numbers(f"The input {quoted(key)}", given[key]) for key in given}
 
-    block = np.zeros(layout.feed_size, dtype)
+
+def prepare(
+    model: Model,
+    arrays: Arrays,
+    flags: Any,
+    sizes: Sizes,
+    state: State,
+    chosen: ChosenRows = slice(None),
+    counter: int = 0,
+    first_row: int = 0,
+) -> Feed:
+    """`counter` and `first_row` say which random masks to draw."""
+    needs, layout = model.needs, model.layout.feed
+    flags = None if flags is None else numbers("flags", flags)
+    first_ages, slots = state.marks(chosen)
+    rows = len(slots)
+    steps = _count_steps(arrays, flags, rows, needs, sizes)
+    emitted = min(steps, sizes.chunk)
+
     position = np.arange(steps)[:, None]
     if flags is None:
-        age, labelled, padding = ages + position, None, None
-        next_ages = ages + emitted
+        ages, labelled, padding = first_ages + position, None, None
+        next_ages = first_ages + emitted
     else:
         present, labelled, starts, ends = _read_flags(flags)
         ends |= ~present
         starts[1:] |= ends[:-1]
-        age = position - np.maximum.accumulate(np.where(starts, position, -ages))
-        age[~present] = -1
+        ages = position - np.maximum.accumulate(np.where(starts, position, -first_ages))
+        ages[~present] = -1
         padding = None if present.all() else ~present
-        next_ages = np.where(ends[emitted - 1], 0, age[emitted - 1] + 1)
-    if not isinstance(rows, slice):
-        region(block, layout.age)[:] = -1
-    region(block, layout.age)[:steps, rows, 0] = age
-    region(block, layout.advance)[0, rows, 0] = emitted
-    if all(key in arrays for key in needs.delayed_labels):
-        region(block, layout.inputs[LABELLED])[:steps, rows, 0] = 1 if labelled is None else labelled
+        next_ages = np.where(ends[emitted - 1], 0, ages[emitted - 1] + 1)
+
+    block = np.zeros(layout.size(rows, steps), model.backend.dtype)
+    ages_start, slots_start = layout.ages(rows, steps), layout.slots(rows, steps)
+    control = [steps, emitted, counter & 0xFFFFFFFF, first_row, model.seed_hash, 0, rows, layout.pitch]  # See Control.
+    block.view(np.uint32)[: len(control)] = control
+    block[ages_start:slots_start] = ages.ravel()
+    block[slots_start:].view(np.int32)[:rows] = slots
+    cells = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
+    if LABELLED in layout.columns and needs.has_labels(arrays):
+        cells[:, :, layout.columns[LABELLED].start] = 1 if labelled is None else labelled
+    for key, limits in needs.limits.items():
+        ids = _indices(key, arrays[key], padding, labelled, limits) if key in arrays else -1
+        cells[:, :, layout.columns[key].start] = ids
     for key, array in arrays.items():
-        if key in needs.limits:
-            array = _indices(key, array, padding, labelled, needs)[:, :, None]
-        elif padding is not None:
-            array = np.where(padding[:, :, None], 0, array)
-        region(block, layout.inputs[key])[:steps, rows] = array
-    for key in needs.limits.keys() - arrays.keys():
-        region(block, layout.inputs[key])[:] = -1
-    return Feed(block, list(arrays), steps, emitted, rows, padding, next_ages)
+        if key not in needs.limits:
+            cells[:, :, layout.columns[key]] = array if padding is None else np.where(padding[:, :, None], 0, array)
+    return Feed(block, list(arrays), sizes, rows, steps, emitted, chosen, slots, ages, next_ages, padding)
 
 
-def _count_steps(
-    arrays: dict[Key, np.ndarray], flags: np.ndarray | None, rows: int, needs: InputNeeds, layout: ChunkLayout
-) -> int:
+def _count_steps(arrays: Arrays, flags: np.ndarray | None, rows: int, needs: InputNeeds, sizes: Sizes) -> int:
     parts = [
         (key, array, (rows,) if key in needs.limits else (rows, needs.wiring.inputs[key]))
         for key, array in arrays.items()
@@ -97,12 +104,12 @@ def _count_steps(
             wanted = ", ".join(map(str, ("steps" if steps is None else steps, *rest)))
             raise TNNError(f"{what} has shape {array.shape}. Give it {meaning} = ({wanted}).")
         steps = len(array)
-    if steps is not None and not 1 <= steps <= layout.steps:
+    if steps is not None and not 1 <= steps <= sizes.capacity.steps:
         raise TNNError(
-            f"The feed has {steps} steps, but this network takes 1 to {layout.steps} (chunk_size {layout.chunk} + "
-            f"lookahead {layout.lookahead}). Feed it in chunks, or let net.run or tnn.batches do that."
+            f"The feed has {steps} steps, but this network takes 1 to {sizes.capacity.steps} (chunk_size "
+            f"{sizes.chunk} + lookahead {sizes.lookahead}). Feed it in chunks, or let net.run or tnn.batches do that."
         )
-    return steps or layout.chunk
+    return steps or sizes.chunk
 
 
 def _read_flags(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -118,22 +125,22 @@ def _read_flags(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, 
 
 
 def _indices(
-    key: Key, ids: np.ndarray, padding: np.ndarray | None, labelled: np.ndarray | None, needs: InputNeeds
+    key: Key, ids: np.ndarray, padding: np.ndarray | None, labelled: np.ndarray | None, limits: IndexLimits
 ) -> np.ndarray:
     """The ids, with -1 wherever they are ignored and may hold anything."""
-    always, as_label = needs.limits[key]
-    if padding is None and ids.dtype.kind in "iu" and ids.min() >= -1 and ids.max() < as_label[0]:
+    always, as_label = limits
+    if padding is None and ids.dtype.kind in "iu" and ids.min() >= -1 and ids.max() < as_label.size:
         return ids
     ids = ids.astype(np.float64)
     if padding is not None:
         ids[padding] = -1
-    if labelled is not None and key in needs.only_labels:
+    if labelled is not None and limits.is_only_a_label:
         ids[~labelled] = -1
     for (limit, reader), counted in (always, True), (as_label, True if labelled is None else labelled):
         wrong = counted & ~((ids >= -1) & (ids < limit) & (ids == np.floor(ids)))
         if wrong.any():
             step, row = np.argwhere(wrong)[0]
-            if key in needs.only_labels:
+            if limits.is_only_a_label:
                 limit, reader = as_label
             raise TNNError(
                 f"The input {quoted(key)} holds {ids[step, row]:.15g} at step {step}, row {row}, but {reader} takes "

@@ -1,12 +1,33 @@
-"""What a network needs of its inputs: which must be fed, and what range an index may have."""
+"""What a network needs of its inputs: which must be fed, and what range an index may have.
+
+Take a tagger, `x -> lstm -> logits -> loss <- label`, with a running total of the loss. Asked for the logits alone, it
+needs `x`, and `label` may be left out. The total's loop goes on all the same, so that feed counts as having no labels,
+and the total gets 0. If `z -> gru -> other` lay beside it, `z` would be needed too, or the GRU's state would go wrong.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from tnn._config.connections import INPUT, OUTPUT
-from tnn._graph.wiring import INDEX, Port, Wiring
-from tnn._primitives.program import Key
-from tnn._primitives.value import LARGEST_SIZE
+from tnn._graph.wiring import Port, Wiring
+from tnn._primitives.types import INDEX, LARGEST_SIZE, Key
+
+
+class Limit(NamedTuple):
+    """An index must be below `size`, because of `reader`."""
+
+    size: int = LARGEST_SIZE
+    reader: str = "TNN"
+
+
+class IndexLimits(NamedTuple):
+    always: Limit = Limit()  # At every step with input.
+    labelled: Limit = Limit()  # At steps with a label, where the losses read it too.
+
+    @property
+    def is_only_a_label(self) -> bool:
+        return self.always == Limit() != self.labelled
 
 
 class InputNeeds:
@@ -15,51 +36,77 @@ class InputNeeds:
         self._sources: dict[Port, list[Port]] = defaultdict(list)
         for edge in wiring.edges():
             self._sources[edge.target].append(edge.source)
-        self._required: dict[tuple[tuple[Key, ...], bool], list[Key]] = {}
-        self._labels = {Port(layer.name, layer.inputs[-1]) for layer in wiring.layers.values() if layer.type.loss}
-        self.losses = [
+        self._label_ports = {Port(layer.name, layer.inputs[-1]) for layer in wiring.layers.values() if layer.type.loss}
+        self._of_outputs: dict[tuple[Key, ...], list[Key]] = {}
+        self.limits = self._index_limits()
+
+        # A delay keeps a port's steps for the next chunk, so what lies behind it counts in every chunk.
+        delays = [edge for edge in wiring.edges() if edge.offset > 0]
+        of_labels = [edge for edge in delays if edge.source.layer == INPUT and edge.target in self._label_ports]
+        others = [edge.target for edge in delays if edge not in of_labels]
+        self._of_state = [
             key
-            for key in wiring.outputs
-            if (layer := wiring.layers.get(self._sources[Port(OUTPUT, key)][0].layer)) and layer.type.loss
+            for key in self._inputs_behind(others, through_labels=False)
+            if not (key in self.limits and self.limits[key].is_only_a_label)  # Left out, it is -1, which is no label.
         ]
-        # These are carried only for a loss, so a feed that computes none may leave them out, and then has no labels.
-        self.delayed_labels = [
-            edge.source.key
-            for edge in wiring.edges()
-            if edge.offset > 0 and edge.source.layer == INPUT and edge.target in self._labels
-        ]
-        # For each index input: its limit and who sets it, at every step with input and at steps with a label.
-        unlimited = (LARGEST_SIZE, "TNN")
-        self.limits = {key: [unlimited, unlimited] for key, width in wiring.inputs.items() if width == INDEX}
-        for port, limit in wiring.index_limits.items():
-            for key in self._inputs_behind([port]):
-                for kind in range(port in self._labels, 2):
-                    self.limits[key][kind] = min(self.limits[key][kind], (limit, str(wiring.layers[port.layer])))
-        self.only_labels = {key for key, (always, labelled) in self.limits.items() if always == unlimited != labelled}
+        # Labels that reach the state may be left out, but then no loss counts: the flags cannot tell losses apart.
+        self._carried_labels = [k for k in self._inputs_behind(e.target for e in delays) if k not in self._of_state]
+        self._labels_of_carried_losses = set(self._inputs_behind(self._label_ports & self._ports_behind(others)))
+        self._labels_of_carried_losses -= set(self._of_state)
+        self._of_statistics = self._inputs_behind(
+            Port(layer.name, key)
+            for layer in wiring.layers.values()
+            if any(declared.role == "statistic" for declared in layer.declarations.values())
+            for key in layer.inputs
+        )
 
-    def required(self, outputs: tuple[Key, ...], train: bool) -> list[Key]:
-        """The inputs that these outputs, the carried state and the running statistics depend on."""
-        if (outputs, train) not in self._required:
+    def of_outputs(self, outputs: tuple[Key, ...]) -> list[Key]:
+        """The inputs that these outputs depend on."""
+        if outputs not in self._of_outputs:
             ports = [Port(OUTPUT, key) for key in outputs]
-            for edge in self.wiring.edges():
-                if edge.offset > 0 and not (edge.source.layer == INPUT and edge.target in self._labels):
-                    ports.append(edge.target)
-            for layer in self.wiring.layers.values():
-                if train and any(declared.role == "statistic" for declared in layer.declarations.values()):
-                    ports += [Port(layer.name, key) for key in layer.inputs]
-            counts_loss = {port.layer for port in self._behind(ports)} & {label.layer for label in self._labels}
-            self._required[outputs, train] = self._inputs_behind(ports) + self.delayed_labels * bool(counts_loss)
-        return self._required[outputs, train]
+            has_loss = not self._label_ports.isdisjoint(self._ports_behind(ports))
+            self._of_outputs[outputs] = self._inputs_behind(ports) + (self._carried_labels if has_loss else [])
+        return self._of_outputs[outputs]
 
-    def _inputs_behind(self, targets: Iterable[Port]) -> list[Key]:
-        behind = self._behind(targets)
-        return [key for key in self.wiring.inputs if Port(INPUT, key) in behind]
+    def of_later_chunks(self, train: bool, fed: Collection[Key]) -> list[Key]:
+        """The inputs that the carried state and the running statistics depend on."""
+        counts_a_loss = not self._labels_of_carried_losses.isdisjoint(fed)
+        return self._of_state + (self._of_statistics if train else []) + (self._carried_labels if counts_a_loss else [])
 
-    def _behind(self, targets: Iterable[Port]) -> set[Port]:
-        stack, seen = list(targets), set()
+    def has_labels(self, fed: Collection[Key]) -> bool:
+        return all(key in fed for key in self._carried_labels)
+
+    def _index_limits(self) -> dict[Key, IndexLimits]:
+        limits = {key: IndexLimits() for key, width in self.wiring.inputs.items() if width == INDEX}
+        for port, size in self.wiring.index_limits.items():
+            limit = Limit(size, str(self.wiring.layers[port.layer]))
+            for key in self._indices_behind(port):
+                always, labelled = limits[key]
+                always = always if port in self._label_ports else min(always, limit)
+                limits[key] = IndexLimits(always, min(labelled, limit))
+        return limits
+
+    def _indices_behind(self, target: Port) -> set[Key]:
+        """The inputs whose indices reach a port, straight or passed on by layers."""
+        stack, seen = list(self._sources[target]), set()
         while stack:
-            for source in self._sources[stack.pop()]:
-                if source not in seen and source.layer != INPUT:
-                    stack += [Port(source.layer, key) for key in self.wiring.layers[source.layer].inputs]
-                seen.add(source)
+            if (source := stack.pop()) not in seen and source.layer != INPUT:
+                stack += self._sources[Port(source.layer, self.wiring.layers[source.layer].passes_on[source.key])]
+            seen.add(source)
+        return {port.key for port in seen if port.layer == INPUT}
+
+    def _ports_behind(self, targets: Iterable[Port], through_labels: bool = True) -> set[Port]:
+        """These input ports, and all others that they depend on."""
+        stack, seen, passed = list(targets), set(), {INPUT}
+        while stack:
+            target = stack.pop()
+            if through_labels or target not in self._label_ports:
+                seen.add(target)
+                for layer in {source.layer for source in self._sources[target]} - passed:
+                    passed.add(layer)
+                    stack += [Port(layer, key) for key in self.wiring.layers[layer].inputs]
         return seen
+
+    def _inputs_behind(self, targets: Iterable[Port], through_labels: bool = True) -> list[Key]:
+        sources = {source for port in self._ports_behind(targets, through_labels) for source in self._sources[port]}
+        return [key for key in self.wiring.inputs if Port(INPUT, key) in sources]

@@ -1,8 +1,7 @@
-"""The part of `tnn.Network` that propagates and backpropagates."""
+"""The part of `tnn.Network` that propagates and backpropagates: a front for a model, which keeps the last frame."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,24 +9,20 @@ import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tnn._backends.interface import hash_name
-from tnn._backends.selection import BACKENDS, open_backend
+from tnn._backends.selection import BACKENDS
 from tnn._config.plain import Config, plain_table
 from tnn._engine import checks, feeds
-from tnn._engine.memory import check_memory
-from tnn._engine.needs import InputNeeds
-from tnn._engine.runner import Runner
-from tnn._engine.weights import Weights
+from tnn._engine.frame import Frame
+from tnn._engine.memory import Sizes
+from tnn._engine.model import Model, ModelOptions
 from tnn._errors import TNNError, quoted
 from tnn._graph import wire
-from tnn._graph.wiring import Wiring
-from tnn._plan import PASSES, Planner, Request
+from tnn._plan import PASSES, GradientRequest, PlannerOptions
 from tnn._plan.commands import Plan
-from tnn._plan.layout import ChunkLayout, Control, ParameterLayout
-from tnn._primitives.program import Key
-from tnn._primitives.value import LARGEST_SIZE
+from tnn._primitives.time import SeedKey
+from tnn._primitives.types import LARGEST_SIZE, Key
 
-Rows = int | Iterable[int] | None
+RowNumbers = int | Iterable[int] | None
 
 
 class BaseNetwork:
@@ -45,101 +40,101 @@ class BaseNetwork:
         dtype: DTypeLike = "float32",
         disable: Iterable[str] = (),
     ) -> None:
-        self._seed = checks.whole_number("seed", seed, -(2**63), 2**64)
-        self._seed_hash = hash_name(self._seed)
-        self._schedule: str = checks.choice("schedule", schedule, ["fused", "dfs"])
-        self._disabled = {checks.choice("pass", name, PASSES) for name in _listed(disable)}
-        self._given_lookahead = lookahead
-        if lookahead is not None:
-            self._given_lookahead = checks.whole_number("lookahead", lookahead, 0, LARGEST_SIZE)
-        self._config, origin = plain_table(config)
-        self._wiring = wire(self._config, origin)
-        self._model = Model(self._wiring)
-        self._outputs = self._wiring.outputs
-        self._needs = InputNeeds(self._wiring)
-        self._needs_whole_sequences = self._wiring.has_backward_loop and lookahead is None
-        self._backend = open_backend(checks.choice("backend", backend, BACKENDS), device, _float_type(dtype))
+        options = ModelOptions(
+            batch_size,
+            chunk_size,
+            None if lookahead is None else checks.whole_number("lookahead", lookahead, 0, LARGEST_SIZE),
+            checks.whole_number("seed", seed, -(2**63), 2**64),
+            checks.choice("backend", backend, BACKENDS),
+            device,
+            _float_type(dtype),
+            PlannerOptions(
+                checks.choice("schedule", schedule, ["fused", "dfs"]),
+                frozenset(checks.choice("pass", name, PASSES) for name in checks.listed(disable)),
+            ),
+        )
+        table, origin = plain_table(config)
+        model = Model(table, options, wire(table, origin))
+        self._open(model, model.usual_sizes, outputs_may_change=True)
 
-        self._parameter_layout = ParameterLayout(self._wiring)
-        planner = self._planner(batch_size, chunk_size)
-        self._weights = Weights(self._wiring, self._parameter_layout, self._backend, self._seed)
-        self._runner = Runner(planner, self._weights, self._backend)
-        # What the last chunk's backward passes asked for. The next chunk keeps what they would need.
-        self._habit: Request | None = None
-        self._habit_is_fresh = False
+    def _open(self, model: Model, sizes: Sizes, outputs_may_change: bool) -> None:
+        self._model, self._sizes = model, sizes
+        self._carried = model.new_state(sizes.rows)
+        self._frame: Frame | None = None
+        self._outputs_may_change = outputs_may_change  # Then all the state must stay right, not only these outputs'.
         self._train_steps = self._first_row = 0
 
     @property
     def config(self) -> dict[str, Any]:
         """A copy of the table, as plain data."""
-        return copy.deepcopy(self._config)
+        return copy.deepcopy(self._model.config)
 
     @cached_property
     def graph(self) -> "nx.MultiDiGraph[str]":
         """The layers, "<input>" and "<output>". Edges hold source_port, target_port, offset and fallback."""
-        return self._wiring.graph()
+        return self._model.wiring.graph()
 
     @property
     def inputs(self) -> dict[Key, int | Literal["index"]]:
-        return dict(self._wiring.inputs)
+        return dict(self._model.wiring.inputs)
 
     @property
     def outputs(self) -> dict[Key, int]:
-        return dict(self._outputs)
+        return dict(self._model.outputs)
 
     @property
     def params(self) -> MutableMapping[str, np.ndarray]:
         """The parameters, by "layer.name". Reading gives a copy; assign to change one."""
-        return self._weights.params
+        return self._model.weights.params
 
     @property
     def grads(self) -> MutableMapping[str, np.ndarray]:
         """The parameters' gradients, read and assigned like `params`."""
-        return self._weights.grads
+        return self._model.weights.grads
 
     @property
     def statistics(self) -> MutableMapping[str, np.ndarray]:
         """BatchNorm's running statistics, read and assigned like `params`."""
-        return self._weights.statistics
+        return self._model.weights.statistics
 
     @property
     def batch_size(self) -> int:
-        return self._runner.layout.rows
+        return self._sizes.rows
 
     @property
     def chunk_size(self) -> int:
-        return self._runner.layout.chunk
+        return self._sizes.chunk
 
     @property
     def lookahead(self) -> int:
         """How many steps a feed may hold beyond the chunk."""
-        return self._runner.layout.lookahead
+        return self._sizes.lookahead
 
     @property
     def seed(self) -> int:
-        return self._seed
+        return self._model.options.seed
 
     @property
     def dtype(self) -> np.dtype:
-        return self._backend.dtype
+        return self._model.backend.dtype
 
     @property
     def schedule(self) -> str:
-        return self._schedule
+        return self._model.options.planner.schedule
 
     @property
     def backend(self) -> str:
         """What it runs on: "opencl" or "numpy"."""
-        return self._backend.name
+        return self._model.backend.name
 
     @property
     def device(self) -> str:
-        return self._backend.description
+        return self._model.backend.description
 
     @property
     def launches(self) -> int:
         """Kernels launched, or on NumPy stages run, so far."""
-        return self._backend.launches
+        return self._model.backend.launches
 
     @property
     def train_steps(self) -> int:
@@ -166,7 +161,7 @@ class BaseNetwork:
         *,
         train: bool = False,
         outputs: Iterable[Key] | None = None,
-        rows: Rows = None,
+        rows: RowNumbers = None,
     ) -> dict[Key, np.ndarray]:
         """Run the next chunk, and return its outputs as (steps, batch, width) arrays.
 
@@ -178,16 +173,21 @@ class BaseNetwork:
             outputs: The outputs to compute. By default, all.
             rows: The rows that the feed is for. The others stay as they are.
         """
-        request, chosen = self._request(bool(train), outputs), self._rows(rows)
-        required = self._needs.required(request.outputs, request.train)
-        runner = self._runner
-        prepared = feeds.prepare(
-            feed, flags, chosen, runner.state.ages[chosen], required, self._needs, runner.layout, self.dtype
-        )
-        control = {Control.COUNTER: self.train_steps, Control.FIRST_ROW: self.first_row, Control.SEED: self._seed_hash}
-        results = runner.forward(request, prepared, control)
-        self._train_steps += prepared.emitted * request.train
-        self._habit_is_fresh = False
+        model, train, keys = self._model, bool(train), self._model.output_keys(outputs)
+        chosen, arrays = checks.chosen_rows(rows, self.batch_size), feeds.input_arrays(feed, model.needs)
+        later = model.needs.of_later_chunks(train, arrays) if self._outputs_may_change else []
+        for key in (*model.needs.of_outputs(keys), *later):
+            if key not in arrays:
+                raise TNNError(
+                    f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
+                )
+        counters = self._train_steps, self._first_row
+        prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, *counters)
+        self._frame = None  # The new one can then take over its memory.
+        frame = Frame(model, model.request(train, keys, arrays), prepared, self._carried)
+        results = frame.forward()
+        self._train_steps += prepared.emitted * train
+        self._frame = frame
         return results
 
     def backpropagate(
@@ -200,57 +200,44 @@ class BaseNetwork:
             accumulate: Add to `grads` instead of overwriting them.
             wrt_inputs: Also return the gradient of each float input, for every step fed.
         """
-        if self._runner.last is None:
-            raise TNNError(
-                "backpropagate has no chunk to work on. Call propagate first, and again after resize, run or a stream."
-            )
+        model, frame = self._model, frame_of(self)
         if not isinstance(seeds, Mapping):
             raise TNNError(f'backpropagate takes a dict of outputs, such as {{"loss": 1.0}}, not {quoted(seeds)}.')
-        feed = self._runner.last[1]
-        rows = len(feed.next_ages)
-        keys = self._output_keys(seeds)
-        arrays = {
-            key: checks.shaped(f"The gradient of {quoted(key)}", seeds[key], (feed.emitted, rows, self._outputs[key]))
+        keys, feed = model.output_keys(seeds), frame.feed
+        arrays: dict[SeedKey, np.ndarray] = {
+            key: checks.shaped(
+                f"The gradient of {quoted(key)}", seeds[key], (feed.emitted, feed.rows, model.outputs[key])
+            )
             for key in keys
         }
-        for key in self._needs.required(keys, False):
+        for key in model.needs.of_outputs(keys):
             if key not in feed.keys:
                 raise TNNError(f"These outputs need the input {quoted(key)}, which was not fed. Propagate with it.")
-        wanted = Request(True, (), keys, bool(wrt_inputs))
-        if self._habit and self._habit_is_fresh:
-            both = self._output_keys([*keys, *(self._habit.seeds or ())])
-            wanted = Request(True, (), both, wanted.wrt_inputs or self._habit.wrt_inputs)
-        self._runner.backward(arrays, wanted, bool(accumulate))
-        self._habit, self._habit_is_fresh = wanted, True
-        if not wrt_inputs:
-            return None
-        floats = {key: width for key, width in self._wiring.inputs.items() if isinstance(width, int)}
-        zeros = {key: np.zeros((feed.steps, rows, width), self.dtype) for key, width in floats.items()}
-        return zeros | self._runner.input_gradients()
+        gradients = frame.backward(arrays, accumulate=bool(accumulate), wrt_inputs=bool(wrt_inputs))
+        return gradients.inputs if wrt_inputs else None
 
-    def reset(self, rows: Rows = None) -> None:
+    def reset(self, rows: RowNumbers = None) -> None:
         """Forget the carried state, so that these rows, or all, start a new sequence."""
-        self._runner.state.ages[self._rows(rows)] = 0
+        self._carried.reset(checks.chosen_rows(rows, self.batch_size))
 
-    def get_state(self, rows: Rows = None) -> dict[str, np.ndarray]:
+    def get_state(self, rows: RowNumbers = None) -> dict[str, np.ndarray]:
         """A copy of what these rows, or all, carry to the next chunk. Each array has the rows on axis 1."""
-        return self._runner.state.get(self._rows(rows))
+        return self._carried.get(checks.chosen_rows(rows, self.batch_size))
 
-    def set_state(self, state: Mapping[str, ArrayLike], rows: Rows = None) -> None:
+    def set_state(self, state: Mapping[str, ArrayLike], rows: RowNumbers = None) -> None:
         """Put what `get_state` returned into these rows, or all."""
-        self._runner.state.set(state, self._rows(rows))
+        self._carried.set(state, checks.chosen_rows(rows, self.batch_size))
 
     def resize(self, batch_size: int | None = None, chunk_size: int | None = None) -> None:
         """Change the batch or chunk size. Parameters, optimisers and the state of the rows that remain are kept."""
-        sizes = (
-            self.batch_size if batch_size is None else batch_size,
-            self.chunk_size if chunk_size is None else chunk_size,
-        )
-        if sizes != (self.batch_size, self.chunk_size):
-            runner = Runner(self._planner(*sizes), self._weights, self._backend)
-            kept = slice(min(self.batch_size, runner.layout.rows))
-            runner.state.set(self._runner.state.get(kept), kept)
-            self._runner = runner
+        rows = self.batch_size if batch_size is None else batch_size
+        chunk = self.chunk_size if chunk_size is None else chunk_size
+        if (rows, chunk) != (self.batch_size, self.chunk_size):
+            sizes, carried = self._model.sizes(rows, chunk), self._carried
+            if sizes.rows != self.batch_size:
+                carried, kept = self._model.new_state(sizes.rows), slice(min(self.batch_size, sizes.rows))
+                carried.set(self._carried.get(kept), kept)
+            self._sizes, self._carried, self._frame = sizes, carried, None
 
     def blend(self, other: "BaseNetwork", share: float) -> None:
         """Move the parameters and running statistics this share of the way to another network's: 1 copies them."""
@@ -258,7 +245,8 @@ class BaseNetwork:
             raise TNNError(f"share is {share}. Give a number from 0, which changes nothing, to 1, which copies.")
         if not isinstance(other, BaseNetwork):
             raise TNNError(f"blend takes another network, not {quoted(other)}.")
-        mine, theirs = ({(n, o.parameter.shape) for n, o in net._wiring.parameters.items()} for net in (self, other))
+        owned = (net._model.wiring.parameters.values() for net in (self, other))
+        mine, theirs = ({(each.parameter.name, each.parameter.shape) for each in own} for own in owned)
         for name, shape in sorted(mine ^ theirs):
             raise TNNError(f"Only one of the networks has {quoted(name)} of shape {shape}. Blend two of one config.")
         for own, others in (self.params, other.params), (self.statistics, other.statistics):
@@ -266,66 +254,49 @@ class BaseNetwork:
                 own[name] = others[name] if share == 1 else (1 - share) * own[name] + share * others[name]
 
     def __repr__(self) -> str:
-        count = self._wiring.parameter_count
-        sizes = f"{self.batch_size} rows x {self.chunk_size} steps"
-        return f"<Network of {len(self._wiring.layers)} layers, {count:,} parameters, {sizes}, on {self.device}>"
+        wiring, sizes = self._model.wiring, f"{self.batch_size} rows x {self.chunk_size} steps"
+        parts = f"{len(wiring.layers)} layers, {wiring.parameter_count:,} parameters"
+        return f"<Network of {parts}, {sizes}, on {self.device}>"
 
-    def _planner(self, batch_size: int, chunk_size: int) -> Planner:
-        rows = checks.whole_number("batch_size", batch_size, 1, LARGEST_SIZE)
-        chunk = checks.whole_number("chunk_size", chunk_size, 1, LARGEST_SIZE)
-        lookahead = self._wiring.lookahead if self._given_lookahead is None else self._given_lookahead
-        layout = ChunkLayout(self._wiring, rows, chunk, lookahead)
-        check_memory(self._wiring, self._parameter_layout, layout, self._backend)
-        largest = self._backend.largest_buffer // self.dtype.itemsize
-        return Planner(self._wiring, self._parameter_layout, layout, self._schedule, self._disabled, largest)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has all but the last chunk."""
+        return vars(self) | {"_carried": self.get_state(), "_frame": None}
 
-    def _rows(self, rows: Rows) -> list[int] | slice:
-        return checks.chosen_rows(rows, self.batch_size) or slice(None)
-
-    def _output_keys(self, keys: Iterable[Key]) -> tuple[Key, ...]:
-        chosen = {checks.choice("output", key, self._outputs) for key in _listed(keys)}
-        return tuple(key for key in self._outputs if key in chosen)
-
-    def _request(self, train: bool, outputs: Iterable[Key] | None) -> Request:
-        keys = tuple(self._outputs) if outputs is None else self._output_keys(outputs)
-        if not train:
-            return Request(False, keys)
-        if self._habit:
-            return Request(True, keys, self._habit.seeds, self._habit.wrt_inputs)
-        return Request(True, keys, tuple(self._needs.losses) or keys)
-
-    def _plan_for(self, train: bool, outputs: Iterable[Key] | None = None) -> Plan:
-        """The plan that `propagate` would run. Nothing is allocated or compiled."""
-        return self._runner.planner.plan(self._request(train, outputs))
-
-    def _change_gradients(self, change: Callable[[np.ndarray], object]) -> None:
-        """Let a function change all the gradients in place, as one flat array."""
-        with self._backend.mapped(self._weights.gradients, self._parameter_layout.size) as flat:
-            change(flat)
-        for name in self._parameter_layout.seen:
-            self._weights.mark_dense(name)
-
-
-@dataclass
-class Model:
-    wiring: Wiring
-    extras: Any = None  # What a loaded file held besides, such as a vocabulary.
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._carried = self._model.new_state(self.batch_size)
+        self.set_state(attributes["_carried"])
 
 
 def model_of(net: BaseNetwork) -> Model:
     return net._model
 
 
+def frame_of(net: BaseNetwork) -> Frame:
+    """The last chunk."""
+    if net._frame is None:
+        raise TNNError(
+            "backpropagate has no chunk to work on. Call propagate first, and again after resize, run, a stream or a "
+            "copy."
+        )
+    return net._frame
+
+
+def plan_for(
+    net: BaseNetwork, train: bool, outputs: Iterable[Key] | None = None, gradients: GradientRequest | None = None
+) -> Plan:
+    """The plan that `propagate` would run on a feed with every input. Nothing is allocated or compiled."""
+    model = net._model
+    request = model.request(train, model.output_keys(outputs), model.wiring.inputs)
+    return model.programs.find(request, net._sizes).planner.plan(gradients)
+
+
 def beside(net: BaseNetwork, batch_size: int, chunk_size: int) -> BaseNetwork:
-    """A network of these sizes with the same weights, and a clean state of its own."""
-    other = copy.copy(net)
-    other._runner = Runner(net._planner(batch_size, chunk_size), net._weights, net._backend)
-    net._runner.last = None
+    """Another front for the same model, with a clean state of its own, that is always asked for the same outputs."""
+    other = BaseNetwork.__new__(BaseNetwork)
+    other._open(net._model, Sizes(batch_size, chunk_size, net.lookahead), outputs_may_change=False)
+    net._frame = None  # It would no longer be clear which chunk was the last.
     return other
-
-
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def _float_type(dtype: DTypeLike) -> np.dtype:

@@ -8,38 +8,62 @@ import numpy as np
 from tnn._backends.interface import Backend
 from tnn._engine.checks import numbers
 from tnn._errors import TNNError, quoted
-from tnn._plan.layout import ChunkLayout
+from tnn._plan.layout import StateLayout
 
 AGE = "<age>"
 
+ChosenRows = list[int] | slice
 
-class CarriedState:
-    """The last steps of each delayed port, and how many of them belong to the sequence that each row is in."""
 
-    def __init__(self, layout: ChunkLayout, backend: Backend) -> None:
+class State:
+    """For some rows, the last steps of each delayed port, and how many of them belong to the row's sequence."""
+
+    def __init__(self, layout: StateLayout, backend: Backend, rows: int) -> None:
         self.layout = layout
-        self.backend = backend
-        # A chunk reads one half and writes the other, so it can be recomputed for a backward pass.
-        self.buffer = backend.allocate(2 * layout.state_half)
-        self.half = 0
-        self.ages = np.zeros(layout.rows, np.int64)
-        self.longest = max((store.steps for store in layout.state.values()), default=0)
+        self.buffer = backend.allocate(2 * rows * layout.slot_size)
+        self.chunks = 0  # How many have been started from it.
+        self._backend = backend
+        # Each row's age and slot. One assignment changes both, so an interrupt cannot part them.
+        self._marks = np.zeros((2, rows), np.int64)
+        self._marks[1] = 2 * np.arange(rows)
 
-    def move_on(self, ages: np.ndarray, rows: list[int] | slice) -> None:
-        self.half ^= 1
-        self.ages[rows] = np.minimum(ages, self.longest)
+    def marks(self, rows: ChosenRows) -> np.ndarray:
+        """A copy of these rows' ages and slots."""
+        return self._marks[:, rows].copy()
 
-    def get(self, rows: list[int] | slice) -> dict[str, np.ndarray]:
-        ages = self.ages[rows][None, :, None]
-        state = {AGE: ages.astype(self.backend.dtype)}
-        for name, history in self._read()[1].items():
-            steps_back = np.arange(len(history), 0, -1)[:, None, None]
-            state[name] = np.where(steps_back <= ages, history[:, rows], 0)
+    def move_on(self, rows: ChosenRows, ages: np.ndarray, slots: np.ndarray) -> None:
+        """A chunk that started from these slots has written the others."""
+        self._marks[:, rows] = np.minimum(ages, self.layout.longest), slots ^ 1
+
+    def reset(self, rows: ChosenRows) -> None:
+        self._marks[0, rows] = 0
+
+    def get(self, rows: ChosenRows) -> dict[str, np.ndarray]:
+        ages, slots = self.marks(rows)
+        chosen = self._read(slots)[slots - slots.min()]
+        state = {AGE: ages[None, :, None].astype(self._backend.dtype)}
+        for name, store in self.layout.stores.items():
+            history = chosen[:, store.offset : store.offset + store.size].reshape(-1, store.steps, store.width)
+            state[name] = within_sequence(history.swapaxes(0, 1), ages)
         return state
 
-    def set(self, state: Any, rows: list[int] | slice) -> None:
-        count = len(self.ages[rows])
-        shapes = {AGE: (1, count, 1)} | {name: (s.steps, count, s.width) for name, s in self.layout.state.items()}
+    def set(self, state: Any, rows: ChosenRows) -> None:
+        slots = self.marks(rows)[1]
+        arrays = self._checked(state, len(slots))
+        span = self._read(slots)
+        for name, store in self.layout.stores.items():
+            by_row = arrays[name].swapaxes(0, 1).reshape(len(slots), -1)
+            span[slots - slots.min(), store.offset : store.offset + store.size] = by_row
+        self._backend.write(self.buffer, int(slots.min()) * self.layout.slot_size, span)
+        self._marks[0, rows] = arrays[AGE].reshape(-1)
+
+    def _read(self, slots: np.ndarray) -> np.ndarray:
+        """All slots from the first of these to the last."""
+        first, count, size = int(slots.min()), int(np.ptp(slots)) + 1, self.layout.slot_size
+        return self._backend.read([(self.buffer, first * size, count * size)])[0].reshape(count, size)
+
+    def _checked(self, state: Any, rows: int) -> dict[str, np.ndarray]:
+        shapes = {AGE: (1, rows, 1)} | {name: (s.steps, rows, s.width) for name, s in self.layout.stores.items()}
         if not isinstance(state, Mapping) or set(state) != set(shapes):
             found = list(state) if isinstance(state, Mapping) else state
             raise TNNError(
@@ -53,17 +77,13 @@ class CarriedState:
                     f"The state {quoted(name)} has shape {array.shape}, not {shapes[name]}. "
                     "Axis 1 holds the rows: name as many in rows=, or resize the network."
                 )
-        ages = arrays[AGE].reshape(-1)
-        if not ((ages >= 0) & (ages <= self.longest) & (ages == np.floor(ages))).all():
-            raise TNNError(f"The state {quoted(AGE)} counts steps, from 0 to {self.longest}. Leave it as it was.")
-        flat, histories = self._read()
-        for name, history in histories.items():
-            history[:, rows] = arrays[name]
-        self.backend.write(self.buffer, self.half * self.layout.state_half, flat)
-        self.ages[rows] = ages
+        ages, longest = arrays[AGE], self.layout.longest
+        if not ((ages >= 0) & (ages <= longest) & (ages == np.floor(ages))).all():
+            raise TNNError(f"The state {quoted(AGE)} counts steps, from 0 to {longest}. Leave it as it was.")
+        return arrays
 
-    def _read(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        (flat,) = self.backend.read([(self.buffer, self.half * self.layout.state_half, self.layout.state_half)])
-        return flat, {
-            name: flat[s.offset : s.offset + s.size].reshape(s.shape) for name, s in self.layout.state.items()
-        }
+
+def within_sequence(history: np.ndarray, ages: np.ndarray) -> np.ndarray:
+    """A port's last steps, (steps, rows, width), with zeros for those before each row's sequence began."""
+    steps_back = np.arange(len(history), 0, -1)[:, None, None]
+    return np.ascontiguousarray(np.where(steps_back <= ages[None, :, None], history, 0))

@@ -1,14 +1,82 @@
-"""A network's parameters, gradients and running statistics, on the backend."""
+"""A model's parameters, gradients and running statistics, on the backend."""
 
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tnn._backends.interface import Backend, Buffer, Segment
-from tnn._engine.arrays import DeviceArrays
+from tnn._engine.checks import shaped
+from tnn._errors import TNNError, quoted, suggest
 from tnn._graph.wiring import Wiring
 from tnn._plan.layout import ParameterLayout
 from tnn._plan.stores import Store
+
+
+class UnknownName(TNNError, KeyError):
+    __str__ = TNNError.__str__  # KeyError would print the message in quotes.
+
+
+@dataclass
+class Version:
+    """It goes up *before* each change, so that an interrupt cannot leave changed arrays looking unchanged."""
+
+    number: int = 0
+
+    def advance(self, name: str = "") -> None:
+        self.number += 1
+
+
+@dataclass(eq=False, repr=False)
+class DeviceArrays(MutableMapping[str, np.ndarray]):
+    """Named arrays that live on the backend. Reading gives a copy; assign it back to change one."""
+
+    _backend: Backend
+    _buffer: Buffer
+    _stores: dict[str, Store]
+    _shapes: dict[str, tuple[int, ...]]
+    _ties: dict[str, str] = field(default_factory=dict)
+    _before_change: Callable[[str], None] | None = None
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        store = self._store(name)
+        return self._backend.read([(self._buffer, store.offset, store.size)])[0].reshape(self._shapes[name])
+
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
+        store = self._store(name)
+        array = shaped(f"The value for {quoted(name)}", value, self._shapes[name])
+        if self._before_change:
+            self._before_change(name)
+        self._backend.write(self._buffer, store.offset, np.array(array, self._backend.dtype, order="C"))
+
+    def __delitem__(self, name: str) -> None:
+        raise TNNError(f"{quoted(name)} cannot be removed: the config decides what a network has.")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+    def __repr__(self) -> str:
+        return f"<arrays {self._shapes}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a plain dict of the present values."""
+        return dict, (list(self.items()),)
+
+    def _store(self, name: str) -> Store:
+        if name in self._ties:
+            raise UnknownName(f"{quoted(name)} is tied to {quoted(self._ties[name])}. Use that name.")
+        if name not in self._shapes:
+            raise UnknownName(f"There is no array {quoted(name)}. {suggest(name, self._shapes)}")
+        return self._stores[name]
 
 
 class Weights:
@@ -16,6 +84,8 @@ class Weights:
         self.layout = layout
         self.values = backend.allocate(layout.size)
         self.gradients = backend.allocate(layout.gradients_size)
+        self.version, self.statistics_version = Version(), Version()
+        self._backend = backend
         for name, owned in wiring.parameters.items():
             value = owned.initializer.draw(owned.declaration, name, seed)
             backend.write(self.values, layout.values[name].offset, value.astype(backend.dtype, copy=False))
@@ -32,18 +102,22 @@ class Weights:
         shapes = {name: owned.parameter.shape for name, owned in wiring.parameters.items()}
         running = {name: shapes.pop(name) for name, o in wiring.parameters.items() if o.declaration.role == "statistic"}
         # The callbacks hold no reference to this object, so dropping a network frees its buffers at once.
-        changed = partial(_note_change, backend)
-        self.mark_dense = partial(_mark_dense, backend, self.gradients, layout.seen)
-        self.params = DeviceArrays(backend, self.values, layout.values, shapes, ties, changed)
-        self.grads = DeviceArrays(backend, self.gradients, layout.gradients, shapes, ties, self.mark_dense)
-        self.statistics = DeviceArrays(backend, self.values, layout.values, running, {}, changed)
+        self._mark_dense = partial(_mark_dense, backend, self.gradients, layout.seen)
+        self.params = DeviceArrays(backend, self.values, layout.values, shapes, ties, self.version.advance)
+        self.grads = DeviceArrays(backend, self.gradients, layout.gradients, shapes, ties, self._mark_dense)
+        self.statistics = DeviceArrays(
+            backend, self.values, layout.values, running, {}, self.statistics_version.advance
+        )
 
-
-def _note_change(backend: Backend, name: str) -> None:
-    backend.parameters_version += 1
+    def change_gradients(self, change: Callable[[np.ndarray], object]) -> None:
+        """Let a function change all the gradients in place, as one flat array."""
+        for name in self.layout.seen:
+            self._mark_dense(name)
+        with self._backend.mapped(self.gradients, self.layout.size) as flat:
+            change(flat)
 
 
 def _mark_dense(backend: Backend, gradients: Buffer, seen: dict[str, Store], name: str) -> None:
-    """After a gradient is written from outside, any of an embedding's rows may hold something."""
+    """Once a gradient is written from outside, any of an embedding's rows may hold something."""
     if name in seen:
         backend.write(gradients, seen[name].offset, np.ones(seen[name].size, backend.dtype))

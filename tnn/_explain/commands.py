@@ -2,7 +2,6 @@
 
 from tnn._plan import commands as plan
 from tnn._plan.commands import AtStep, Command, Loop, Stage, stages_of
-from tnn._primitives.value import Value
 from tnn._text_table import counted, listing
 
 
@@ -19,25 +18,25 @@ def summary(command: Command, brief: bool = False) -> str:
             return f"layer {command.layer}"
         case plan.Product():
             return f"product {command.x.width} -> {command.y.width}: {listing(_weights(command), 4)}"
-        case plan.MatrixGradient():
+        case plan.OuterProducts():
             return f"weight gradient {command.left.width} x {command.right.width}: {listing(_weights(command), 4)}"
-        case plan.Rows():
-            owners = (value.owner for sweep in command.sweeps for value in sweep.values if _is_work(sweep, value))
-            sources = (view.store.name.partition(":")[0] for view, _ in command.reads())
-            return f"pointwise: {names}" if (names := listing(owners)) else f"copy: {listing(sources, 4)}"
-        case plan.VectorGradients():
+        case plan.ColumnSums():
             return f"vector gradients: {_written(command)}"
-        case plan.EmbeddingGradient():
+        case plan.Sweeps():
+            owners = (node.owner for sweep in command.sweeps for node in sweep.computed() if node.args)
+            sources = (view.store.owner for view in command.reads())
+            return f"pointwise: {names}" if (names := listing(owners)) else f"copy: {listing(sources, 4)}"
+        case plan.Scatter():
             return f"embedding gradient: {_written(command)}"
-        case plan.Pool():
-            return f"sum over the rows of the {command.over}: {command.y.store.name.partition(':')[0]}"
+        case plan.SumRows():
+            return f"sum over the rows of the {'chunk' if command.over_steps else 'step'}: {command.y.store.owner}"
         case plan.DropWeights():
             return f"drop-connect: {_written(command)}"
         case plan.Clear():
             return f"clear gradients: {_written(command)}"
         case plan.Carry():
             return (
-                f"{'keep' if command.keeps else 'restore'} state: {listing(store.name for store, _ in command.pairs)}"
+                f"{'save' if command.saves else 'restore'} state: {listing(store.name for store, _ in command.pairs)}"
             )
     return f"running statistic: {_written(command)}"
 
@@ -47,18 +46,14 @@ def operations(command: Command, steps: int, rows: int) -> int:
     per_row = sum(
         stage.x.width * stage.y.width if isinstance(stage, plan.Product) else stage.left.width * stage.right.width
         for stage in stages_of(command)
-        if isinstance(stage, plan.Product | plan.MatrixGradient)
+        if isinstance(stage, plan.Product | plan.OuterProducts)
     )
     return 2 * per_row * rows * (1 if isinstance(command, AtStep) and command.step is not None else steps)
 
 
-def _is_work(sweep: plan.Sweep, value: Value) -> bool:
-    return value not in sweep.loads and value.op not in ("constant", "found")
-
-
-def _weights(stage: plan.Product | plan.MatrixGradient) -> list[str]:
-    return [block.store.name.removeprefix("d ") for block in stage.blocks]
+def _weights(stage: plan.Product | plan.OuterProducts) -> list[str]:
+    return [block.store.owner for block in stage.blocks]
 
 
 def _written(stage: Stage) -> str:
-    return listing((view.store.name.removeprefix("d ") for view in stage.writes()), 4)
+    return listing((view.store.owner for view in stage.writes()), 4)

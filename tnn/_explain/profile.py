@@ -8,11 +8,11 @@ from time import perf_counter
 
 import numpy as np
 
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, frame_of, model_of
 from tnn._explain.commands import operations, summary
 from tnn._made_up import made_up_feed
 from tnn._optimizers import SGD
-from tnn._plan.commands import AtStep
+from tnn._plan.commands import AtStep, Command
 from tnn._text_table import paragraph, table
 
 
@@ -59,9 +59,9 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
 
     Training asks for the losses and takes a clipped SGD step of size 0.
     """
-    steps = net.chunk_size + net.lookahead
+    model, steps = model_of(net), net.chunk_size + net.lookahead
     feed = made_up_feed(net, steps, np.random.default_rng(0))
-    seeded = net._needs.losses or list(net.outputs)
+    seeded = model.losses or list(net.outputs)
     wanted = seeded if train else list(net.outputs)
     optimizer = SGD(net, lr=0.0, clip_norm=1.0) if train else None
 
@@ -71,18 +71,18 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
             net.backpropagate(dict.fromkeys(seeded, 1 / net.batch_size))
             optimizer.step()
 
+    def run_alone(command: Command) -> None:
+        frame_of(net).run_alone(command)
+
     whole_step()
-    whole_step()  # The first may have changed the plan.
-    assert net._runner.last
-    loaded = net._runner.last[0]
     timings: dict[object, Timing] = {}
     work: list[tuple[Timing, Callable[[], None]]] = []
-    for phase, commands in loaded.plan.phases.items():
+    for phase, commands in frame_of(net).plan.phases.items():
         for command in commands:
             key = (phase, command.layer) if isinstance(command, AtStep) else command
             timing = timings.setdefault(key, Timing(phase, summary(command)))
             timing.operations += operations(command, steps, net.batch_size)
-            work.append((timing, partial(loaded.executable.run, [command], steps)))
+            work.append((timing, partial(run_alone, command)))
     if optimizer:
         timings[optimizer] = Timing("update", type(optimizer).__name__)
         work.append((timings[optimizer], optimizer.step))
@@ -90,7 +90,7 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
     whole = Timing("", "the whole step, as a program calls it", sum(timing.operations for timing in parts))
     work.append((whole, whole_step))
 
-    net._backend.read([])
+    model.backend.read([])
     for _ in range(repeats):
         for timing in (*parts, whole):
             timing.launches = 0
@@ -98,7 +98,7 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
         for timing, run in work:
             launches, start = net.launches, perf_counter()
             run()
-            net._backend.read([])
+            model.backend.read([])
             timing.samples[-1] += perf_counter() - start
             timing.launches += net.launches - launches
     return Profile(parts, whole)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tnn._config.connections import INPUT
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of, plan_for
 from tnn._engine.memory import show_bytes
 from tnn._explain.commands import summary
 from tnn._explain.order import reading_order
@@ -13,10 +13,10 @@ from tnn._text_table import counted, listing, paragraph, table
 
 
 def describe(net: BaseNetwork, origin: str, train: bool = True) -> str:
-    wiring = net._wiring
+    wiring = model_of(net).wiring
     count = wiring.parameter_count
     sizes = f"{counted(net.batch_size, 'row')} x {counted(net.chunk_size, 'step')}"
-    plans = {training: net._plan_for(training) for training in (True, False)}
+    plans = {training: plan_for(net, training) for training in (True, False)}
     ports = [
         (kind, listing((f"{key} ({width})" for key, width in widths.items()), 50) or "none")
         for kind, widths in (("inputs", net.inputs), ("outputs", net.outputs))
@@ -41,6 +41,9 @@ def list_plan(plan: Plan) -> str:
         for s in plan.stores
     ]
     lines = ["Plan", *table(["store", "steps x rows x width", "left margin", "place, in floats"], stores, [2])]
+    for choice, nodes in ("stored", plan.stored), ("recomputed", plan.recomputed):
+        if nodes:
+            lines += paragraph(f"needed again, and {choice}: {', '.join(map(repr, nodes))}", " " * 2, " " * 8)
     for phase, commands in plan.phases.items():
         lines += [f"  {phase}"] * bool(commands)
         for command in commands:
@@ -82,7 +85,7 @@ def _parameters(wiring: Wiring) -> list[str]:
 
 
 def _time(net: BaseNetwork) -> list[str]:
-    wiring = net._wiring
+    wiring = model_of(net).wiring
     rows = [
         ("loop", f"{'forward' if direction > 0 else 'backward'} in time through {listing(members, 30)}")
         for members, direction in wiring.loops
@@ -101,11 +104,12 @@ def _time(net: BaseNetwork) -> list[str]:
 
 
 def _memory(net: BaseNetwork, plans: dict[bool, Plan]) -> list[str]:
-    layout, parameters = net._runner.layout, net._parameter_layout
+    layout, capacity = model_of(net).layout, plans[False].capacity
+    parameters = layout.parameters
     floats = [
         ("parameters", parameters.size, "SGD with momentum adds as much again, Adam twice as much"),
         ("gradients", parameters.gradients_size, ""),
-        ("feed and state", layout.feed_size + 2 * layout.state_half, ""),
+        ("feed and state", layout.feed.size(*capacity) + 2 * capacity.rows * layout.state.slot_size, ""),
     ]
     for training, plan in plans.items():
         apart = show_bytes(sum(store.size for store in plan.stores) * net.dtype.itemsize)

@@ -4,7 +4,7 @@ from typing import Any
 
 from tnn._config.plain import Origin
 from tnn._errors import ConfigError
-from tnn._graph.loops import check_loops
+from tnn._graph.loops import check_loops, refuse_sums_over_time
 from tnn._graph.nesting import remove_junctions
 from tnn._graph.parameters import resolve_parameters
 from tnn._graph.reading import read_table
@@ -18,6 +18,7 @@ def wire(table: dict[str, Any], origin: Origin | None = None) -> Wiring:
         wiring = read_table(table)
         check_loops(wiring)
         infer_widths(wiring)
+        refuse_sums_over_time(wiring)
         resolve_parameters(wiring)
         if remove_junctions(wiring):
             check_loops(wiring)

@@ -17,7 +17,7 @@ _RANDOM = ("uniform", "normal", "orthogonal")
 @dataclass(frozen=True)
 class Initializer:
     kind: str  # "constant", or one of _RANDOM
-    scale: float | None = None
+    scale: float | tuple[float, ...] | None = None
 
     def draw(self, declaration: Declaration, name: str, seed: int) -> np.ndarray:
         """The float32 value, which depends on the seed and the name alone."""
@@ -39,7 +39,7 @@ class Initializer:
             value, spread = np.ascontiguousarray(q if rows >= width else q.T, np.float32).reshape(shape), 1
         else:
             value = np.ones(shape, np.float32)
-        value *= spread if self.scale is None else self.scale
+        value *= np.asarray(spread if self.scale is None else self.scale, np.float32)
         if declaration.added:
             value += np.repeat(np.array(declaration.added, np.float32), shape[0] // len(declaration.added))
         return value

@@ -6,8 +6,9 @@ import networkx as nx
 
 from tnn._config.connections import INPUT, OUTPUT, show
 from tnn._errors import ConfigError, printable
-from tnn._graph.lags import blocking_cycle, relax
+from tnn._graph.cycles import blocking_cycle, find_groups, relax
 from tnn._graph.wiring import Edge, Wiring
+from tnn._primitives.node import Axis
 
 _MOST_HOPS = 30  # In a message.
 
@@ -16,8 +17,6 @@ def check_loops(wiring: Wiring) -> None:
     edges = list(wiring.edges())
     at_once: nx.DiGraph[str] = nx.DiGraph()
     at_once.add_nodes_from([INPUT, *wiring.layers, OUTPUT])
-    everything = at_once.copy()
-    everything.add_edges_from((edge.source.layer, edge.target.layer) for edge in edges)
     undelayed = {(edge.source.layer, edge.target.layer): edge for edge in edges if edge.offset == 0}
     at_once.add_edges_from(undelayed)
     if not nx.is_directed_acyclic_graph(at_once):
@@ -25,24 +24,22 @@ def check_loops(wiring: Wiring) -> None:
     rank = {name: number for number, name in enumerate(nx.lexicographical_topological_sort(at_once))}
     wiring.layers = {name: wiring.layers[name] for name in rank if name in wiring.layers}
 
-    components = nx.condensation(everything)
-    component_of = components.graph["mapping"]
-    arriving: dict[int, list[Edge]] = defaultdict(list)
+    groups = find_groups(list(rank), _between_layers(edges))
+    group_of = {name: group for group in groups for name in group.members}
+    arriving = defaultdict(list)
     for edge in sorted(edges, key=lambda edge: rank[edge.source.layer]):
-        arriving[component_of[edge.target.layer]].append(edge)
+        arriving[group_of[edge.target.layer]].append(edge)
     wiring.loops, ahead = [], dict.fromkeys(rank, 0)
-    for component in nx.topological_sort(components):
-        if inner := [edge for edge in arriving[component] if component_of[edge.source.layer] == component]:
-            members = sorted(components.nodes[component]["members"], key=rank.__getitem__)
-            wiring.loops.append((members, _direction(inner, wiring)))
-            _refuse_pooling(members, wiring)
-        relax(ahead, _between_layers(arriving[component]))
+    for group in groups:
+        if inner := [edge for edge in arriving[group] if group_of[edge.source.layer] is group]:
+            wiring.loops.append((group.members, _direction(inner, wiring)))
+        relax(ahead, _between_layers(arriving[group]))
     wiring.lookahead = 0 if wiring.has_backward_loop else max(ahead.values())
 
 
-def _refuse_pooling(members: list[str], wiring: Wiring) -> None:
-    for layer in map(wiring.layers.__getitem__, members):
-        if layer.type.name == "BatchNorm" and layer.options["over"] == "chunk":
+def refuse_sums_over_time(wiring: Wiring) -> None:
+    for layer in (wiring.layers[name] for members, _ in wiring.loops for name in members):
+        if Axis.TIME in layer.crosses:
             raise ConfigError(f'{layer} is in a loop, where later steps are not known yet. Remove over = "chunk".')
 
 

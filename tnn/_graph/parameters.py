@@ -3,7 +3,7 @@
 from tnn._errors import ConfigError, quoted, suggest
 from tnn._graph.initializers import choose_initializers
 from tnn._graph.wiring import Layer, Owned, Wiring
-from tnn._primitives.value import Parameter
+from tnn._primitives.parameters import Parameter
 
 
 def resolve_parameters(wiring: Wiring) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from tnn._config.connections import INPUT, OUTPUT, End, check_name, parse_connection, show
 from tnn._errors import ConfigError, quoted, suggest
 from tnn._graph.layer_options import option, read_layer, refuse_unknown
-from tnn._graph.wiring import INDEX, Connection, Layer, Port, Width, Wiring
-from tnn._primitives.program import Key
+from tnn._graph.wiring import Connection, Layer, Port, Wiring
+from tnn._primitives.types import INDEX, Key, Width
 from tnn.layers._options import Size
 from tnn.layers._registry import TYPES
 
@@ -131,9 +131,9 @@ class _Level:
 
     def _connect(self, entry: Any, written: str) -> None:
         try:
-            wire = parse_connection(entry)
-            source, target = self._port(wire.source, is_output=True), self._port(wire.target, is_output=False)
-            fallback = self._port(wire.fallback, is_output=True) if wire.fallback else None
+            ends = parse_connection(entry)
+            source, target = self._port(ends.source, is_output=True), self._port(ends.target, is_output=False)
+            fallback = self._port(ends.fallback, is_output=True) if ends.fallback else None
         except ConfigError as error:
             raise ConfigError(f"{written} {error}") from None
         if earlier := self.wiring.connections.get(target):
@@ -141,7 +141,7 @@ class _Level:
                 f"{written} gives {quoted(entry[1])} a second source, after {earlier.written[:-1]}. "
                 "An input has one source: remove one, or join them with an Add or Concat layer."
             )
-        self.wiring.connections[target] = Connection(source, target, wire.offset, fallback, written)
+        self.wiring.connections[target] = Connection(source, target, ends.offset, fallback, written)
 
     def _port(self, end: End, is_output: bool) -> Port:
         if end.layer not in self.names:

@@ -1,11 +1,17 @@
 """Finds every port's width, by running each layer's definition once."""
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
+from numbers import Integral
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, quoted
-from tnn._graph.wiring import INDEX, Connection, Layer, Port, Width, Wiring, columns
-from tnn._primitives.value import Builder, Parameter
+from tnn._graph.wiring import Applied, Connection, Layer, Port, Wiring
+from tnn._primitives.dataflow import Dataflow
+from tnn._primitives.node import Builder, Node
+from tnn._primitives.parameters import Lookup, Parameter
+from tnn._primitives.time import Input
+from tnn._primitives.types import INDEX, Width, port_type
 from tnn.layers._step import Declaration
 
 
@@ -57,20 +63,18 @@ def _promise(layer: Layer, known: list[Width]) -> list[Width]:
     kind = layer.type
     if kind.widths:
         try:
-            promised: list[Width] = list(kind.widths({**layer.options, "dim": layer.dim}))
+            promised = list(kind.widths({**layer.options, "dim": layer.dim}))
         except Exception as error:
             if layer.dim is None:
                 return []
             raise ConfigError(f"{layer}: its `widths` function raised {quoted(error)}. Mend it.") from error
-        return promised if all(isinstance(width, int) for width in promised) else []
+        return [int(width) for width in promised] if all(isinstance(width, Integral) for width in promised) else []
     width = layer.declared or layer.dim or (1 if kind.loss else known[0] if known and kind.same_width else None)
     return [width] * len(layer.outputs) if width else []
 
 
-def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
-    feeding = wiring.feeding(layer)
-    widths = [_arriving(wiring, connection) or 0 for connection in feeding]
-    _check_inputs(layer, feeding, widths)
+def _run(layer: Layer, widths: Sequence[Width]) -> tuple[list[Node], Applied]:
+    """The definition on its own: its inputs, and what it makes of them."""
 
     def declare(declaration: Declaration) -> Parameter:
         if layer.declarations.setdefault(declaration.name, declaration).shape != declaration.shape:
@@ -78,32 +82,63 @@ def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
         return Parameter(declaration.name, declaration.shape)
 
     builder = Builder()
-    inputs = [builder.make("input", (), columns(width), key) for key, width in zip(layer.inputs, widths, strict=True)]
-    outputs, step = layer.apply(builder, inputs, True, declare)
-    for value in builder.values:
-        if value.op in ("gather", "one_hot"):
-            if value.args[0].op != "input" or value.args[0].attr not in layer.type.indices:
-                raise ConfigError(f"{layer} looks up something that is not an index port. List the port in `indices`.")
-            port = Port(layer.name, value.args[0].attr)
-            limit = value.attr.shape[0] if value.op == "gather" else value.width
-            wiring.index_limits[port] = min(limit, wiring.index_limits.get(port, limit))
-    if layer.dim and not step._used_dim and outputs[0].width != layer.dim:
+    inputs = [builder.make(Input(port_type(width), key)) for key, width in zip(layer.inputs, widths, strict=True)]
+    return inputs, layer.apply(builder, inputs, True, declare)
+
+
+def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
+    feeding = wiring.feeding(layer)
+    widths = [_arriving(wiring, connection) or 0 for connection in feeding]
+    _check_inputs(layer, feeding, widths)
+    inputs, (outputs, _, used_dim) = _run(layer, widths)
+    builder = outputs[0].builder if outputs else Builder()
+    for node in Dataflow(builder).ancestors(outputs):
+        layer.crosses |= node.primitive.crosses
+    for node in builder.nodes:
+        if isinstance(node.primitive, Lookup):
+            for port in _index_ports(layer, node.args[0]):
+                wiring.index_limits[port] = min(
+                    node.primitive.limit, wiring.index_limits.get(port, node.primitive.limit)
+                )
+    if layer.dim and not used_dim and outputs[0].width != layer.dim:
         sources = "".join(f" It is fed by {connection.written[:-1]}." for connection in feeding[:1])
         raise ConfigError(
             f"{layer} has dim = {layer.dim}, but its output has width {outputs[0].width}.{sources} "
             "Change or remove dim; an Affine layer changes a width."
         )
-    return widths if layer.type.name == "Identity" else [output.width for output in outputs]
+    # A port that is listed in `indices` comes out as its number. Any other index is only passed on, and stays one.
+    unlisted = {node: key for key, node in zip(layer.inputs, inputs, strict=True) if key not in layer.type.indices}
+    ports = dict(zip(layer.outputs, outputs, strict=True))
+    layer.passes_on = {key: unlisted[node] for key, node in ports.items() if node.type.is_index and node in unlisted}
+    return [INDEX if key in layer.passes_on else node.width for key, node in ports.items()]
+
+
+def _index_ports(layer: Layer, index: Node) -> list[Port]:
+    """The input ports whose numbers an index can take."""
+    if isinstance(index.primitive, Input):
+        return [Port(layer.name, index.primitive.key)]
+    choices = (index.args[position] for position in index.primitive.differentiable(index))
+    return [port for choice in choices for port in _index_ports(layer, choice)]
+
+
+def _only_passes_on(layer: Layer, widths: Sequence[Width], position: int) -> bool:
+    """Whether the definition returns this input, and applies no primitive to it."""
+    try:
+        inputs, applied = _run(layer, widths)
+    except ConfigError:
+        return False
+    given = inputs[position]
+    return given in applied.outputs and not any(given in node.args for node in given.builder.nodes)
 
 
 def _check_inputs(layer: Layer, feeding: list[Connection], widths: list[Width]) -> None:
     promised = dict(zip(layer.outputs, _promise(layer, []), strict=False))
-    for key, connection, width in zip(layer.inputs, feeding, widths, strict=True):
+    for position, (key, connection, width) in enumerate(zip(layer.inputs, feeding, widths, strict=True)):
         brings = f"{connection.written} brings {_say(width)} to {layer}"
-        takes_index = key in layer.type.indices
-        if layer.type.name != "Identity" and takes_index != (width == INDEX):
-            if takes_index:
+        if key in layer.type.indices:
+            if width != INDEX:
                 raise ConfigError(f'{brings}, whose port {quoted(key)} takes an index. Wire an "index" input to it.')
+        elif width == INDEX and not _only_passes_on(layer, widths, position):
             raise ConfigError(f"{brings}, whose port {quoted(key)} takes numbers. Put an Embedding layer between.")
         wanted, why = layer.declared, "its Graph declares"
         if layer.type.same_width and not layer.junction:

@@ -2,24 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, quoted
 from tnn._graph.initializers import Initializer
-from tnn._primitives.program import Key
-from tnn._primitives.value import Builder, Parameter, Value
+from tnn._primitives.node import Axis, Builder, Node
+from tnn._primitives.parameters import Parameter
+from tnn._primitives.types import Key, Width, columns
+from tnn._primitives.value import Value, node_of
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Declaration, Step
-
-INDEX: Literal["index"] = "index"
-Width = int | Literal["index"]
-
-
-def columns(width: Width) -> int:
-    return 1 if isinstance(width, str) else width
 
 
 class Port(NamedTuple):
@@ -68,6 +63,8 @@ class Layer:
     # An Identity that stands for a port of a nested Graph, and the width that the Graph declares for it.
     junction: bool = False
     declared: Width | None = None
+    crosses: Axis = Axis.NONE  # What the primitives behind its outputs cross, in training.
+    passes_on: dict[Key, Key] = field(default_factory=dict)  # For each output that is an index, the input it is.
     declarations: dict[str, Declaration] = field(default_factory=dict)
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
@@ -75,21 +72,28 @@ class Layer:
         return f"the port {quoted(self.name)}" if self.junction else f"layer {quoted(self.name)} ({self.type.name})"
 
     def apply(
-        self, builder: Builder, inputs: Sequence[Value], training: bool, declare: Callable[[Declaration], Parameter]
-    ) -> tuple[Sequence[Value], Step]:
+        self, builder: Builder, inputs: Sequence[Node], training: bool, declare: Callable[[Declaration], Parameter]
+    ) -> "Applied":
         """Run the layer's definition."""
         step = Step(builder, self.dim, training, declare)
         try:
-            result = self.type.define(step, *inputs, **self.options)
+            result = self.type.define(step, *map(Value, inputs), **self.options)
+            returned = result if isinstance(result, list | tuple) else [result]
+            outputs = [node_of(value) for value in returned if isinstance(value, Value)]
         except ConfigError as error:
             raise ConfigError(f"{self}: {error}") from error.__cause__
         except Exception as error:
             raise ConfigError(f"{self}: its definition raised {quoted(error)}. Mend the definition.") from error
-        outputs = result if isinstance(result, list | tuple) else [result]
-        if len(outputs) != len(self.outputs) or not all(isinstance(x, Value) and x.builder is builder for x in outputs):
+        if not len(returned) == len(outputs) == len(self.outputs) or any(x.builder is not builder for x in outputs):
             ports = ", ".join(map(quoted, self.outputs))
             raise ConfigError(f"{self}: its definition must return one value of this step for each output: {ports}.")
-        return outputs, step
+        return Applied(outputs, step._updates, step._used_dim)
+
+
+class Applied(NamedTuple):
+    outputs: list[Node]
+    updates: list[Node]  # Of running statistics.
+    used_dim: bool
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,12 @@ class Wiring:
     def outputs(self) -> dict[Key, int]:
         wired = [connection for target, connection in self.connections.items() if target.layer == OUTPUT]
         return {connection.target.key: columns(self.widths[connection.source]) for connection in wired}
+
+    @property
+    def losses(self) -> list[Key]:
+        """The outputs that come straight from a loss."""
+        sources = {key: self.layers.get(self.connections[Port(OUTPUT, key)].source.layer) for key in self.outputs}
+        return [key for key, layer in sources.items() if layer and layer.type.loss]
 
     @property
     def has_backward_loop(self) -> bool:

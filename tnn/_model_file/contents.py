@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from tnn._engine import Extras
 
 Arrays = dict[str, np.ndarray]
 
@@ -14,14 +16,6 @@ VERSION = 1
 DESCRIPTION_KEY = "tnn"
 CHECKSUM_KEY = "checksum"
 GROUPS = ("params", "statistics", "state", "optimizer", "extras")
-
-
-@dataclass
-class Extras:
-    """What the code above a network keeps with it, such as a vocabulary or a position in the data."""
-
-    metadata: dict[str, Any] = field(default_factory=dict)
-    arrays: Arrays = field(default_factory=dict)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import safetensors.numpy
 
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import write_atomically
 from tnn._model_file.contents import CHECKSUM_KEY, DESCRIPTION_KEY, VERSION, Arrays, Extras, checksum
@@ -43,7 +43,7 @@ def save(
         "seed": net.seed,
         "batch_size": net.batch_size if batch_size is None else batch_size,
         "chunk_size": net.chunk_size,
-        "lookahead": net._given_lookahead,
+        "lookahead": model_of(net).options.lookahead,
         "dtype": np.dtype(net.dtype).name,
         "train_steps": net.train_steps,
         "optimizer": settings,

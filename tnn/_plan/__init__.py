@@ -1,5 +1,5 @@
 """From primitives to a plan: stores, and an ordered list of commands."""
 
-from tnn._plan.planner import PASSES, Planner, Request
+from tnn._plan.planner import PASSES, GradientRequest, Planner, PlannerOptions, Request
 
-__all__ = ["PASSES", "Planner", "Request"]
+__all__ = ["PASSES", "GradientRequest", "Planner", "PlannerOptions", "Request"]

@@ -5,15 +5,16 @@ A stage runs over every step fed, unless a `Loop` or `AtStep` holds it. Each say
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tnn._plan.layout import ChunkLayout
+from tnn._plan.layout import Capacity, Layout, SideBySide
 from tnn._plan.stores import Store, View
-from tnn._primitives.program import Key
-from tnn._primitives.value import Mask, Matrix, Value
-
-Read = tuple[View, int]  # The view at step t - offset.
+from tnn._primitives.node import Node, Primitive, Work, require_forms
+from tnn._primitives.parameters import Mask, Matrix
+from tnn._primitives.time import SeedKey, Shift
+from tnn._primitives.types import Key
 
 
 @dataclass(eq=False)
@@ -21,31 +22,29 @@ class Sweep:
     """One pass along a row: pointwise arithmetic in registers, from loads to writes and row reductions."""
 
     width: int
-    values: list[Value] = field(default_factory=list)  # Arguments first.
-    loads: dict[Value, View] = field(default_factory=dict)  # For a shift or regroup, the view is of its source.
-    tables: dict[Value, View] = field(default_factory=dict)  # The parameters that vectors and gathers read.
-    writes: list[tuple[Value, View]] = field(default_factory=list)
-    # Shifts and regroups that are loaded as they were stored earlier, not worked out from their source.
-    stored: set[Value] = field(default_factory=set)
+    writes: list[tuple[Node, View]] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # Arguments first.
+    loads: dict[Node, View] = field(default_factory=dict)  # Those of the nodes that are not computed here.
+    operands: dict[Node, View] = field(default_factory=dict)  # What the others pick from: a parameter, or a store.
 
-    def reads(self) -> list[Read]:
-        return [
-            (view, value.attr.offset if value.op == "shift" and value not in self.stored else 0)
-            for value, view in self.loads.items()
-        ]
+    def reads(self) -> list[View]:
+        regrouped = (view for node, view in self.operands.items() if node.primitive.work is Work.REGROUP)
+        return [*self.loads.values(), *regrouped]
+
+    def computed(self) -> list[Node]:
+        return [node for node in self.nodes if node not in self.loads]
 
     def __str__(self) -> str:
-        ops = dict.fromkeys(value.op for value in self.values if value not in self.stored and value.op != "constant")
-        reads = dict.fromkeys(f"{view}{f'(t{-offset:+})' if offset else ''}" for view, offset in self.reads())
+        names = dict.fromkeys(node.primitive.name for node in self.computed() if node.args or node in self.operands)
         writes = ", ".join(str(view) for _, view in self.writes)
-        return f"{writes} = {{{' '.join(ops) or 'copy'}}}({', '.join(reads)})"
+        return f"{writes} = {{{' '.join(names) or 'copy'}}}({', '.join(dict.fromkeys(map(str, self.reads())))})"
 
 
 @dataclass(eq=False)
 class Stage:
     lag: int = field(default=0, kw_only=True)  # In a loop, how many steps it trails.
 
-    def reads(self) -> list[Read]:
+    def reads(self) -> list[View]:
         return []
 
     def writes(self) -> list[View]:
@@ -53,32 +52,29 @@ class Stage:
 
 
 @dataclass(eq=False)
-class _Sweeps(Stage):
+class Sweeps(Stage):
+    """Sweeps run one after another on each row."""
+
     sweeps: list[Sweep]
 
-    def reads(self) -> list[Read]:
-        return [read for sweep in self.sweeps for read in sweep.reads()]
+    def reads(self) -> list[View]:
+        return [view for sweep in self.sweeps for view in sweep.reads()]
 
     def writes(self) -> list[View]:
         return [view for sweep in self.sweeps for _, view in sweep.writes]
 
-
-class Rows(_Sweeps):
-    """Sweeps run one after another on each row."""
-
     def __str__(self) -> str:
-        return "rows " + "; ".join(map(str, self.sweeps))
+        return "sweep " + "; ".join(map(str, self.sweeps))
 
 
-class VectorGradients(_Sweeps):
+class ColumnSums(Sweeps):
     """Sweeps whose writes are summed over all steps and rows, and added to their views."""
 
     def __str__(self) -> str:
         return "sum " + "; ".join(map(str, self.sweeps))
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """Some rows of a parameter-shaped store."""
 
     store: Store
@@ -92,13 +88,13 @@ class Block:
 
 @dataclass(eq=False)
 class Product(Stage):
-    x: View
+    x: View  # It may be shifted.
     matrix: Matrix
     blocks: tuple[Block, ...]
     y: View
 
-    def reads(self) -> list[Read]:
-        return [(self.x, 0), *((block.store.view(), 0) for block in self.blocks)]
+    def reads(self) -> list[View]:
+        return [self.x, *(block.store.view() for block in self.blocks)]
 
     def writes(self) -> list[View]:
         return [self.y]
@@ -108,33 +104,44 @@ class Product(Stage):
 
 
 @dataclass(eq=False)
-class Pool(Stage):
-    x: View
-    over: str
-    y: View
+class SumRows(Stage):
+    """Give every row the sum of the rows with input: at its own step or, with `over_steps`, at all."""
 
-    def reads(self) -> list[Read]:
-        return [(self.x, 0)]
+    x: View
+    y: View
+    over_steps: bool = False
+    only_emitted: bool = False
+
+    def reads(self) -> list[View]:
+        return [self.x]
 
     def writes(self) -> list[View]:
         return [self.y]
 
     def __str__(self) -> str:
-        return f"pool {self.y} = {self.x} over the {self.over}"
+        return f"total {self.y} = {self.x} over the {'chunk' if self.over_steps else 'step'}"
 
 
 @dataclass(eq=False)
-class MatrixGradient(Stage):
-    """blocks += left.T @ right, over the steps and rows where `gradient`, one of the two, is not all zeros."""
+class OuterProducts(Stage):
+    """blocks += left.T @ right, over the steps and rows where the gradient is not all zeros."""
 
-    left: View
-    right: View
     gradient: View
+    x: View  # It may be shifted.
+    gradient_is_left: bool
     blocks: tuple[Block, ...]
     overwrites: list[bool] = field(default_factory=list)  # Per block: nothing is added unless gradients accumulate.
 
-    def reads(self) -> list[Read]:
-        return [(self.left, 0), (self.right, 0)]
+    @property
+    def left(self) -> View:
+        return self.gradient if self.gradient_is_left else self.x
+
+    @property
+    def right(self) -> View:
+        return self.x if self.gradient_is_left else self.gradient
+
+    def reads(self) -> list[View]:
+        return [self.left, self.right]
 
     def writes(self) -> list[View]:
         return [block.store.view() for block in self.blocks]
@@ -144,14 +151,14 @@ class MatrixGradient(Stage):
 
 
 @dataclass(eq=False)
-class EmbeddingGradient(Stage):
+class Scatter(Stage):
     gradient: View
     ids: View
     target: Store
     seen: Store | None
 
-    def reads(self) -> list[Read]:
-        return [(self.gradient, 0), (self.ids, 0)]
+    def reads(self) -> list[View]:
+        return [self.gradient, self.ids]
 
     def writes(self) -> list[View]:
         return [self.target.view()]
@@ -169,8 +176,8 @@ class DropWeights(Stage):
     target: Store
     adds: bool
 
-    def reads(self) -> list[Read]:
-        return [(self.source.view(), 0)]
+    def reads(self) -> list[View]:
+        return [self.source.view()]
 
     def writes(self) -> list[View]:
         return [self.target.view()]
@@ -195,19 +202,19 @@ class Clear(Stage):
 
 @dataclass(eq=False)
 class Carry(Stage):
-    """Copy the carried state into the stores' left margins or, with `keeps`, their last steps back to it."""
+    """Copy the carried state into the stores' left margins or, with `saves`, their last steps back to it."""
 
     pairs: list[tuple[Store, Store]]  # store, state
-    keeps: bool
+    saves: bool
 
-    def reads(self) -> list[Read]:
-        return [(store.view(), 0) for store, _ in self.pairs if self.keeps]
+    def reads(self) -> list[View]:
+        return [store.view() for store, _ in self.pairs if self.saves]
 
     def writes(self) -> list[View]:
-        return [store.view() for store, _ in self.pairs if not self.keeps]
+        return [store.view() for store, _ in self.pairs if not self.saves]
 
     def __str__(self) -> str:
-        return ("keep " if self.keeps else "restore ") + ", ".join(store.name for store, _ in self.pairs)
+        return ("save " if self.saves else "restore ") + ", ".join(store.name for store, _ in self.pairs)
 
 
 @dataclass(eq=False)
@@ -217,8 +224,8 @@ class Assign(Stage):
     source: View
     target: Store
 
-    def reads(self) -> list[Read]:
-        return [(self.source, 0)]
+    def reads(self) -> list[View]:
+        return [self.source]
 
     def writes(self) -> list[View]:
         return [self.target.view()]
@@ -234,16 +241,15 @@ class Loop:
     direction: int
     stages: list[Stage]
 
+    def rounds(self, steps: int) -> int:
+        return steps + max(stage.lag for stage in self.stages)
+
     def schedule(self, steps: int) -> Iterator[tuple[int, int]]:
         """The number of the stage to run and its step, in order."""
-        for position in range(steps + max(stage.lag for stage in self.stages)):
+        for position in range(self.rounds(steps)):
             for number, stage in enumerate(self.stages):
                 if 0 <= (step := position - stage.lag) < steps:
                     yield number, step if self.direction > 0 else steps - 1 - step
-
-    def __str__(self) -> str:
-        body = "".join(f"\n  {f'(lag {stage.lag}) ' if stage.lag else ''}{stage}" for stage in self.stages)
-        return f"loop {'forward' if self.direction > 0 else 'backward'} in time{body}"
 
 
 @dataclass(eq=False)
@@ -253,6 +259,9 @@ class AtStep:
     layer: str
     step: int | None
     stages: list[Stage]
+
+    def span(self, steps: int) -> range:
+        return range(steps) if self.step is None else range(self.step, min(self.step + 1, steps))
 
     def __str__(self) -> str:
         return f"{self.layer} at {'every step' if self.step is None else f'step {self.step}'}"
@@ -271,30 +280,51 @@ def unrolled(command: Command, steps: int) -> Iterator[tuple[Stage, range]]:
         for number, step in command.schedule(steps):
             yield command.stages[number], range(step, step + 1)
     elif isinstance(command, AtStep):
-        span = range(steps) if command.step is None else range(command.step, min(command.step + 1, steps))
+        span = command.span(steps)
         yield from ((stage, span) for stage in command.stages if span)
     else:
         yield command, range(steps)
 
 
+def require_complete(backend: str, forms: Collection[type], stages: Collection[type]) -> None:
+    """A backend needs a form of each primitive that sweeps compute, and of each kind of stage."""
+
+    def in_sweeps(primitive: type[Primitive]) -> bool:
+        return primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)
+
+    require_forms(backend, forms, in_sweeps)
+    kinds = Stage.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if kind not in stages:
+            raise NotImplementedError(f"{backend} has no form of the stage {kind.__name__}. Add it to the table.")
+
+
 @dataclass(eq=False)
 class Plan:
-    layout: ChunkLayout
+    """The plans of one request differ only in their backward pass, so any of those can follow a forward pass."""
+
+    layout: Layout
+    capacity: Capacity
     forward: list[Command] = field(default_factory=list)
-    commit: list[Command] = field(default_factory=list)  # What moves the network on. A recomputation leaves it out.
+    commit: list[Command] = field(default_factory=list)  # What moves the network on. A second run leaves it out.
     backward: list[Command] = field(default_factory=list)
     outputs: dict[Key, View] = field(default_factory=dict)
-    seeds: dict[Key, Store] = field(default_factory=dict)
+    seeds: SideBySide[SeedKey] | None = None
     input_gradients: dict[Key, View] = field(default_factory=dict)
+    delay_gradients: list[tuple[Shift, View]] = field(default_factory=list)  # Of the reads of the carried state.
+    ports: dict[str, View] = field(default_factory=dict)  # With `dfs`, every port
+    port_gradients: dict[str, View] = field(default_factory=dict)  # and the gradients that reach them.
     stores: list[Store] = field(default_factory=list)
-    spaces: dict[str, int] = field(default_factory=dict)  # Floats in each space that is the plan's own.
+    kept: dict[str, int] = field(default_factory=dict)  # Floats in each space that a frame keeps for itself,
+    scratch: dict[str, int] = field(default_factory=dict)  # and in each that is free again after every pass.
+    stored: list[Node] = field(default_factory=list)  # Of the nodes that several sweeps need: those given a store,
+    recomputed: list[Node] = field(default_factory=list)  # and those that are worked out again.
 
     @property
     def phases(self) -> dict[str, list[Command]]:
         return {"forward": self.forward, "commit": self.commit, "backward": self.backward}
 
-    def __str__(self) -> str:
-        lines = ["stores", *(f"  {store.name} {store.shape} at {store.space}+{store.offset}" for store in self.stores)]
-        for name, commands in self.phases.items():
-            lines += [name] * bool(commands) + ["  " + str(command).replace("\n", "\n  ") for command in commands]
-        return "\n".join(lines)
+    @property
+    def spaces(self) -> dict[str, int]:
+        return self.kept | self.scratch

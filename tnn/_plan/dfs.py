@@ -7,25 +7,25 @@ from tnn._plan.commands import AtStep, Command
 from tnn._plan.fused import schedule_fused, schedule_step
 from tnn._plan.staging import Stager
 from tnn._plan.tasks import Task
-from tnn._primitives.value import Value
+from tnn._primitives.node import Axis, Node, Work
 
-Visit = tuple[str, int | None]  # A layer and a step; None for a layer that pools the whole chunk.
+Visit = tuple[str, int | None]  # A layer and a step; None for a layer that sums over the whole chunk.
 
 
-def visit_order(forward: list[Task], stepwise: set[Value], steps: int) -> list[Visit]:
+def visit_order(forward: list[Task], stepwise: set[Node], steps: int) -> list[Visit]:
     """Every layer at every step, each after its sources."""
     sources: dict[str, dict[tuple[str, int], None]] = defaultdict(dict)
-    pooling = set()
+    summing = set()
     for task in forward:
         if task.home in stepwise:
             layer = task.home.owner
             sources[layer] |= {(need.task.home.owner, need.offset): None for need in task.needs}
             sources[layer].pop((layer, 0), None)
-            if task.op == "pool" and task.value.attr != "step":
-                pooling.add(layer)
+            if task.work is Work.STAGE and Axis.TIME in task.node.primitive.crosses:
+                summing.add(layer)
 
     def visits(layer: str, wanted: range) -> Iterator[Visit]:
-        yield from [(layer, None)] if layer in pooling else ((layer, step) for step in wanted if 0 <= step < steps)
+        yield from [(layer, None)] if layer in summing else ((layer, step) for step in wanted if 0 <= step < steps)
 
     def before(layer: str, step: int | None) -> Iterator[Visit]:
         for source, offset in sources[layer]:
@@ -49,7 +49,7 @@ def visit_order(forward: list[Task], stepwise: set[Value], steps: int) -> list[V
     return order
 
 
-def schedule_dfs(tasks: list[Task], stepwise: set[Value], order: list[Visit], stager: Stager) -> list[Command]:
+def schedule_dfs(tasks: list[Task], stepwise: set[Node], order: list[Visit], stager: Stager) -> list[Command]:
     """Parameter gradients and running statistics, which no port waits for, come last and take the whole chunk."""
     by_layer: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:

@@ -1,107 +1,103 @@
 """The fused schedule: what is outside a loop runs once a chunk, and a loop's body is as few stages as can be."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-import networkx as nx
-
-from tnn._graph.lags import blocking_cycle, relax
+from tnn._graph.cycles import Group, find_groups, in_flow_order
 from tnn._plan.commands import Command, Loop, Stage
+from tnn._plan.recompute import InLoop
 from tnn._plan.staging import Stager
 from tnn._plan.tasks import Need, Task
+from tnn._primitives.node import Work
 
-
-@dataclass(eq=False)
-class _Cycle:
-    tasks: list[Task]
-    is_sweep = False
-
-
-_Unit = Task | _Cycle
+_Unit = Task | Group[Task]  # A group here is a whole loop.
 
 
 def schedule_fused(tasks: list[Task], stager: Stager) -> list[Command]:
-    order = {task: number for number, task in enumerate(tasks)}
-    graph: nx.DiGraph[Task] = nx.DiGraph()
-    graph.add_nodes_from(tasks)
-    graph.add_edges_from((need.task, task) for task in tasks for need in task.needs if need.task in order)
-    unit_of: dict[Task, _Unit] = {}
-    for component in nx.strongly_connected_components(graph):
-        first, *others = members = sorted(component, key=order.__getitem__)
-        unit_of |= dict.fromkeys(members, _Cycle(members) if others or graph.has_edge(first, first) else first)
-    needs: dict[_Unit, list[tuple[_Unit, int]]] = {unit_of[task]: [] for task in tasks}
-    for task in tasks:
-        outside = (need for need in task.needs if need.task in order and unit_of[need.task] is not unit_of[task])
-        needs[unit_of[task]] += [(unit_of[need.task], need.offset) for need in outside]
+    inside = set(tasks)
+    edges = [(need.task, task, need.offset) for task in tasks for need in task.needs if need.task in inside]
+    unit_of: dict[Task, _Unit] = {
+        task: group if group.is_loop else task for group in find_groups(tasks, edges) for task in group.members
+    }
+    needs: dict[_Unit, list[tuple[_Unit, int]]] = {unit: [] for unit in unit_of.values()}
+    for source, task, offset in edges:
+        if unit_of[source] is not unit_of[task]:
+            needs[unit_of[task]].append((unit_of[source], offset))
 
     commands: list[Command] = []
-    for units in _rounds(needs):
-        if units[0].is_sweep:
-            commands += _rows(stager, units)
-            continue
-        vectors = [unit for unit in units if isinstance(unit, Task) and unit.op == "vector_gradient"]
-        for unit in units:
-            if isinstance(unit, _Cycle):
-                commands.append(_loop(unit.tasks, stager))
-            elif unit.op != "vector_gradient":
+    for sweeps, others in _rounds(needs):
+        commands += _sweeps(stager, sweeps)
+        sums = []
+        for unit in others:
+            if isinstance(unit, Group):
+                commands.append(_loop(unit, stager))
+            elif unit.work is Work.COLUMN_SUMS:
+                sums.append(unit)
+            else:
                 commands.append(stager.single(unit))
-        commands += stager.vector_gradients(vectors)
+        commands += stager.column_sums(sums)
     return commands
 
 
 def schedule_step(tasks: list[Task], stager: Stager) -> list[Stage]:
     """The stages for tasks at one step, when all that they read from other steps is there already."""
     inside = set(tasks)
-    return _body(
-        {task: [need for need in task.needs if need.task in inside and not need.offset] for task in tasks}, stager
-    )
+    needs = {task: [need for need in task.needs if need.task in inside and not need.offset] for task in tasks}
+    return _body(needs, stager, dict.fromkeys(tasks, 0))
 
 
-def _loop(tasks: list[Task], stager: Stager) -> Loop:
-    lags = dict.fromkeys(tasks, 0)
-    edges = [(need.task, task, need.offset) for task in tasks for need in task.needs if need.task in lags]
-    direction = -1 if blocking_cycle(edges, 1) else 1
-    relax(lags, [(source, target, direction * offset) for source, target, offset in edges])
-    same_round = {
-        task: [
-            need for need in task.needs if need.task in lags and direction * need.offset + lags[task] == lags[need.task]
-        ]
-        for task in tasks
-    }
-    return Loop(direction, _body(same_round, stager, lags))
+def _loop(group: Group[Task], stager: Stager) -> Loop:
+    direction, lags = group.timing()
+
+    def in_same_round(task: Task, need: Need) -> bool:
+        return need.task in lags and direction * need.offset + lags[task] == lags[need.task]
+
+    needs = {task: [need for need in task.needs if in_same_round(task, need)] for task in group.members}
+    return Loop(direction, _body(needs, stager, lags))
 
 
-def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int] | None = None) -> list[Stage]:
+def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) -> list[Stage]:
+    order = in_flow_order(list(needs), ((need.task, task) for task, own in needs.items() for need in own))
     stages: list[Stage] = []
-    for units in _rounds({task: [(need.task, need.offset) for need in own] for task, own in needs.items()}):
-        tasks = [unit for unit in units if isinstance(unit, Task)]
-        if not tasks[0].is_sweep:
-            stages += [stager.single(task, lags[task] if lags else 0) for task in tasks]
-        elif lags:
-            for lag in sorted({lags[task] for task in tasks}):
-                stages += _rows(stager, [task for task in tasks if lags[task] == lag], (lags, lag))
-        else:
-            stages += _rows(stager, tasks)
+    for sweeps, others in _rounds({task: [(need.task, need.offset) for need in needs[task]] for task in order}):
+        for lag in sorted({lags[task] for task in sweeps}):
+            stages += _sweeps(stager, [task for task in sweeps if lags[task] == lag], InLoop(lags, lag))
+        stages += [stager.single(task, lags[task]) for task in others if isinstance(task, Task)]
     return stages
 
 
-def _rows(stager: Stager, units: Iterable[_Unit], position: tuple[object, int] | None = None) -> list[Stage]:
-    stage = stager.rows([unit for unit in units if isinstance(unit, Task)], position)
+def _sweeps(stager: Stager, tasks: list[Task], place: InLoop | None = None) -> list[Stage]:
+    stage = stager.sweeps(tasks, place)
     return [stage] if stage.sweeps else []
 
 
-def _rounds(needs: dict[_Unit, list[tuple[_Unit, int]]]) -> list[list[_Unit]]:
-    """Each unit as early as it can run. Even rounds hold the sweeps that can share a stage; odd rounds, the rest."""
-    order = {unit: number for number, unit in enumerate(needs)}
-    graph: nx.DiGraph[_Unit] = nx.DiGraph()
-    graph.add_nodes_from(needs)
-    graph.add_edges_from((source, unit) for unit, sources in needs.items() for source, _ in sources)
+def _rounds(needs: dict[_Unit, list[tuple[_Unit, int]]]) -> Iterator[tuple[list[Task], Sequence[_Unit]]]:
+    """Each unit, given after those that it needs, in the first round that it can run in.
+
+    A round is one stage of sweeps, and then other stages that do not need each other. For tanh(exp(x) @ A) @ B + 1:
+
+        round 0: sweeps exp;  then @ A
+        round 1: sweeps tanh; then @ B
+        round 2: sweeps + 1
+
+    So a unit waits a round for anything but a sweep. A sweep also waits for a sweep that it reads at another step,
+    since a stage takes its steps in any order.
+    """
     round_of: dict[_Unit, int] = {}
-    rounds: dict[int, list[_Unit]] = defaultdict(list)
-    for unit in nx.lexicographical_topological_sort(graph, key=order.__getitem__):
-        joins = unit.is_sweep
-        earliest = max((round_of[source] + (bool(offset) or not joins) for source, offset in needs[unit]), default=0)
-        round_of[unit] = earliest + (earliest % 2 == joins)
-        rounds[round_of[unit]].append(unit)
-    return [rounds[number] for number in sorted(rounds)]
+    sweeps: dict[int, list[Task]] = defaultdict(list)
+    others: dict[int, list[_Unit]] = defaultdict(list)
+    for unit, sources in needs.items():
+        number = 0
+        for source, offset in sources:
+            waits = not _is_sweep(source) or (_is_sweep(unit) and offset != 0)
+            number = max(number, round_of[source] + waits)
+        round_of[unit] = number
+        if isinstance(unit, Task) and unit.is_sweep:
+            sweeps[number].append(unit)
+        else:
+            others[number].append(unit)
+    return ((sweeps[number], others[number]) for number in sorted({*round_of.values()}))
+
+
+def _is_sweep(unit: _Unit) -> bool:
+    return isinstance(unit, Task) and unit.is_sweep

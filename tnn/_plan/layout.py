@@ -1,27 +1,105 @@
-"""The memory that outlives any one plan: parameters, gradients, carried state and the feed."""
+"""The memory that all of a model's plans agree on: parameters, gradients, the feed and the carried state."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
 
-from tnn._graph.wiring import Wiring, columns
-from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, STATE, Space, Store, aligned
-from tnn._primitives.program import LABELLED, Key
+from tnn._graph.wiring import Wiring
+from tnn._plan.stores import ALIGNMENT, FEED, GRADIENTS, PARAMETERS, STATE, Space, Store, View, aligned
+from tnn._primitives.time import LABELLED
+from tnn._primitives.types import Key, columns
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+class Capacity(NamedTuple):
+    """The most that a plan can be fed. Look-ahead steps count."""
+
+    rows: int
+    steps: int
+
+    def holds(self, other: "Capacity") -> bool:
+        return self.rows >= other.rows and self.steps >= other.steps
 
 
 class Control(IntEnum):
-    """The 32-bit integers that open the feed: all that changes between chunks, so that no kernel argument does."""
+    """The 32-bit integers that open the feed."""
 
     STEPS = 0
     EMITTED = 1
     COUNTER = 2  # Training steps before this chunk.
     FIRST_ROW = 3
     SEED = 4
-    STATE_HALF = 5  # The half of the state that this chunk starts from. It leaves its own in the other.
-    ACCUMULATE = 6
-    ROWS = 7
+    ACCUMULATE = 5
+    ROWS = 6
+    FEED_PITCH = 7
 
 
-AGES = aligned(len(Control))  # Where the feed's first store, the ages, lies.
+INPUTS = aligned(len(Control))  # Where the feed's inputs begin.
+
+
+class SideBySide(Generic[Name]):
+    """Arrays that share each cell's pitch, so that any number of steps and rows is one block to upload."""
+
+    def __init__(self, space: str, widths: Mapping[Name, int], start: int = 0) -> None:
+        self.start, total = start, sum(widths.values())
+        self.pitch = aligned(total) if len(widths) > 1 and total > ALIGNMENT // 2 else total
+        self.columns: dict[Name, slice] = {}
+        self.views: dict[Name, View] = {}
+        column = 0
+        for name, width in sorted(widths.items(), key=lambda item: -item[1]):  # Wide ones gain most from alignment.
+            self.columns[name] = slice(column, column + width)
+            store = Store(f"{space} {name}", width, pitch=self.pitch, space=space, offset=start + column, owner=space)
+            self.views[name] = store.view()
+            column += width
+
+
+class FeedLayout(SideBySide[Key]):
+    """After the control integers come the inputs, then each cell's age, and then each row's slot, as an integer.
+
+    An age is the steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
+    """
+
+    def __init__(self, wiring: Wiring) -> None:
+        widths = {key: columns(width) for key, width in wiring.inputs.items()}
+        has_loss = any(layer.type.loss for layer in wiring.layers.values())
+        super().__init__(FEED, widths | ({LABELLED: 1} if has_loss else {}), INPUTS)
+
+    def ages(self, rows: int, steps: int) -> int:
+        return INPUTS + steps * rows * self.pitch
+
+    def slots(self, rows: int, steps: int) -> int:
+        return self.ages(rows, steps) + steps * rows
+
+    def size(self, rows: int, steps: int) -> int:
+        return self.slots(rows, steps) + rows
+
+
+class StateLayout:
+    """One row's carried state is a *slot*, with the last steps of each delayed port. Row r has slots 2r and 2r + 1.
+
+    A chunk reads one of the two and writes the other, so that it can be run again for a backward pass.
+    """
+
+    def __init__(self, wiring: Wiring) -> None:
+        shapes = {
+            str(port): (delay.offset, columns(wiring.widths[port]))
+            for port, delay in sorted(wiring.longest_delays().items(), key=lambda item: str(item[0]))
+        }
+        self.ports = list(shapes)  # The others tell losses what their reads found.
+        losses = [layer for layer in wiring.layers.values() if layer.type.loss]
+        junctions = wiring.junctions_before_losses()
+        label_readers = [*losses, *(wiring.layers[port.layer] for port in junctions)]
+        if (label_delay := max((wiring.feeding(layer)[-1].offset for layer in label_readers), default=0)) > 0:
+            shapes[LABELLED] = label_delay, 1
+        shapes |= {tap: (shapes[str(port)][0], 2) for port, tap in junctions.items() if str(port) in shapes}
+        slot = Space(STATE)
+        self.stores = {
+            name: slot.add(Store(f"state {name}", width, 1, steps)) for name, (steps, width) in shapes.items()
+        }
+        self.slot_size = slot.size
+        self.longest = max((store.steps for store in self.stores.values()), default=0)
 
 
 class ParameterLayout:
@@ -29,8 +107,8 @@ class ParameterLayout:
         space = Space(PARAMETERS)
         self.values: dict[str, Store] = {}
         for name, owned in wiring.parameters.items():
-            shape = owned.parameter.shape
-            self.values[name] = space.add(Store(name, shape[-1], rows=owned.parameter.size // shape[-1]))
+            width = owned.parameter.shape[-1]
+            self.values[name] = space.add(Store(name, width, rows=owned.parameter.size // width, owner=name))
         self.size = space.size
         self.gradients = {
             name: replace(store, name=f"d {name}", space=GRADIENTS) for name, store in self.values.items()
@@ -50,33 +128,8 @@ class ParameterLayout:
         self.gradients_size = space.size
 
 
-class ChunkLayout:
-    def __init__(self, wiring: Wiring, rows: int, chunk: int, lookahead: int) -> None:
-        self.rows, self.chunk, self.lookahead = rows, chunk, lookahead
-        self.steps = chunk + lookahead
-
-        feed = Space(FEED, reserved=AGES)
-        # Steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
-        self.age = feed.add(Store("<age>", 1, rows, self.steps))
-        # How many steps each row's carried state moves on: 0 for an idle row.
-        self.advance = feed.add(Store("<advance>", 1, rows))
-        self.inputs: dict[Key, Store] = {
-            key: feed.add(Store(f"feed {key}", columns(width), rows, self.steps))
-            for key, width in {LABELLED: 1, **wiring.inputs}.items()
-        }
-        self.feed_size = feed.size
-
-        state = Space(STATE)
-        self.state = {
-            str(port): state.add(Store(f"state {port}", columns(wiring.widths[port]), rows, delay.offset))
-            for port, delay in sorted(wiring.longest_delays().items(), key=lambda item: str(item[0]))
-        }
-        losses = [layer for layer in wiring.layers.values() if layer.type.loss]
-        junctions = wiring.junctions_before_losses()
-        label_readers = [*losses, *(wiring.layers[port.layer] for port in junctions)]
-        if (label_delay := max((wiring.feeding(layer)[-1].offset for layer in label_readers), default=0)) > 0:
-            self.state[LABELLED] = state.add(Store(f"state {LABELLED}", 1, rows, label_delay))
-        for port, tap in junctions.items():
-            if str(port) in self.state:
-                self.state[tap] = state.add(Store(f"state {tap}", 2, rows, self.state[str(port)].steps))
-        self.state_half = state.size
+class Layout:
+    def __init__(self, wiring: Wiring) -> None:
+        self.parameters = ParameterLayout(wiring)
+        self.feed = FeedLayout(wiring)
+        self.state = StateLayout(wiring)

@@ -3,54 +3,59 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
-import networkx as nx
+from tnn._graph.cycles import find_groups
+from tnn._primitives.dataflow import Dataflow
+from tnn._primitives.node import Builder, Node
+from tnn._primitives.parameters import Band, MatMul, Matrix
+from tnn._primitives.slicing import Slice, slice_of
 
-from tnn._primitives.program import Program
-from tnn._primitives.value import Builder, Matrix, Value
+Siblings = dict[Node, Band]
 
 
-def merge_products(program: Program, roots: list[Value]) -> Program:
-    live = program.ancestors(roots)
-    groups = _sibling_products(program, live)
-    if not groups:
-        return program
-    builder = Builder(push_slices=program.builder.push_slices)
-    new: dict[Value, Value] = {}
-    for value in program.builder.values:
-        if value in new:
+def merge_products(dataflow: Dataflow, roots: list[Node]) -> Dataflow:
+    families = _sibling_products(dataflow, dataflow.ancestors(roots))
+    if not families:
+        return dataflow
+    builder = Builder(push_slices=dataflow.builder.push_slices)
+    new: dict[Node, Node] = {}
+    for node in dataflow.builder.nodes:
+        if node in new:
             continue
-        builder.owner = value.owner
-        args = [new[argument] for argument in value.args]
-        if siblings := groups.get(value):
-            matrix = Matrix(tuple(sibling.attr.weights[0] for sibling in siblings))
-            merged, start = builder.make("product", args, matrix.width, matrix), 0
+        builder.owner = node.owner
+        args = [new[argument] for argument in node.args]
+        if siblings := families.get(node):
+            merged, start = builder.make(MatMul(Matrix(tuple(siblings.values()))), *args), 0
             for sibling in siblings:
-                new[sibling] = builder.slice(merged, start, sibling.width)
+                new[sibling] = slice_of(merged, start, sibling.width)
                 start += sibling.width
-        elif value.op == "slice":
-            new[value] = builder.slice(args[0], value.attr, value.width)
+        elif isinstance(node.primitive, Slice):
+            new[node] = slice_of(args[0], node.primitive.start, node.width)
         else:
-            new[value] = builder.make(value.op, args, value.width, value.attr)
-    return Program(
+            new[node] = builder.make(node.primitive, *args)
+    return Dataflow(
         builder,
-        {key: new[value] for key, value in program.outputs.items()},
-        {name: new[value] for name, value in program.taps.items()},
-        {name: new[value] for name, value in program.ports.items()},
-        [new[value] for value in program.updates],
+        {key: new[node] for key, node in dataflow.outputs.items()},
+        {name: new[node] for name, node in dataflow.taps.items()},
+        {name: new[node] for name, node in dataflow.ports.items()},
+        [new[node] for node in dataflow.updates],
     )
 
 
-def _sibling_products(program: Program, live: list[Value]) -> dict[Value, list[Value]]:
-    products = [value for value in live if value.op == "product" and not value.attr.transposed]
-    if len({product.args[0] for product in products}) == len(products):
+def _sibling_products(dataflow: Dataflow, live: list[Node]) -> dict[Node, Siblings]:
+    bands = {
+        node: node.primitive.matrix.bands[0]
+        for node in live
+        if isinstance(node.primitive, MatMul) and not node.primitive.matrix.transposed
+    }
+    if len({product.args[0] for product in bands}) == len(bands):
         return {}
-    graph = nx.DiGraph((source, value) for value in live for source in program.sources(value))
-    loop_of = {value: number for number, loop in enumerate(nx.strongly_connected_components(graph)) for value in loop}
-    groups: dict[Hashable, list[Value]] = defaultdict(list)
+    groups = find_groups(live, dataflow.edges(live))
+    group_of = {node: group for group in groups for node in group.members}
+    found: dict[Hashable, dict[str, Node]] = defaultdict(dict)
     # Sorted by name, the input's and the state's gates line up, and then they share one gradient.
-    for product in sorted(products, key=lambda value: value.attr.weights[0].parameter.name):
-        x, (weight,) = product.args[0], product.attr.weights
-        groups[x, loop_of[x] == loop_of[product], weight.parameter.learned, weight.mask is None].append(product)
-    # One launch must not write a tied weight's gradient twice.
-    distinct = [list({p.attr.weights[0].parameter: p for p in group}.values()) for group in groups.values()]
-    return {product: group for group in distinct if len(group) > 1 for product in group}
+    for product, band in sorted(bands.items(), key=lambda item: item[1].parameter.name):
+        (x,), parameter = product.args, band.parameter
+        # One product of each parameter: a launch must not write a tied weight's gradient twice.
+        found[x, group_of[x] is group_of[product], parameter.learned, band.mask is None][parameter.name] = product
+    families = [{product: bands[product] for product in family.values()} for family in found.values()]
+    return {product: family for family in families if len(family) > 1 for product in family}

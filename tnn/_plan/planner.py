@@ -1,32 +1,26 @@
 """Runs the passes that make a plan."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 from tnn._graph.lowering import lower
 from tnn._graph.wiring import Wiring
-from tnn._plan.allocation import allocate, shrink_transients
-from tnn._plan.commands import (
-    Assign,
-    Carry,
-    Clear,
-    Command,
-    DropWeights,
-    EmbeddingGradient,
-    MatrixGradient,
-    Plan,
-    Stage,
-)
-from tnn._plan.dfs import schedule_dfs, visit_order
+from tnn._plan import allocation
+from tnn._plan.commands import Assign, Carry, Clear, Command, DropWeights, OuterProducts, Plan, Scatter, Stage
+from tnn._plan.dfs import Visit, schedule_dfs, visit_order
 from tnn._plan.fused import schedule_fused
-from tnn._plan.layout import ChunkLayout, ParameterLayout
+from tnn._plan.layout import Capacity, Layout, SideBySide
 from tnn._plan.merging import merge_products
+from tnn._plan.recompute import StoreOrRecompute
 from tnn._plan.staging import Stager
-from tnn._plan.stores import SEEDS, Store
-from tnn._plan.tasks import find_tasks
+from tnn._plan.stores import SEEDS, Store, View
+from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
-from tnn._primitives.program import Key, Program
-from tnn._primitives.value import Builder, Value
+from tnn._primitives.dataflow import Dataflow, in_order
+from tnn._primitives.node import Builder, Node
+from tnn._primitives.time import Carried, SeedKey
+from tnn._primitives.types import INDEX, Key
 
 PASSES = {
     "push_slices": "add a cell's gates up where they are used",
@@ -35,114 +29,229 @@ PASSES = {
     "shrink_stores": "one step of memory for what a loop uses at once",
     "share_stores": "one place for stores whose lifetimes do not overlap",
     "loop_kernels": "one OpenCL launch for a whole loop",
+    "recompute": "work cheap values out again, and store only the dear ones",
 }
 
 
-@dataclass(frozen=True)
-class Request:
-    """What a plan must compute. Without seeds it has no backward pass, and keeps nothing for one."""
-
-    train: bool
-    outputs: tuple[Key, ...]
-    seeds: tuple[Key, ...] | None = None
-    wrt_inputs: bool = False
-
-
-@dataclass(frozen=True)
-class Planner:
-    wiring: Wiring
-    parameters: ParameterLayout
-    layout: ChunkLayout
-    schedule: str
-    disabled: Collection[str]
-    largest_buffer: int  # floats
+class PlannerOptions(NamedTuple):
+    schedule: str = "fused"
+    disabled: frozenset[str] = frozenset()
 
     def runs(self, name: str) -> bool:
         return self.schedule == "fused" and name not in self.disabled
 
-    def plan(self, request: Request) -> Plan:
-        builder = Builder(share=self.schedule == "fused", push_slices=self.runs("push_slices"))
-        program = lower(self.wiring, request.train, builder)
-        if self.runs("merge_products"):
-            program = merge_products(program, self._forward_roots(program, request))
-        forward = set(program.ancestors(self._forward_roots(program, request)))
-        backward = Backward()
-        if request.seeds is not None:
-            floats = [key for key, width in self.wiring.inputs.items() if isinstance(width, int) and request.wrt_inputs]
-            backward = differentiate(program, request.seeds, floats)
 
-        ports = self._ports(program, request, backward)
-        live = program.ancestors([*ports, *program.updates, *backward.parameters])
-        tasks = find_tasks(program, live, self._stored(live, ports))
-        stager = Stager(program, tasks, self.parameters, self.layout)
-        forward_tasks = [task for task in tasks if task.home in forward]
-        backward_tasks = [task for task in tasks if task.home not in forward]
-        if self.schedule == "fused":
-            commands = schedule_fused(forward_tasks, stager), schedule_fused(backward_tasks, stager)
+class Request(NamedTuple):
+    """What a forward pass must compute, and which backward passes may follow it."""
+
+    train: bool
+    outputs: tuple[Key, ...]
+    seedable: tuple[Key, ...] = ()  # It keeps what the gradients of any of these outputs need.
+    through_state: bool = False  # The same for gradients into and out of the carried state.
+
+
+class GradientRequest(NamedTuple):
+    """What a backward pass must compute, besides the parameters' gradients."""
+
+    seeds: tuple[SeedKey, ...]
+    wrt_inputs: bool = False
+    wrt_state: bool = False
+
+
+class Planner:
+    """Plans one request's forward pass as it is made, and each backward pass when that is first asked for."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        layout: Layout,
+        options: PlannerOptions,
+        request: Request,
+        capacity: Capacity,
+        largest_buffer: int,  # floats
+    ) -> None:
+        self._wiring, self._layout, self._options, self._request = wiring, layout, options, request
+        self._capacity, self._largest_buffer = capacity, largest_buffer
+        self._is_dfs = options.schedule == "dfs"
+        self._order: list[Visit] = []
+        self._backwards: dict[GradientRequest, Backward] = {}
+        self._plans: dict[GradientRequest, Plan] = {}
+
+        carried = [Carried(port) for port in layout.state.ports if request.through_state]
+        widest = GradientRequest((*request.seedable, *carried), True, request.through_state)
+        losses = [key for key in wiring.losses if key in request.seedable]
+        self.likeliest: GradientRequest | None = None
+        """The backward pass whose kernels are built together with the forward pass's."""
+        if widest.seeds:
+            self.likeliest = widest if request.through_state else GradientRequest(tuple(losses) or request.seedable)
+
+        self._dataflow = lower(
+            wiring, request.train, Builder(share=not self._is_dfs, push_slices=options.runs("push_slices"))
+        )
+        if options.runs("merge_products"):
+            self._dataflow = merge_products(self._dataflow, self._forward_roots())
+        self._forward = self._plan_forward(self._needed_by(widest) if widest.seeds else [])
+
+    def plan(self, gradients: GradientRequest | None = None) -> Plan:
+        """With that backward pass: by default the likeliest, if there can be any."""
+        gradients = gradients or self.likeliest
+        if gradients is None:
+            return self._forward
+        if gradients not in self._plans:
+            self._plans[gradients] = self._plan_backward(gradients)
+        return self._plans[gradients]
+
+    def _ports(self) -> list[Node]:
+        """The nodes that are read from outside the forward pass, or that `dfs` promises a store."""
+        dataflow = self._dataflow
+        ports = [dataflow.outputs[key] for key in self._request.outputs]
+        ports += [dataflow.taps[name] for name in self._layout.state.stores]
+        return [*ports, *dataflow.ports.values(), *dataflow.outputs.values()] if self._is_dfs else ports
+
+    def _forward_roots(self) -> list[Node]:
+        seedable = [self._dataflow.outputs[key] for key in self._request.seedable]
+        return [*self._ports(), *seedable, *self._dataflow.updates]
+
+    def _differentiate(self, gradients: GradientRequest) -> Backward:
+        inputs = [key for key, width in self._wiring.inputs.items() if width != INDEX and gradients.wrt_inputs]
+        gradients = gradients._replace(wrt_inputs=bool(inputs))
+        if gradients not in self._backwards:
+            self._backwards[gradients] = differentiate(self._dataflow, gradients.seeds, inputs, gradients.wrt_state)
+        return self._backwards[gradients]
+
+    def _needed_by(self, gradients: GradientRequest) -> list[Node]:
+        """The forward pass's nodes that a backward pass reads."""
+        forward = set(self._dataflow.ancestors(self._forward_roots()))
+        backward = self._differentiate(gradients)
+        read = backward.dataflow.ancestors([*_results(backward), *backward.parameters], known=forward)
+        return [node for node in read if node in forward]
+
+    def _plan_forward(self, needed_later: list[Node]) -> Plan:
+        dataflow, layout, ports = self._dataflow, self._layout, self._ports()
+        tasks = self._tasks(dataflow, ports, [*dataflow.updates, *needed_later])
+        stager = Stager(dataflow, tasks, layout, self._capacity)
+        if self._is_dfs:
+            stepwise = set(dataflow.ancestors(ports))
+            self._order = visit_order(tasks, stepwise, self._capacity.steps)
+            commands = schedule_dfs(tasks, stepwise, self._order, stager)
         else:
-            stepwise = set(program.ancestors(ports))
-            order = visit_order(forward_tasks, stepwise, self.layout.steps)
-            commands = (
-                schedule_dfs(forward_tasks, stepwise, order, stager),
-                schedule_dfs(backward_tasks, stepwise, order[::-1], stager),
-            )
+            commands = schedule_fused(tasks, stager)
+        choices = self._store_or_recompute(dataflow, stager)
+        kept = choices.keep_for(needed_later)
+        stager.finish()
+        self._kept, self._dropped = {node: stager.view(node) for node in in_order(kept)}, stager.dropped
 
-        plan = Plan(self.layout, stores=stager.stores, seeds=stager.seeds)
-        self._add_forward(plan, commands[0], stager)
-        if request.seeds is not None:
-            self._add_backward(plan, commands[1], stager)
-        plan.outputs = {key: stager.view(program.outputs[key]) for key in request.outputs}
-        plan.input_gradients = {key: stager.view(value) for key, value in backward.inputs.items()}
-        plan.spaces[SEEDS] = stager.seed_space.size
-        if self.runs("shrink_stores"):
-            shrink_transients(plan)
-        allocate(plan, self.largest_buffer, share=self.runs("share_stores"))
-        return plan
-
-    def _ports(self, program: Program, request: Request, backward: Backward) -> list[Value]:
-        """The values that are read from outside the plan, or that `dfs` promises a store."""
-        ports = [program.outputs[key] for key in request.outputs] + [program.taps[name] for name in self.layout.state]
-        if self.schedule == "dfs":
-            ports += [*program.ports.values(), *program.outputs.values(), *backward.ports.values()]
-        return ports + list(backward.inputs.values())
-
-    def _forward_roots(self, program: Program, request: Request) -> list[Value]:
-        seeded = [program.outputs[key] for key in request.seeds or ()]
-        return [*self._ports(program, request, Backward()), *seeded, *program.updates]
-
-    def _stored(self, live: list[Value], ports: list[Value]) -> list[Value]:
-        if self.schedule == "dfs":
-            return ports + [argument for value in live for argument in value.args if argument.owner != value.owner]
-        return ports if self.runs("fuse_pointwise") else ports + [value for value in live if value.args]
-
-    def _add_forward(self, plan: Plan, commands: list[Command], stager: Stager) -> None:
-        pairs = [(stager.view(stager.program.taps[name]).store, state) for name, state in self.layout.state.items()]
-        if pairs:
-            plan.forward.append(Carry(pairs, keeps=False))
-            plan.commit.append(Carry(pairs, keeps=True))
+        plan = Plan(layout, self._capacity, stored=list(choices.stored), recomputed=list(choices.recomputed))
+        plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._request.outputs}
+        plan.ports = {name: stager.view(node) for name, node in dataflow.ports.items() if self._is_dfs}
+        if pairs := [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]:
+            plan.forward.append(Carry(pairs, saves=False))
+            plan.commit.append(Carry(pairs, saves=True))
         for (name, mask), store in stager.dropped.items():
-            plan.forward.append(DropWeights(self.parameters.values[name], mask, store, adds=False))
+            plan.forward.append(DropWeights(layout.parameters.values[name], mask, store, adds=False))
         for command in commands:
             (plan.commit if isinstance(command, Assign) else plan.forward).append(command)
 
-    def _add_backward(self, plan: Plan, commands: list[Command], stager: Stager) -> None:
-        # An embedding tied to a product goes after it, so that the product can overwrite the gradient.
-        commands = sorted(commands, key=lambda command: isinstance(command, EmbeddingGradient))
-        for (name, mask), store in stager.dropped_gradients.items():
-            commands.append(DropWeights(store, mask, self.parameters.gradients[name], adds=True))
-        touched: set[Store] = set(stager.dropped_gradients.values())
-        overwritten: set[Store] = set()
-        for command in commands:
-            if isinstance(command, MatrixGradient):
-                for block in command.blocks:
-                    command.overwrites.append(block.store not in touched and block.rows == block.store.rows)
-                    overwritten.update([block.store] * command.overwrites[-1])
-            if isinstance(command, Stage):
-                touched.update(view.store for view in command.writes())
-        gradients, seen = self.parameters.gradients, self.parameters.seen
-        cleared = [(gradients[name], seen.get(name)) for name in self.parameters.learned]
-        clears = [
-            Clear([pair for pair in cleared if pair[0] not in overwritten]),
-            Clear([(store, None) for store in stager.dropped_gradients.values()], always=True),
-        ]
-        plan.backward = [*(clear for clear in clears if clear.stores), *commands]
+        plan.stores = stager.stores
+        lasting = {view.store for view in (*self._kept.values(), *plan.ports.values())}
+        lasting.update(stager.dropped.values() if self.likeliest else ())
+        self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
+        return plan
+
+    def _plan_backward(self, gradients: GradientRequest) -> Plan:
+        backward = self._differentiate(gradients)
+        dataflow, results = backward.dataflow, _results(backward)
+        widths = {
+            key: (dataflow.taps[key.tap] if isinstance(key, Carried) else dataflow.outputs[key]).width
+            for key in gradients.seeds
+        }
+        seeds = SideBySide(SEEDS, widths)
+        tasks = self._tasks(dataflow, results, backward.parameters, given=self._kept)
+        stager = Stager(dataflow, tasks, self._layout, self._capacity)
+        stager.start_from(self._kept, self._dropped, seeds.views)
+        if self._is_dfs:
+            commands = schedule_dfs(tasks, set(dataflow.ancestors(results, self._kept)), self._order[::-1], stager)
+        else:
+            commands = schedule_fused(tasks, stager)
+        choices = self._store_or_recompute(dataflow, stager)
+        stager.finish()
+
+        forward = self._forward
+        plan = replace(
+            forward,
+            backward=_with_gradients_cleared(commands, stager),
+            seeds=seeds,
+            input_gradients={key: stager.view(node) for key, node in backward.inputs.items()},
+            delay_gradients=[(shift, stager.view(node)) for shift, node in backward.delays],
+            port_gradients={name: stager.view(node) for name, node in backward.ports.items()},
+            scratch=forward.scratch | {SEEDS: self._capacity.steps * self._capacity.rows * seeds.pitch},
+            stored=[*forward.stored, *choices.stored],
+            recomputed=list(dict.fromkeys([*forward.recomputed, *choices.recomputed])),
+        )
+        plan.stores = [*forward.stores, *stager.stores]
+        self._place(plan, stager.stores, plan.backward, map(stager.view, results))
+        return plan
+
+    def _tasks(
+        self, dataflow: Dataflow, ports: list[Node], roots: list[Node], given: Container[Node] = ()
+    ) -> list[Task]:
+        live = dataflow.ancestors([*ports, *roots], known=given)
+        computed = (node for node in live if node not in given)
+        if self._is_dfs:
+            ports = ports + [argument for node in computed for argument in node.args if argument.owner != node.owner]
+        elif not self._options.runs("fuse_pointwise"):
+            ports = ports + [node for node in computed if node.args]
+        return find_tasks(dataflow, live, ports, given)
+
+    def _store_or_recompute(self, dataflow: Dataflow, stager: Stager) -> StoreOrRecompute:
+        choices = StoreOrRecompute(dataflow, stager.in_memory, self._options.runs("recompute"))
+        choices.settle(stager.drafts)
+        return choices
+
+    def _place(
+        self,
+        plan: Plan,
+        stores: list[Store],
+        commands: list[Command],
+        results: Iterable[View],
+        lasting: Collection[Store] = (),
+    ) -> None:
+        """Give one direction's stores their memory. Those that are `lasting` are the frame's own."""
+        read_later, passing = {view.store for view in results}, [store for store in stores if store not in lasting]
+        if self._options.runs("shrink_stores"):
+            allocation.shrink_transients(passing, commands, read_later)
+        shares = self._options.runs("share_stores")
+        lifetimes = allocation.lifetimes(passing, commands, read_later) if shares else allocation.all_at_once(passing)
+        for space, size in allocation.allocate(lifetimes, "work", self._largest_buffer).items():
+            plan.scratch[space] = max(size, plan.scratch.get(space, 0))
+        kept = allocation.all_at_once([store for store in stores if store in lasting])
+        plan.kept |= allocation.allocate(kept, "kept", self._largest_buffer)
+
+
+def _results(backward: Backward) -> list[Node]:
+    """The nodes that are read from outside a backward pass, or that `dfs` promises a store."""
+    return [*backward.ports.values(), *backward.inputs.values(), *(node for _, node in backward.delays)]
+
+
+def _with_gradients_cleared(commands: list[Command], stager: Stager) -> list[Command]:
+    """The whole backward pass: each parameter's gradient is overwritten by its first product, or else cleared first."""
+    parameters = stager.layout.parameters
+    # An embedding tied to a product goes after it, so that the product can overwrite the gradient.
+    commands = sorted(commands, key=lambda command: isinstance(command, Scatter))
+    for (name, mask), store in stager.dropped_gradients.items():
+        commands.append(DropWeights(store, mask, parameters.gradients[name], adds=True))
+    touched: set[Store] = set(stager.dropped_gradients.values())
+    overwritten: set[Store] = set()
+    for command in commands:
+        if isinstance(command, OuterProducts):
+            for block in command.blocks:
+                command.overwrites.append(block.store not in touched and block.rows == block.store.rows)
+                overwritten.update([block.store] * command.overwrites[-1])
+        if isinstance(command, Stage):
+            touched.update(view.store for view in command.writes())
+    cleared = [(parameters.gradients[name], parameters.seen.get(name)) for name in parameters.learned]
+    clears = [
+        Clear([pair for pair in cleared if pair[0] not in overwritten]),
+        Clear([(store, None) for store in stager.dropped_gradients.values()], always=True),
+    ]
+    return [*(clear for clear in clears if clear.stores), *commands]

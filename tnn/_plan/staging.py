@@ -1,74 +1,65 @@
-"""Turns groups of tasks into stages, giving each value that needs one a store."""
+"""Turns groups of tasks into stages, giving each node that needs one a store."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from tnn._plan.commands import (
-    Assign,
-    Block,
-    EmbeddingGradient,
-    MatrixGradient,
-    Pool,
-    Product,
-    Rows,
-    Stage,
-    Sweep,
-    VectorGradients,
-)
-from tnn._plan.layout import ChunkLayout, ParameterLayout
-from tnn._plan.stores import ALIGNMENT, SEEDS, Space, Store, View, aligned
-from tnn._plan.tasks import REDUCTIONS, VIEWS, Task
-from tnn._primitives.program import Key, Program
-from tnn._primitives.value import Mask, Matrix, Value
+from tnn._plan.commands import Assign, Block, ColumnSums, OuterProducts, Product, Scatter, Stage, SumRows, Sweep, Sweeps
+from tnn._plan.layout import Capacity, Layout
+from tnn._plan.recompute import Draft, InLoop
+from tnn._plan.stores import ALIGNMENT, Store, View, aligned
+from tnn._plan.tasks import Task
+from tnn._primitives import parameters, reductions
+from tnn._primitives.dataflow import Dataflow
+from tnn._primitives.node import Node, Work, require_forms
+from tnn._primitives.parameters import Mask, Matrix
+from tnn._primitives.slicing import Slice
+from tnn._primitives.time import Input, PortCopy, Seed, SeedKey, Shift
 
-# Where a sweep runs: its loop and lag. Outside loops, None.
-Position = tuple[object, int] | None
-
-_MOST_RECOMPUTED = 8  # operations
+Dropped = dict[tuple[str, Mask], Store]  # Weights after drop-connect, or their gradients.
 
 
 class Stager:
-    """Stages must be asked for in the order that they run, because later ones reuse what earlier ones worked out."""
+    """For one direction. Its sweeps stay drafts until `finish`, since what they load depends on all the others."""
 
-    def __init__(self, program: Program, tasks: list[Task], parameters: ParameterLayout, layout: ChunkLayout) -> None:
-        self.program = program
-        self.parameters = parameters
+    def __init__(self, dataflow: Dataflow, tasks: Iterable[Task], layout: Layout, capacity: Capacity) -> None:
         self.layout = layout
         self.stores: list[Store] = []
-        self.seed_space = Space(SEEDS)
-        self.seeds: dict[Key, Store] = {}
-        self.dropped: dict[tuple[str, Mask], Store] = {}
-        self.dropped_gradients: dict[tuple[str, Mask], Store] = {}
-        self._anchors = {task.value for task in tasks if not task.into}
-        self._views: dict[Value, View] = {}
-        self._evaluated: dict[Value, tuple[Sweep, Position]] = {}
-        self._names = {value: name for name, value in program.ports.items()}
+        self.drafts: list[Draft] = []
+        self.dropped: Dropped = {}
+        self.dropped_gradients: Dropped = {}
+        self.in_memory = {task.node for task in tasks if not task.into}
+        self._dataflow = dataflow
+        self._capacity = capacity
+        self._views: dict[Node, View] = {}
+        self._seeds: Mapping[SeedKey, View] = {}
+        self._ports = {node: name for name, node in dataflow.ports.items()}
 
-    def view(self, value: Value) -> View:
-        """Where a value is stored. The store is made when it is first asked for."""
-        if value.op == "slice":
-            return self.view(value.args[0]).part(value.attr, value.width)
-        if value.op == "input":
-            return self.layout.inputs[value.attr].view()
-        if value not in self._views:
-            self._views[value] = self._new_store(value).view()
-        return self._views[value]
+    def start_from(self, kept: Mapping[Node, View], dropped: Dropped, seeds: Mapping[SeedKey, View]) -> None:
+        """Take over what a backward pass finds in memory."""
+        self.in_memory.update(kept)
+        self._views |= kept
+        self.dropped |= dropped
+        self._seeds = seeds
 
-    def _new_store(self, value: Value) -> Store:
-        rows, steps = self.layout.rows, self.layout.steps
-        if value.op == "seed":
-            self.seeds[value.attr] = self.seed_space.add(Store(f"seed {value.attr}", value.width, rows, steps))
-            return self.seeds[value.attr]
-        port = value.attr if value.op == "copy" else None
-        state = self.layout.state.get(port.removeprefix("d ") if port else "")
-        # A product writes whole vectors.
-        pitch = aligned(value.width) if value.width > ALIGNMENT // 2 or value.op == "product" else value.width
-        pitch += ALIGNMENT * (pitch % 256 == 0)  # Rows a multiple of 1 KB apart fight over a few cache sets.
-        name = port or self._names.get(value) or f"{value.owner}:{value.op}{value.number}"
-        self.stores.append(Store(name, value.width, rows, steps, state.steps if state else 0, pitch))
-        return self.stores[-1]
+    def view(self, node: Node) -> View:
+        """Where a node lies. Its store is made when it is first asked for."""
+        if (view := self._views.get(node)) is not None:
+            return view
+        match node.primitive:
+            case Slice(start, width):
+                return self.view(node.args[0]).part(start, width)
+            case Input(key=key):
+                return self.layout.feed.views[key]
+            case Seed(key=key):
+                return self._seeds[key]
+            case Shift() as shift if node not in self.in_memory:
+                return self._shifted(shift)
+        view = self._views[node] = self._new_store(node).view()
+        return view
 
-    def rows(self, tasks: list[Task], position: Position = None) -> Rows:
+    def sweeps(self, tasks: list[Task], place: InLoop | None = None) -> Sweeps:
         """One stage for pointwise tasks and row reductions, given in an order that they can run in."""
         level: dict[Task, int] = {}
         groups: dict[tuple[int, int], list[Task]] = defaultdict(list)
@@ -81,125 +72,121 @@ class Stager:
                 ),
                 default=0,
             )
-            if task.op != "concat":
+            if task.work is not Work.PIECES:
                 groups[level[task], task.sweep_width].append(task)
-        return Rows([self._sweep(groups[key], position) for key in sorted(groups)], lag=position[1] if position else 0)
+        stage = Sweeps([], lag=place.lag if place else 0)
+        for (_, width), group in sorted(groups.items()):
+            writes = [(task.node, self._target(task)) for task in group]
+            stage.sweeps.append(Sweep(width, writes))
+            self.drafts.append(Draft(stage.sweeps[-1], {task.node for task in group if not task.into}, place))
+        return stage
 
-    def vector_gradients(self, tasks: list[Task]) -> list[Stage]:
+    def column_sums(self, tasks: list[Task]) -> list[Stage]:
         """Usually one stage. Work-items share a span's columns out, so unlike spans that overlap must take turns."""
-        stages: list[dict[int, list[Task]]] = []
+        stages: list[dict[int, Sweep]] = []
         taken: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        for task in tasks:
-            name, start = task.value.attr.parameter.name, task.value.attr.start
-            stop = start + task.value.width
+        for node in (task.node for task in tasks):
+            assert isinstance(node.primitive, parameters.VectorGradient)
+            name, start = node.primitive.parameter.name, node.primitive.start
+            stop = start + node.width
             if not stages or any(a < stop and start < b and (a, b) != (start, stop) for a, b in taken[name]):
-                stages.append(defaultdict(list))
+                stages.append({})
                 taken.clear()
             taken[name].append((start, stop))
-            stages[-1][task.value.width].append(task)
-        return [VectorGradients([self._sweep(group, None) for group in stage.values()]) for stage in stages]
+            target = View(self.layout.parameters.gradients[name], start, node.width)
+            stages[-1].setdefault(node.width, Sweep(node.width)).writes.append((node.args[0], target))
+        self.drafts += [Draft(sweep, set(), can_store=False) for stage in stages for sweep in stage.values()]
+        return [ColumnSums(list(stage.values())) for stage in stages]
 
     def single(self, task: Task, lag: int = 0) -> Stage:
-        value = task.value
-        first, *rest = map(self.view, value.args)
-        if value.op == "product":
-            blocks = self._blocks(value.attr, self.parameters.values, self.dropped)
-            return Product(first, value.attr, blocks, self.view(value), lag=lag)
-        if value.op == "pool":
-            return Pool(first, value.attr, self.view(value), lag=lag)
-        if value.op == "matrix_gradient":
-            left, right = (rest[0], first) if value.attr.transposed else (first, rest[0])
-            blocks = self._blocks(value.attr, self.parameters.gradients, self.dropped_gradients)
-            return MatrixGradient(left, right, first, blocks)
-        name = value.attr.name
-        if value.op == "embedding_gradient":
-            return EmbeddingGradient(first, rest[0], self.parameters.gradients[name], self.parameters.seen.get(name))
-        return Assign(first, self.parameters.values[name])
+        """The stage of a primitive that has one to itself."""
+        node = task.node
+        stage = _STAGES[type(node.primitive)](self, node.primitive, node, *map(self.view, node.args))
+        stage.lag = lag
+        return stage
 
-    def _blocks(
-        self, matrix: Matrix, stores: dict[str, Store], dropped: dict[tuple[str, Mask], Store]
-    ) -> tuple[Block, ...]:
+    def finish(self) -> None:
+        """Give the sweeps the views for what `StoreOrRecompute` chose."""
+        for draft in self.drafts:
+            sweep = draft.sweep
+            for node in draft.also_stores:
+                if pieces := [view for written, view in sweep.writes if written is node]:
+                    self._views[node] = pieces[0]
+                else:
+                    sweep.writes.append((node, self.view(node)))
+            for node in sweep.nodes:
+                if node in draft.loaded:
+                    sweep.loads[node] = self.view(node)
+                elif isinstance(node.primitive, Shift):
+                    sweep.loads[node] = self._shifted(node.primitive)
+                elif node.primitive.work is Work.REGROUP:
+                    sweep.operands[node] = self.view(node.args[0])
+                elif isinstance(node.primitive, parameters.ReadsParameters):
+                    (parameter,) = node.primitive.parameters
+                    sweep.operands[node] = self.layout.parameters.values[parameter.name].view()
+
+    def _shifted(self, shift: Shift) -> View:
+        tapped = self.view(self._dataflow.taps[shift.tap])
+        return tapped._replace(shift=shift.offset, crosses_chunks=shift.crosses_chunks)
+
+    def _target(self, task: Task) -> View:
+        home = self.view(task.home)
+        return home.part(task.into[1], task.node.width) if task.into else home
+
+    def _new_store(self, node: Node) -> Store:
+        name, left = self._ports.get(node) or repr(node), 0
+        if isinstance(node.primitive, PortCopy):
+            name = "d " * node.primitive.of_gradient + node.primitive.port
+            left = state.steps if (state := self.layout.state.stores.get(node.primitive.port)) else 0
+        is_padded = node.width > ALIGNMENT // 2 or isinstance(
+            node.primitive, parameters.MatMul
+        )  # Writes whole vectors.
+        pitch = aligned(node.width) if is_padded else node.width
+        pitch += ALIGNMENT * (pitch % 256 == 0)  # Rows a multiple of 1 KB apart fight over a few cache sets.
+        self.stores.append(Store(name, node.width, *self._capacity, left, pitch, owner=node.owner))
+        return self.stores[-1]
+
+    def _blocks(self, matrix: Matrix, stores: dict[str, Store], dropped: Dropped) -> tuple[Block, ...]:
         blocks = []
-        for weight in matrix.weights:
-            store = stores[weight.parameter.name]
-            if weight.mask:
-                key = weight.parameter.name, weight.mask
+        for band in matrix.bands:
+            store = stores[band.parameter.name]
+            if band.mask:
+                key = band.parameter.name, band.mask
                 if key not in dropped:
                     dropped[key] = replace(store, name=f"{store.name} (dropped)", space="")
                     self.stores.append(dropped[key])
                 store = dropped[key]
-            blocks.append(Block(store, weight.first_row, weight.rows))
+            blocks.append(Block(store, band.first_row, band.rows))
         return tuple(blocks)
 
-    def _sweep(self, tasks: list[Task], position: Position) -> Sweep:
-        sweep = Sweep(tasks[0].sweep_width)
-        own = {task.value for task in tasks if not task.into}
-        done: set[Value] = set()
+    def _product(self, primitive: parameters.MatMul, node: Node, x: View) -> Stage:
+        blocks = self._blocks(primitive.matrix, self.layout.parameters.values, self.dropped)
+        return Product(x, primitive.matrix, blocks, self.view(node))
 
-        def evaluate(value: Value) -> None:
-            if value in done:
-                return
-            done.add(value)
-            if value not in own and self._is_loaded(value, position):
-                sweep.loads[value] = self.view(value)
-                sweep.stored.add(value)
-            elif value.op in ("shift", "regroup"):
-                sweep.loads[value] = self.view(self.program.sources(value)[0])
-            else:
-                for argument in value.args:
-                    evaluate(argument)
-                if value.op == "vector":
-                    span = value.attr
-                    sweep.tables[value] = View(self.parameters.values[span.parameter.name], span.start, value.width)
-                elif value.op == "gather":
-                    sweep.tables[value] = self.parameters.values[value.attr.name].view()
-            sweep.values.append(value)
+    def _step_sum(self, primitive: reductions.StepSum, node: Node, x: View) -> Stage:
+        return SumRows(x, self.view(node))
 
-        for task in tasks:
-            if task.op == "vector_gradient":
-                value, span = task.value.args[0], task.value.attr
-                target = View(self.parameters.gradients[span.parameter.name], span.start, value.width)
-            else:
-                value = task.value
-                target = self.view(task.home).part(task.into[1] if task.into else 0, value.width)
-            evaluate(value)
-            sweep.writes.append((value, target))
-        if tasks[0].is_sweep:
-            for value in sweep.values:
-                if value not in sweep.stored and value not in self._anchors:
-                    self._evaluated.setdefault(value, (sweep, position))
-        return sweep
+    def _chunk_sum(self, primitive: reductions.ChunkSum, node: Node, x: View) -> Stage:
+        return SumRows(x, self.view(node), over_steps=True, only_emitted=not primitive.with_margin)
 
-    def _is_loaded(self, value: Value, position: Position) -> bool:
-        """Whether to load a value. One that is dear to work out again is stored by the sweep that first had it."""
-        if value.op in VIEWS or value in self._anchors:
-            return True
-        if value not in self._evaluated or value.width == 1:
-            return False
-        sweep, written_at = self._evaluated[value]
-        if position and written_at and position[0] is written_at[0] and position != written_at:
-            return False  # At another lag of the same loop, that step may not be written yet.
-        if value in self._views:
-            return True
-        if pieces := [view for written, view in sweep.writes if written is value]:
-            self._views[value] = pieces[0]
-        elif self._is_cheap(value):
-            return False
-        else:
-            sweep.writes.append((value, self.view(value)))
-        return True
+    def _outer_products(self, primitive: parameters.MatrixGradient, node: Node, gradient: View, x: View) -> Stage:
+        blocks = self._blocks(primitive.matrix, self.layout.parameters.gradients, self.dropped_gradients)
+        return OuterProducts(gradient, x, not primitive.matrix.transposed, blocks)
 
-    def _is_cheap(self, value: Value) -> bool:
-        """Whether it is a few operations on one stored row: then a store of its own would only add traffic."""
-        stack, seen, traffic, operations = [value], {value}, 0, 0
-        while stack:
-            top = stack.pop()
-            if top.width == 1 or top.op in REDUCTIONS:
-                continue
-            if top.op in (*VIEWS, "shift") or top in self._anchors or top in self._views:
-                traffic += 2 if top.op == "slice" else 1  # A slice would keep its whole store alive.
-                continue
-            operations += 1
-            stack += [argument for argument in top.args if argument not in seen]
-            seen.update(top.args)
-        return traffic <= 1 and operations <= _MOST_RECOMPUTED
+    def _scatter(self, primitive: parameters.EmbeddingGradient, node: Node, gradient: View, ids: View) -> Stage:
+        name, layout = primitive.parameter.name, self.layout.parameters
+        return Scatter(gradient, ids, layout.gradients[name], layout.seen.get(name))
+
+    def _assign(self, primitive: parameters.NewStatistic, node: Node, x: View) -> Stage:
+        return Assign(x, self.layout.parameters.values[primitive.parameter.name])
+
+
+_STAGES: dict[type[Any], Callable[..., Stage]] = {
+    parameters.MatMul: Stager._product,
+    reductions.StepSum: Stager._step_sum,
+    reductions.ChunkSum: Stager._chunk_sum,
+    parameters.MatrixGradient: Stager._outer_products,
+    parameters.EmbeddingGradient: Stager._scatter,
+    parameters.NewStatistic: Stager._assign,
+}
+require_forms("The planner", _STAGES, lambda primitive: primitive.work is Work.STAGE)

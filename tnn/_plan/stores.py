@@ -1,10 +1,12 @@
-"""Stores: where values, parameters and carried state lie in memory."""
+"""Stores: where nodes, parameters and carried state lie in memory."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-# Spaces are flat buffers. A plan's own stores lie in "work0", "work1" and so on.
+# Spaces are flat buffers. A plan's own stores lie in "work0", "work1" and so on or, if the forward pass leaves them
+# for the backward pass, in "kept0" and so on.
 FEED, SEEDS, PARAMETERS, GRADIENTS, STATE = "feed", "seeds", "parameters", "gradients", "state"
 
 ALIGNMENT = 16  # floats in a cache line
@@ -16,9 +18,13 @@ def aligned(size: int) -> int:
 
 @dataclass(eq=False)
 class Store:
-    """A time-major array (left + steps, rows, width) whose rows are `pitch` floats apart."""
+    """Room for a time-major array (left + steps, rows, width) whose rows are `pitch` floats apart.
 
-    name: str
+    A feed with fewer rows lies closer together: step 0 stays where it is, and step t, row b is `t * rows fed + b`
+    pitches further on. That number is a *cell*. A parameter is one step that always has all its rows.
+    """
+
+    name: str  # Only for showing.
     width: int
     rows: int = 1
     steps: int = 1  # The chunk and its right margin.
@@ -27,6 +33,7 @@ class Store:
     transient: bool = False  # It holds only the step that its loop is at.
     space: str = ""
     offset: int = 0
+    owner: str = ""  # The layer or the parameter whose numbers, or their gradient, it holds.
 
     def __post_init__(self) -> None:
         self.pitch = self.pitch or self.width
@@ -39,33 +46,31 @@ class Store:
     def size(self) -> int:
         return (self.left + self.steps) * self.rows * self.pitch
 
-    @property
-    def step_stride(self) -> int:
-        return 0 if self.transient else self.rows * self.pitch
-
     def view(self) -> View:
         return View(self, 0, self.width)
 
 
-@dataclass(frozen=True)
-class View:
-    """Some of a store's columns."""
+class View(NamedTuple):
+    """Some of a store's columns. With a `shift`, step t shows step t - shift, or zeros where that finds nothing."""
 
     store: Store
     column: int
     width: int
+    shift: int = 0
+    crosses_chunks: bool = True  # Whether the shift may find the left margin.
 
     @property
     def origin(self) -> int:
-        """Where step 0, row 0 starts in the store's space."""
-        return self.store.offset + self.store.left * self.store.step_stride + self.column
+        """Where the store's step 0, row 0 has this column, in its space."""
+        store = self.store
+        return store.offset + store.left * store.rows * store.pitch + self.column
 
     def part(self, column: int, width: int) -> View:
-        return View(self.store, self.column + column, width)
+        return self._replace(column=self.column + column, width=width)
 
     def __str__(self) -> str:
-        whole = self.width == self.store.width
-        return self.store.name + ("" if whole else f"[{self.column}:{self.column + self.width}]")
+        columns = "" if self.width == self.store.width else f"[{self.column}:{self.column + self.width}]"
+        return self.store.name + columns + (f"(t{-self.shift:+})" if self.shift else "")
 
 
 class Space:

@@ -1,20 +1,19 @@
-"""Chooses the values that get a store. Each is a task; all other arithmetic happens in its readers' registers."""
+"""Chooses the nodes that must have a store. Each is a task; all other arithmetic happens in its readers' registers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tnn._primitives.program import Program
-from tnn._primitives.value import Value
+from tnn._primitives.dataflow import Dataflow, offset_of
+from tnn._primitives.node import Node, Work
+from tnn._primitives.parameters import MatMul, MatrixGradient
+from tnn._primitives.time import Shift
 
-VIEWS = ("input", "seed", "slice")  # In memory already.
-REDUCTIONS = ("row_sum", "row_max")
-STAGES = ("product", "pool", "matrix_gradient", "embedding_gradient", "assign")  # Read and write whole stores.
-
-_ALWAYS_TASKS = {*REDUCTIONS, *STAGES, "concat", "regroup", "vector_gradient"}
-_READS_MEMORY = {*STAGES, "slice", "regroup"}
+_ALWAYS_TASKS = (Work.REDUCTION, Work.REGROUP, Work.PIECES, Work.COLUMN_SUMS, Work.STAGE)
+_READS_MEMORY = (Work.REGROUP, Work.VIEW, Work.SHIFT, Work.STAGE)
+_ENDS_IN_REGISTERS = (Work.POINTWISE, Work.REGROUP, Work.SHIFT)
 # Bounds on one task's expression, which keep planning linear and recursion shallow.
 _DEEPEST = 48
 _MOST_NEEDS = 64
@@ -28,66 +27,83 @@ class Need(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    value: Value
-    into: tuple[Value, int] | None = None  # A piece of a concat, and its first column there.
+    node: Node
+    into: tuple[Node, int] | None = None  # A piece of a concat, and its first column there.
     needs: list[Need] = field(default_factory=list)
 
     @property
-    def op(self) -> str:
-        return "piece" if self.into else self.value.op
+    def work(self) -> Work:
+        return Work.POINTWISE if self.into else self.node.primitive.work
 
     @property
-    def home(self) -> Value:
-        """The value whose store it writes."""
-        return self.into[0] if self.into else self.value
+    def home(self) -> Node:
+        """The node whose store it writes."""
+        return self.into[0] if self.into else self.node
 
     @property
     def is_sweep(self) -> bool:
-        return self.op not in STAGES and self.op != "vector_gradient"
+        """Whether it can join a stage of sweeps."""
+        return self.work not in (Work.STAGE, Work.COLUMN_SUMS)
 
     @property
     def sweep_width(self) -> int:
-        return self.value.args[0].width if self.op in REDUCTIONS else self.value.width
+        return self.node.args[0].width if self.work is Work.REDUCTION else self.node.width
 
 
-def find_tasks(program: Program, live: list[Value], stored: Iterable[Value]) -> list[Task]:
-    """The tasks for `live`, in its order. `stored` is what must be in memory besides."""
-    anchors = set(stored)
-    for value in live:
-        if value.op in _ALWAYS_TASKS:
-            anchors.add(value)
-        if value.op in _READS_MEMORY or value.op == "shift":
-            anchors.update(program.sources(value))
-    tasks = {value: Task(value) for value in live if value in anchors and value.op not in VIEWS}
+def find_tasks(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], given: Container[Node] = ()) -> list[Task]:
+    """The tasks for `live`, in its order. `stored` must be in memory besides, and what is `given` is there already."""
+    tasks = {node: Task(node) for node in _anchors(dataflow, live, stored, given)}
 
-    def through_memory(value: Value, offset: int = 0) -> dict[Need, None]:
-        value = value.args[0] if value.op == "slice" else value
-        return {} if value.op in VIEWS else {Need(tasks[value], offset, False): None}
+    def through_memory(node: Node, offset: int = 0) -> dict[Need, None]:
+        if node in tasks:
+            return {Need(tasks[node], offset, False): None}
+        if node in given or not (sources := dataflow.sources(node)):
+            return {}
+        return through_memory(sources[0], offset + offset_of(node))
 
     ordered: list[Task] = []
-    needs_of: dict[Value, dict[Need, None]] = {}  # What a reader of the value needs. Dicts keep plans repeatable.
-    depth: dict[Value, int] = {}
-    for value in live:
-        needs: dict[Need, None] = {}
-        if value.op == "shift":
-            needs = through_memory(program.taps[value.attr.tap], value.attr.offset)
-        elif value.op == "concat":
+    needs_of: dict[Node, dict[Need, None]] = {}  # What a reader of the node needs. Dicts keep plans repeatable.
+    depth: dict[Node, int] = {}
+    for node in live:
+        primitive, needs = node.primitive, {}
+        if node in given or primitive.work is Work.VIEW:
+            needs_of[node], depth[node] = through_memory(node), 0
+            continue
+        if isinstance(primitive, Shift):
+            needs = through_memory(dataflow.taps[primitive.tap], primitive.offset)
+        elif primitive.work is Work.PIECES:
             column = 0
-            for part in value.args:
-                ordered.append(Task(part, (value, column), list(needs_of[part])))
+            for part in node.args:
+                ordered.append(Task(part, (node, column), list(needs_of[part])))
                 needs[Need(ordered[-1], 0, False)] = None
                 column += part.width
         else:
-            for argument in value.args:
-                needs |= through_memory(argument) if value.op in _READS_MEMORY else needs_of[argument]
-        depth[value] = 1 + max((depth[argument] for argument in value.args), default=0)
-        if value.op not in VIEWS and (depth[value] > _DEEPEST or len(needs) > _MOST_NEEDS):
-            tasks.setdefault(value, Task(value))
-        if task := tasks.get(value):
-            task.needs = list(needs)
+            for argument in node.args:
+                needs |= through_memory(argument) if primitive.work in _READS_MEMORY else needs_of[argument]
+        depth[node] = 1 + max((depth[argument] for argument in node.args), default=0)
+        if node not in tasks and (depth[node] > _DEEPEST or len(needs) > _MOST_NEEDS):
+            tasks[node] = Task(node)
+        if task := tasks.get(node):
+            task.needs, depth[node] = list(needs), 0
             ordered.append(task)
-            needs = {Need(task, 0, value.op not in (*REDUCTIONS, *STAGES, "concat")): None}
-        if task or value.op in VIEWS:
-            depth[value] = 0
-        needs_of[value] = needs
+            needs = {Need(task, 0, primitive.work in _ENDS_IN_REGISTERS): None}
+        needs_of[node] = needs
     return ordered
+
+
+def _anchors(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], given: Container[Node]) -> list[Node]:
+    anchors = set(stored)
+    for node in live:
+        if node not in given:
+            if node.primitive.work in _ALWAYS_TASKS:
+                anchors.add(node)
+            if node.primitive.work in _READS_MEMORY:
+                anchors.update(source for source in dataflow.sources(node) if not _reads_in_place(node, source))
+    return [node for node in live if node in anchors and node not in given and node.primitive.work is not Work.VIEW]
+
+
+def _reads_in_place(reader: Node, source: Node) -> bool:
+    """Products and their gradients take x from another step as it lies. Other stages need a copy at their own."""
+    if not (isinstance(source.primitive, Shift) and source.primitive.crosses_chunks):
+        return False
+    return isinstance(reader.primitive, MatMul | MatrixGradient)

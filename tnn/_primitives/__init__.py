@@ -1,1 +1,3 @@
-"""The primitives that every layer is written in, and their derivatives."""
+"""The primitives that every layer is written in. Importing the package lists them all in `node.PRIMITIVES`."""
+
+from tnn._primitives import arithmetic, functions, parameters, reductions, slicing, time  # noqa: F401

@@ -1,117 +1,117 @@
-"""Reverse-mode differentiation: extends a program with the values of its backward pass.
-
-Parameter gradients are values with no readers:
-
-| op | args | attr | adds, over all steps and rows |
-|---|---|---|---|
-| matrix_gradient | gradient, x | Matrix | their outer product, leaving out rows whose gradient is all 0 |
-| vector_gradient | gradient | Span | the gradient |
-| embedding_gradient | gradient, ids | Parameter | the gradient, to the row that each id names |
-"""
+"""Reverse-mode differentiation: extends a dataflow with the nodes of its backward pass."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from itertools import pairwise
 
-from tnn._primitives.derivatives import RULES, differentiable_positions
-from tnn._primitives.program import Key, Program
-from tnn._primitives.value import Shift, Value
-
-Piece = tuple[int, Value]  # A gradient for the columns from this one on.
+from tnn._primitives.arithmetic import Add, Constant, compute
+from tnn._primitives.dataflow import Dataflow, in_order
+from tnn._primitives.node import Node, Piece
+from tnn._primitives.parameters import ReadsParameters
+from tnn._primitives.reductions import RowSum
+from tnn._primitives.slicing import concat_of, slice_of
+from tnn._primitives.time import Carried, GradientOf, Input, PortCopy, Seed, SeedKey, Shift
+from tnn._primitives.types import Key, Type
 
 
 @dataclass
 class Backward:
-    parameters: list[Value] = field(default_factory=list)
-    inputs: dict[Key, Value] = field(default_factory=dict)
-    ports: dict[str, Value] = field(default_factory=dict)
+    dataflow: Dataflow  # The forward one, with the taps of the gradients too.
+    parameters: list[Node] = field(default_factory=list)
+    inputs: dict[Key, Node] = field(default_factory=dict)
+    delays: list[tuple[Shift, Node]] = field(default_factory=list)  # The reads of the carried state.
+    ports: dict[str, Node] = field(default_factory=dict)  # Only where ports have stores of their own.
 
 
-def differentiate(program: Program, seeds: Iterable[Key], inputs: Iterable[Key]) -> Backward:
-    """Gradients of the seeded outputs, for the learned parameters and the given inputs."""
-    builder, backward, inputs = program.builder, Backward(), set(inputs)
-    seeded = {key: program.outputs[key] for key in seeds}
-    active = _active_values(program, seeded.values(), inputs)
-    pieces: dict[Value, list[Piece]] = defaultdict(list)
-    for key, output in seeded.items():
-        builder.owner = output.owner
-        pieces[output].append((0, builder.make("seed", (), output.width, key)))
-    for value in active:
-        if value.op == "shift":
-            source = program.taps[value.attr.tap]
+def differentiate(forward: Dataflow, seeds: Iterable[SeedKey], inputs: Collection[Key], state: bool) -> Backward:
+    """Gradients of what is seeded, for the learned parameters, these inputs and perhaps the carried state."""
+    builder, backward = forward.builder, Backward(replace(forward, taps=dict(forward.taps)))
+    seeded = {key: forward.taps[key.tap] if isinstance(key, Carried) else forward.outputs[key] for key in seeds}
+    active = _active_nodes(forward, seeded.values(), inputs, state)
+    pieces: dict[Node, list[Piece]] = defaultdict(list)
+    for key, node in seeded.items():
+        builder.owner = node.owner
+        pieces[node].append(Piece(0, builder.make(Seed(Type(node.type.shape), key))))
+    for node in active:
+        if isinstance(node.primitive, Shift):
+            source = forward.taps[node.primitive.tap]
             builder.owner = source.owner
-            shift = Shift(f"d {value!r}", -value.attr.offset, crosses_chunks=False)
-            pieces[source].append((0, builder.make("shift", (), value.width, shift)))
+            pieces[source].append(Piece(0, node.primitive.mirrored(node)))
 
-    for value in reversed(active):
-        builder.owner = value.owner
-        gradient = _join(pieces.pop(value), value.width)
-        if value.op == "copy" and value.attr and not builder.share:
-            gradient = backward.ports[value.attr] = builder.make("copy", (gradient,), value.width, f"d {value.attr}")
-        if value.op == "shift":
-            program.taps[f"d {value!r}"] = gradient
-        elif value.op == "input":
-            backward.inputs[value.attr] = gradient
-        elif _learns(value):
-            op = {"product": "matrix_gradient", "vector": "vector_gradient", "gather": "embedding_gradient"}[value.op]
-            backward.parameters.append(builder.make(op, (gradient, *value.args), value.width, value.attr))
-        for position in differentiable_positions(value):
-            if (argument := value.args[position]) in active:
-                pieces[argument].append(_piece(gradient, value, position))
+    for node in reversed(active):
+        builder.owner, primitive = node.owner, node.primitive
+        gradient = _join(pieces.pop(node), node.width)
+        if isinstance(primitive, PortCopy) and not builder.share:
+            gradient = backward.ports[primitive.port] = builder.make(PortCopy(primitive.port, True), gradient)
+        elif isinstance(primitive, Input):
+            backward.inputs[primitive.key] = gradient
+        elif isinstance(primitive, Shift):
+            backward.dataflow.taps[GradientOf(node)] = gradient
+            if state and primitive.offset > 0:
+                backward.delays.append((primitive, gradient))
+        elif isinstance(primitive, ReadsParameters) and _learns(primitive):
+            backward.parameters.append(builder.make(primitive.parameter_gradient(), gradient, *node.args))
+        for position in primitive.differentiable(node):
+            if (argument := node.args[position]) in active:
+                pieces[argument].append(_piece(primitive.derivative(gradient, node, position), argument))
     return backward
 
 
-def _piece(gradient: Value, value: Value, position: int) -> Piece:
-    if value.op == "slice":
-        return value.attr, gradient
-    passed = RULES[value.op](gradient, value, position)
-    if passed.width != value.args[position].width:
-        passed = value.builder.make("row_sum", (passed,), 1)
-    return 0, passed
+def _piece(passed: Node | Piece, argument: Node) -> Piece:
+    if isinstance(passed, Piece):
+        return passed
+    return Piece(0, passed if passed.width == argument.width else compute(RowSum(), passed))
 
 
-def _join(pieces: list[Piece], width: int) -> Value:
+def _join(pieces: list[Piece], width: int) -> Node:
     """Add up pieces that may overlap and may leave gaps."""
-    builder = pieces[0][1].builder
+    if len(pieces) == 1 and pieces[0].gradient.width == width:
+        return pieces[0].gradient
+    builder = pieces[0].gradient.builder
     edges = sorted({0, width}.union(*((start, start + piece.width) for start, piece in pieces)))
     position = {edge: index for index, edge in enumerate(edges)}
-    terms: list[list[Value]] = [[] for _ in edges[1:]]
+    terms: list[list[Node]] = [[] for _ in edges[1:]]
     for start, piece in pieces:
         for index in range(position[start], position[start + piece.width]):
-            terms[index].append(builder.slice(piece, edges[index] - start, edges[index + 1] - edges[index]))
-    return builder.concat(
+            terms[index].append(slice_of(piece, edges[index] - start, edges[index + 1] - edges[index]))
+    return concat_of(
         [
-            reduce(Value.__add__, found) if found else builder.constant(0, stop - start)
+            reduce(partial(builder.make, Add()), found) if found else builder.make(Constant(0.0, stop - start))
             for found, (start, stop) in zip(terms, pairwise(edges), strict=True)
         ]
     )
 
 
-def _learns(value: Value) -> bool:
-    if value.op == "product":
-        return any(weight.parameter.learned for weight in value.attr.weights)
-    if value.op == "vector":
-        return value.attr.parameter.learned
-    return value.op == "gather" and value.attr.learned
+def _learns(primitive: ReadsParameters) -> bool:
+    return any(parameter.learned for parameter in primitive.parameters)
 
 
-def _active_values(program: Program, outputs: Iterable[Value], inputs: set[Key]) -> dict[Value, None]:
-    """The values on a differentiable path from a parameter or wanted input to an output, in order."""
-    readers: dict[Value, list[Value]] = {output: [] for output in outputs}
+def _active_nodes(dataflow: Dataflow, seeded: Iterable[Node], inputs: Collection[Key], state: bool) -> dict[Node, None]:
+    """The nodes on a differentiable path from something whose gradient is wanted to something seeded, in order."""
+
+    def is_wanted(node: Node) -> bool:
+        primitive = node.primitive
+        if isinstance(primitive, Input):
+            return primitive.key in inputs
+        if isinstance(primitive, Shift):
+            return state and primitive.offset > 0
+        return isinstance(primitive, ReadsParameters) and _learns(primitive)
+
+    readers: dict[Node, list[Node]] = {node: [] for node in seeded}
     stack = list(readers)
     while stack:
-        value = stack.pop()
-        passing = [value.args[position] for position in differentiable_positions(value)]
-        for source in program.sources(value) if value.op == "shift" else passing:
+        node = stack.pop()
+        passing = [node.args[position] for position in node.primitive.differentiable(node)]
+        for source in passing if node.args else dataflow.sources(node):
             if source not in readers:
                 stack.append(source)
-            readers.setdefault(source, []).append(value)
-    stack = [value for value in readers if _learns(value) or (value.op == "input" and value.attr in inputs)]
+            readers.setdefault(source, []).append(node)
+    stack = list(filter(is_wanted, readers))
     active = set(stack)
     while stack:
         fresh = set(readers[stack.pop()]) - active
         active |= fresh
         stack += fresh
-    return dict.fromkeys(sorted(active, key=lambda value: value.number))
+    return dict.fromkeys(in_order(active))

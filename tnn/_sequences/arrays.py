@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import numbers
 from tnn._errors import TNNError, quoted, suggest
-from tnn._primitives.program import Key
+from tnn._primitives.types import Key
 
 Given = Mapping[Any, Any]
 Arrays = dict[Key, np.ndarray]
-
-
-def output_keys(net: BaseNetwork, outputs: Iterable[Key] | None) -> tuple[Key, ...]:
-    return net._output_keys(net.outputs if outputs is None else outputs)
 
 
 def steps_of(arrays: Arrays) -> int:
@@ -84,7 +80,7 @@ def _checked(net: BaseNetwork, given: Given, what: str, rows: tuple[int, ...]) -
 
 def _check_indices(net: BaseNetwork, key: Key, array: np.ndarray, what: str) -> None:
     """The engine checks too, but could name only a step of the packed feed, and only once it gets there."""
-    limit, reader = net._needs.limits[key][1]
+    limit, reader = model_of(net).needs.limits[key].labelled
     bad = (array < -1) | (array >= limit) | (array != np.floor(array))
     if bad.any():
         raise TNNError(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import whole_number
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._primitives.value import LARGEST_SIZE
+from tnn._primitives.types import LARGEST_SIZE
 from tnn._sequences.arrays import Arrays, Given, blank, checked_sequences, steps_of
 
 
@@ -48,7 +48,7 @@ def batches(
     seed, extend = whole_number("seed", seed, 0, 2**64), whole_number("extend", extend, 0, LARGEST_SIZE)
     checked = checked_sequences(net, sequences)
     for index, sequence in enumerate(checked):
-        if net._needs_whole_sequences and (steps := extended_length(sequence, extend)) > net.chunk_size:
+        if model_of(net).needs_whole_sequences and (steps := extended_length(sequence, extend)) > net.chunk_size:
             longest = max(extended_length(other, extend) for other in checked)
             raise TNNError(
                 f"sequences[{index}] takes {steps} steps and a chunk holds {net.chunk_size}, but a network with a "
@@ -108,9 +108,10 @@ def _lay_out(net: BaseNetwork, lengths: dict[int, int]) -> list[list[Piece]]:
 
 def chunk_size_for(net: BaseNetwork, longest: int) -> int:
     """The network's own, or more if it needs sequences whole and the longest would not fit."""
-    return max(net.chunk_size, longest) if net._needs_whole_sequences else net.chunk_size
+    return max(net.chunk_size, longest) if model_of(net).needs_whole_sequences else net.chunk_size
 
 
 def borders_matter(net: BaseNetwork) -> bool:
     """Whether a step's outputs may depend on where in a chunk it lies."""
-    return net._wiring.has_backward_loop or net.lookahead < net._wiring.lookahead
+    wiring = model_of(net).wiring
+    return wiring.has_backward_loop or net.lookahead < wiring.lookahead

@@ -2,15 +2,33 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._engine import BaseNetwork, beside
+from tnn._engine import BaseNetwork, beside, model_of
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._primitives.program import Key
-from tnn._sequences.arrays import Arrays, Given, checked_feed, output_keys, steps_of
+from tnn._primitives.types import Key
+from tnn._sequences.arrays import Arrays, Given, checked_feed, steps_of
 from tnn._sequences.packing import borders_matter, chunk_size_for
+
+
+class _Held(NamedTuple):
+    """The pushes that are not done with, newest first. Adding one copies none of the others."""
+
+    arrays: Arrays
+    earlier: "_Held | None"
+
+    def joined(self) -> Arrays:
+        pushes, held = [self.arrays], self.earlier
+        while held:
+            pushes.append(held.arrays)
+            held = held.earlier
+        return {key: np.concatenate([arrays[key] for arrays in reversed(pushes)]) for key in self.arrays}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Held, (self.joined(), None)  # Copying link by link would recurse too deep.
 
 
 @dataclass(frozen=True)
@@ -18,7 +36,7 @@ class _Position:
     """How far a stream has come. It is replaced whole, so that a refused push changes nothing."""
 
     state: dict[str, np.ndarray] | None = None  # the network's state before the held steps; None at the start
-    held: tuple[Arrays, ...] = ()
+    held: _Held | None = None
     steps: int = 0  # how many are held
     returned: int = 0  # held steps whose outputs the caller already has
 
@@ -36,7 +54,7 @@ class Stream:
 
     def __init__(self, net: BaseNetwork, *, outputs: Iterable[Key] | None = None) -> None:
         self._net = net
-        self._keys = output_keys(net, outputs)
+        self._keys = model_of(net).output_keys(outputs)
         self._rows = net.batch_size
         self._has_batch_axis = True
         self._position = _Position()
@@ -49,12 +67,12 @@ class Stream:
         self._check_rows()
         arrays, has_batch_axis = checked_feed(self._net, feed)
         old = self._position
-        if old.held and arrays.keys() != old.held[0].keys():
+        if old.held and arrays.keys() != old.held.arrays.keys():
             raise TNNError(
-                f"The feed holds {quoted(list(arrays))}, but earlier ones held {quoted(list(old.held[0]))}. "
+                f"The feed holds {quoted(list(arrays))}, but earlier ones held {quoted(list(old.held.arrays))}. "
                 "Push the same inputs each time."
             )
-        position = _Position(old.state, (*old.held, arrays), old.steps + steps_of(arrays), old.returned)
+        position = _Position(old.state, _Held(arrays, old.held), old.steps + steps_of(arrays), old.returned)
         outputs, self._position = self._advance(position, self._final_steps(position.steps))
         self._has_batch_axis = has_batch_axis
         return self._shaped(outputs)
@@ -75,15 +93,15 @@ class Stream:
 
     def _final_steps(self, held: int) -> int:
         net = self._net
-        seen_far_enough = 0 if net._needs_whole_sequences else max(0, held - net.lookahead)
+        seen_far_enough = 0 if model_of(net).needs_whole_sequences else max(0, held - net.lookahead)
         return seen_far_enough - seen_far_enough % net.chunk_size if borders_matter(net) else seen_far_enough
 
     def _advance(self, position: _Position, final: int) -> tuple[list[Arrays], _Position]:
         """Compute the first `final` held steps' outputs, and let go of the steps that are done with."""
-        if final <= position.returned:
+        if final <= position.returned or not position.held:
             return [], position
         net, state, outputs = self._net, position.state, []
-        held = {key: np.concatenate([arrays[key] for arrays in position.held]) for key in position.held[0]}
+        held = position.held.joined()
         flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
         done = 0
         net = beside(net, self._rows, chunk_size_for(net, position.steps))
@@ -102,7 +120,7 @@ class Stream:
             if (stop := min(start + net.chunk_size, position.steps)) <= final:
                 state, done = net.get_state(), stop
         rest = {key: array[done:].copy() for key, array in held.items()}
-        return outputs, _Position(state, (rest,), position.steps - done, final - done)
+        return outputs, _Position(state, _Held(rest, None), position.steps - done, final - done)
 
     def _shaped(self, outputs: list[Arrays]) -> Arrays:
         net, joined = self._net, {}

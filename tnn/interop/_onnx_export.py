@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, require
 from tnn._model_file.atomic import write_atomically
-from tnn._primitives.program import Key
-from tnn._sequences.arrays import output_keys
+from tnn._primitives.types import Key
 
 
 def export_onnx(
@@ -34,21 +33,21 @@ def export_onnx(
 
     if not isinstance(net, BaseNetwork):
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
-    keys = None if outputs is None else list(dict.fromkeys(output_keys(net, outputs)))
+    model = model_of(net)
+    keys = None if outputs is None else list(model.output_keys(outputs))
     if keys == [] or not net.outputs:
         raise TNNError("There is no output to export. Name one, and connect it to <output>.")
-    if streaming and net._needs_whole_sequences:
-        name = next(members[0] for members, direction in net._wiring.loops if direction < 0)
+    if streaming and model.needs_whole_sequences:
+        name = next(members[0] for members, direction in model.wiring.loops if direction < 0)
         raise TNNError(
             f"The layer {quoted(name)} is in a loop that runs backwards, so it needs whole sequences and cannot be "
             "streamed. Export without streaming, or give the network a lookahead."
         )
     try:
-        model = build_model(net, keys, flags=flags, streaming=streaming)
+        exported = build_model(model, keys, flags=flags, streaming=streaming)
     except UnicodeEncodeError as error:
         raise TNNError(f"ONNX cannot hold the name {quoted(error.object)}, which is not Unicode. Rename it.") from error
-    model.metadata_props.add(key="lookahead", value=str(net.lookahead))
-    extras = model_of(net).extras
-    if extras is not None and "vocabulary" in extras.metadata:
-        model.metadata_props.add(key="vocabulary", value=json.dumps(extras.metadata["vocabulary"]))
-    write_atomically(path, model.SerializeToString())
+    exported.metadata_props.add(key="lookahead", value=str(net.lookahead))
+    if "vocabulary" in model.extras.metadata:
+        exported.metadata_props.add(key="vocabulary", value=json.dumps(model.extras.metadata["vocabulary"]))
+    write_atomically(path, exported.SerializeToString())

@@ -45,7 +45,7 @@ ACTIVATIONS = {name.lower(): function for name, function in _FUNCTIONS.items()} 
 
 def _register_function(name: str, function: Callable[[Value], Value]) -> None:
     @layer(name, same_width=True)
-    def apply(step: Step, x: Value) -> Value:
+    def define(step: Step, x: Value) -> Value:
         return function(x)
 
 

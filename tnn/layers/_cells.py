@@ -2,15 +2,18 @@
 
 from tnn import ops
 from tnn._errors import ConfigError
-from tnn._primitives.value import Matrix, Value, Weight
+from tnn._primitives.parameters import MatMul, Matrix
+from tnn._primitives.value import Value, apply, node_of
 from tnn.layers._arithmetic import ACTIVATIONS, Activation
-from tnn.layers._options import Rate, Size
+from tnn.layers._options import Probability, Size
 from tnn.layers._registry import Options, layer
 from tnn.layers._step import Step
 
 
 @layer("RNN", outputs=["h"])
-def rnn(step: Step, x: Value, h_prev: Value, *, activation: Activation = "tanh", drop_connect: Rate = 0.0) -> Value:
+def rnn(
+    step: Step, x: Value, h_prev: Value, *, activation: Activation = "tanh", drop_connect: Probability = 0.0
+) -> Value:
     from_x = step.linear(x, "weight_ih", step.dim)
     from_h = step.linear(h_prev, "weight_hh", step.dim, drop_connect=drop_connect)
     return ACTIVATIONS[activation](from_x + step.vector("bias", step.dim) + from_h)
@@ -33,7 +36,7 @@ def lstm(
     layer_norm: bool = False,
     activation: Activation = "tanh",
     recurrent_activation: Activation = "sigmoid",
-    drop_connect: Rate = 0.0,
+    drop_connect: Probability = 0.0,
 ) -> tuple[Value, Value]:
     dim, squash = step.dim, ACTIVATIONS[activation]
 
@@ -63,8 +66,8 @@ def gru(
     integrate_bias: bool = False,
     activation: Activation = "tanh",
     recurrent_activation: Activation = "sigmoid",
-    dropout: Rate = 0.0,
-    drop_connect: Rate = 0.0,
+    dropout: Probability = 0.0,
+    drop_connect: Probability = 0.0,
 ) -> tuple[Value, Value]:
     dim, gate = step.dim, ACTIVATIONS[recurrent_activation]
     if integrate_bias and not bias:
@@ -87,6 +90,7 @@ def gru(
 
 def _some_rows(product: Value, x: Value, start: int, stop: int) -> Value:
     """`x` times some rows of another product's weight."""
-    (whole,) = product.attr.weights
-    rows = Weight(whole.parameter, start, stop - start, whole.mask)
-    return x.builder.make("product", (x,), stop - start, Matrix((rows,)))
+    whole = node_of(product).primitive
+    assert isinstance(whole, MatMul)
+    (band,) = whole.matrix.bands
+    return apply(MatMul(Matrix((band._replace(first_row=start, rows=stop - start),))), x)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from tnn._primitives.value import LARGEST_SIZE
+from tnn._primitives.types import LARGEST_SIZE
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Within:
 
 
 Size = Annotated[int, Within(lambda size: 1 <= size <= LARGEST_SIZE, f"a whole number from 1 to {LARGEST_SIZE:,}")]
-Rate = Annotated[float, Within(lambda rate: 0 <= rate < 1, "a number from 0 up to, but not including, 1")]
+Probability = Annotated[float, Within(lambda p: 0 <= p < 1, "a number from 0 up to, but not including, 1")]
 NotNegative = Annotated[float, Within(lambda number: number >= 0, "a number that is 0 or more")]
 
 _LARGEST_FLOAT32 = 3.4e38

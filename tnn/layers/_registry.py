@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, get_type_hints
 
 from tnn._errors import TNNError, quoted
-from tnn._primitives.program import Key
+from tnn._primitives.types import Key
 
 Options = Mapping[str, Any]
 Definition = TypeVar("Definition", bound=Callable[..., Any])

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from tnn import ops
-from tnn._primitives.value import Value
-from tnn.layers._options import NotNegative, Rate
+from tnn._primitives.reductions import ChunkSum, StepSum
+from tnn._primitives.value import Value, apply
+from tnn.layers._options import NotNegative, Probability
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
 
@@ -12,7 +13,7 @@ _MOMENTUM = 0.1
 
 
 @layer("Dropout", same_width=True)
-def dropout(step: Step, x: Value, *, rate: Rate = 0.5, locked: bool = False) -> Value:
+def dropout(step: Step, x: Value, *, rate: Probability = 0.5, locked: bool = False) -> Value:
     return step.dropout(x, rate, locked=locked)
 
 
@@ -21,8 +22,8 @@ def layer_norm(step: Step, x: Value, *, eps: NotNegative = 1e-5) -> Value:
     return ops.normalize(x, eps) * step.vector("weight", x.width, 1.0) + step.vector("bias", x.width)
 
 
-def _pool(x: Value, over: str) -> Value:
-    return x.builder.make("pool", (x,), x.width, over)
+def _total(x: Value, over: str) -> Value:
+    return apply(StepSum() if over == "step" else ChunkSum(), x)
 
 
 @layer("BatchNorm", same_width=True)
@@ -30,14 +31,14 @@ def batch_norm(step: Step, x: Value, *, eps: NotNegative = 1e-5, over: Literal["
     mean = running_mean = step._statistic("running_mean", x.width, 0.0)
     variance = running_var = step._statistic("running_var", x.width, 1.0)
     if step.training:
-        count = _pool(step.constant(1), over)
-        mean = _pool(x, over) / ops.maximum(count, 1.0)
-        variance = _pool((x - mean) * (x - mean), over) / ops.maximum(count, 1.0)
+        count = _total(step.constant(1), over)
+        mean = _total(x, over) / ops.maximum(count, 1.0)
+        variance = _total((x - mean) * (x - mean), over) / ops.maximum(count, 1.0)
         # A step's rows share a weight of 1 among them, so each step with two or more rows counts once.
         enough = count > 1
-        weight = _pool(ops.where(enough, 1 / count, 0.0), "chunk")
+        weight = _total(ops.where(enough, 1 / count, 0.0), "chunk")
         for running, seen in (running_mean, mean / count), (running_var, variance / (count - 1)):
-            average = _pool(ops.where(enough, seen, 0.0), "chunk") / weight
+            average = _total(ops.where(enough, seen, 0.0), "chunk") / weight
             step._assign(running, ops.where(weight > 0, running + _MOMENTUM * (average - running), running))
     normal = (x - mean) / ops.sqrt(variance + eps)
     return normal * step.vector("weight", x.width, 1.0) + step.vector("bias", x.width)

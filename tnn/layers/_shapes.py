@@ -7,7 +7,9 @@ import numpy as np
 
 from tnn import ops
 from tnn._errors import ConfigError
-from tnn._primitives.value import Value, widen
+from tnn._primitives.arithmetic import widen
+from tnn._primitives.slicing import Regroup
+from tnn._primitives.value import Value, apply, node_of
 from tnn.layers._options import Size
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
@@ -20,7 +22,7 @@ _MOST_AXES = 16
 def repeat(step: Step, x: Value) -> Value:
     if x.width != 1:
         raise ConfigError(f"it widens a width of 1, but gets {x.width}. To repeat a vector, wire it into a Concat.")
-    return widen(x, step.dim)
+    return Value(widen(node_of(x), step.dim))
 
 
 @layer("Concat")
@@ -35,7 +37,7 @@ def split(step: Step, x: Value, *, dims: list[Size]) -> list[Value]:
 
 @layer("Transpose", same_width=True)
 def transpose(step: Step, x: Value, *, shape: list[Size]) -> Value:
-    return _regroup(x, _columns(x, shape).T.reshape(-1, 1))
+    return apply(Regroup.by(_columns(x, shape).T.reshape(-1, 1)), x)
 
 
 @layer("Mean")
@@ -48,7 +50,7 @@ def mean(
     if axis > columns.ndim:
         raise ConfigError(f"its axis is {axis}, but its shape has {columns.ndim}. Axes count from 1.")
     length = columns.shape[axis - 1]
-    return _regroup(x, np.moveaxis(columns, axis - 1, -1).reshape(-1, length)) / length
+    return apply(Regroup.by(np.moveaxis(columns, axis - 1, -1).reshape(-1, length)), x) / length
 
 
 def _columns(x: Value, shape: list[int]) -> np.ndarray:
@@ -57,7 +59,3 @@ def _columns(x: Value, shape: list[int]) -> np.ndarray:
     if math.prod(shape) != x.width:
         raise ConfigError(f"its shape {shape} does not hold the {x.width} columns that it gets. Make them agree.")
     return np.arange(x.width).reshape(shape)
-
-
-def _regroup(x: Value, table: np.ndarray) -> Value:
-    return x.builder.make("regroup", (x,), len(table), tuple(map(tuple, table.tolist())))

@@ -1,24 +1,34 @@
 """Is this network a language model? It must have the right ports, and no way to see what it is to predict."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 
 import networkx as nx
 
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of
 from tnn._errors import ConfigError, printable, quoted
+from tnn._graph.lowering import lower
 from tnn._graph.wiring import Port
+from tnn._primitives.node import Axis, Builder
+from tnn._primitives.time import Shift
 
 _TOKENS, _TARGETS, _LOGITS, _LOSS = "<input>.tokens", "<input>.targets", "<output>.logits", "<output>.loss"
 _ANY_LAYER = "<any>"
 
 
 def check_language_model(net: BaseNetwork, vocab: int, batching: str, origin: object, new_run: bool = False) -> None:
-    """Refuse a network whose perplexity would mean nothing."""
+    """Refuse a network whose perplexity would mean nothing.
+
+    A saved model may hold a user's layer that reads other rows. So outside a new run, that is only a warning.
+    """
     graph = _connections(net)
-    problems = itertools.chain(_port_problems(net, vocab), _leaks(graph, batching), _pooling_problems(net, graph))
-    if problem := next(problems, None):
+    if problem := next(itertools.chain(_port_problems(net, vocab), _leaks(graph, batching)), None):
         raise ConfigError(f"{printable(origin)} is not a language model: {problem}")
+    for layer, problem in _leaks_through_sums(net, graph).items():
+        if new_run or model_of(net).wiring.layers[layer].type.built_in:
+            raise ConfigError(f"{printable(origin)} is not a language model: {problem}")
+        warnings.warn(f"{printable(origin)} gives scores that are too good: {problem}", stacklevel=3)
 
 
 def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
@@ -90,17 +100,21 @@ def _furthest_ahead(graph: nx.DiGraph, source: str, output: str) -> tuple[int, s
     return offset, "\n".join(f"  {step}" for step in steps if step)
 
 
-def _pooling_problems(net: BaseNetwork, graph: nx.DiGraph) -> Iterator[str]:
-    upstream = nx.ancestors(graph, _LOGITS) | nx.ancestors(graph, _LOSS)
-    for name, layer in net._wiring.layers.items():
-        if name not in upstream:
-            continue
-        if layer.type.name == "BatchNorm" and layer.options.get("over") == "chunk":
-            cause = 'pools the later steps of its chunk. Remove over = "chunk".'
-        elif layer.type.name == "Mean" and layer.options.get("axis") == "batch":
-            cause = "reads the other rows, which hold later text. Use it only for the penalty."
-        else:
-            continue
-        output = _LOGITS if nx.has_path(graph, name, _LOGITS) else _LOSS
-        route = _furthest_ahead(graph, name, output)[1]
-        yield f"{output} can see later tokens, through\n{route}\nThe layer {quoted(name)} {cause}"
+def _leaks_through_sums(net: BaseNetwork, graph: nx.DiGraph) -> dict[str, str]:
+    """By layer. A step's rows may meet in training alone, as in BatchNorm, since every score is taken outside it."""
+    problems: dict[str, str] = {}
+    for training in False, True:
+        dataflow = lower(model_of(net).wiring, training, Builder(share=False))
+        for key, output in ("logits", _LOGITS), ("loss", _LOSS):
+            for node in dataflow.ancestors([dataflow.outputs[key]]):
+                crosses = node.primitive.crosses
+                if Axis.TIME in crosses and not isinstance(node.primitive, Shift):
+                    cause = 'pools the later steps of its chunk. Remove over = "chunk".'
+                elif Axis.ROWS in crosses and not training:
+                    cause = "reads the other rows, which hold later text. Use it only for the penalty."
+                else:
+                    continue
+                route = _furthest_ahead(graph, node.owner, output)[1]
+                problem = f"{output} can see later tokens, through\n{route}\nThe layer {quoted(node.owner)} {cause}"
+                problems.setdefault(node.owner, problem)
+    return problems

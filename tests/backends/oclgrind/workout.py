@@ -10,7 +10,8 @@ from compare import assert_close
 from tables import LIVE, START, random_feed, table
 
 import tnn
-from tnn._backends.opencl import generator, launches, sharing
+from tnn._backends.opencl import families, generator, launches
+from tnn._engine import model_of
 
 LAYERS = {
     "embed": {"type": "Embedding", "vocab": 11, "dim": 6, "word_dropout": 0.2},
@@ -42,7 +43,7 @@ CONFIG = table(
 
 
 def main(mode):
-    sharing._WORTH_A_CORE = 1  # Races between teams need several teams, however small the network.
+    families._WORTH_A_CORE = 1  # Races between teams need several teams, however small the network.
     if mode == "race":
         read = launches._read
         launches._read = lambda name: read(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
@@ -53,7 +54,7 @@ def main(mode):
     net = tnn.Network(CONFIG, 5, 3, lookahead=1, backend="opencl", disable=disable)
     plain = tnn.Network(CONFIG, 5, 3, lookahead=1, backend="numpy")
     assert "Oclgrind" in net.device, net.device
-    net._backend.cores = 2
+    model_of(net).backend.cores = 2
     rng = np.random.default_rng(0)
     optimizers = [tnn.Adam(each, eps=1e-2, clip_norm=1.0) for each in (net, plain)]
     for steps in 4, 2:
@@ -64,7 +65,7 @@ def main(mode):
             optimizer.step()
         assert_close(net.grads, plain.grads, floor=0.1)
     assert_close(net.params, plain.params, floor=0.1)
-    print("agrees, with", net._runner.last[0].executable._translation.sharing.tiles.lanes, "lanes")
+    print("agrees, with", model_of(net).backend.tiles[0].lanes, "lanes")
 
 
 main(sys.argv[1])

@@ -15,11 +15,11 @@ from tnn._errors import DeviceError
 USE_A_DEVICE = """
 import numpy as np, pyopencl as cl
 from tnn._backends.opencl.devices import choose_device, describe
-from tnn._backends.opencl.programs import build_program
+from tnn._backends.opencl.compiler import compile_source
 
 device = choose_device()
 queue = cl.CommandQueue(cl.Context([device]))
-program = build_program(queue.context, "__kernel void fill(__global int *x) { x[0] = 6 * 7; }")
+program = compile_source(queue.context, "__kernel void fill(__global int *x) { x[0] = 6 * 7; }")
 result, buffer = np.zeros(1, np.int32), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
 cl.Kernel(program, "fill")(queue, (1,), (1,), buffer)
 cl.enqueue_copy(queue, result, buffer)
@@ -77,6 +77,8 @@ def test_a_driver_that_hangs(tmp_path, monkeypatch):
 @pytest.mark.skipif("/.libs/" not in drivers.find_drivers()[-1], reason="a fault of the PoCL wheel")
 def test_no_linker_is_explained_and_mending_it_is_noticed(monkeypatch):
     wheel = drivers.find_drivers()[-1]
+    if "older than the processor" in (probe.probe(wheel)[0].fault or ""):
+        pytest.skip("the wheel's compiler does not know this processor, so it never gets as far as linking")
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "/nonexistent")
         assert "apt install binutils" in probe.probe(wheel)[0].fault

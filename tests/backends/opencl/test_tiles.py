@@ -8,9 +8,10 @@ from compare import assert_close
 from tables import random_feed, table
 
 import tnn
-from tnn._backends.opencl import launches, sharing, tuning
+from tnn._backends.opencl import families, launches, tuning
 from tnn._backends.opencl.devices import choose_device
 from tnn._backends.opencl.tiles import CpuTiles, GpuTiles, preferred
+from tnn._engine import model_of, plan_for
 
 
 def mixed(width, vocab):
@@ -54,16 +55,16 @@ def assert_trains_like_numpy(net):
 )
 def test_vector_widths_and_core_counts(tiles, cores):
     net = tnn.Network(mixed(83, 531), 13, 35, backend="opencl")
-    net._backend.tiles, net._backend.cores = [tiles], cores
+    model_of(net).backend.tiles, model_of(net).backend.cores = [tiles], cores
     assert_trains_like_numpy(net)
 
 
-@pytest.mark.parametrize(("family", "launches_a_step"), [("cpu", 3), ("gpu", 2)])
+@pytest.mark.parametrize(("family", "launches_a_step"), [("cpu", 2), ("gpu", 1)])
 def test_large_weights_and_few_rows_are_split_by_columns(family, launches_a_step, monkeypatch):
     """On a GPU the product and the cell's arithmetic are one launch."""
     monkeypatch.setenv("TNN_KERNELS", family)
     net = tnn.Network(mixed(403, 11), 2, 5, backend="opencl")
-    net._backend.cores = 16
+    model_of(net).backend.cores = 16
     assert_trains_like_numpy(net)
     counts = []
     for steps in 4, 4, 5:
@@ -74,36 +75,35 @@ def test_large_weights_and_few_rows_are_split_by_columns(family, launches_a_step
 
 
 def test_every_core_gets_a_share_of_a_product_with_one_row():
-    teams, across = sharing.Sharing(CpuTiles(16, 6, 4), 32).grid(1, 1024, 4096, packs=False)
+    teams, across = families.CpuFamily(CpuTiles(16, 6, 4), 32).product_grid(1, 1024, 4096, packs=False)
     assert (teams, across) == (32, 32)
 
 
 def test_tiles_that_a_kernel_cannot_take_give_way_to_the_fallback(monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", "gpu")
-    bind = launches._bind
+    bind = launches._kernel
 
     def bind_on_small_device(context, tiles, *rest):
         if tiles.lanes > 1:
             raise launches.DoesNotFit
         return bind(context, tiles, *rest)
 
-    monkeypatch.setattr(launches, "_bind", bind_on_small_device)
+    monkeypatch.setattr(launches, "_kernel", bind_on_small_device)
     net = tnn.Network(mixed(9, 11), 3, 4, backend="opencl")
-    net._backend.tiles = [net._backend.tiles[0], net._backend.tiles[-1]]
+    model_of(net).backend.tiles = [model_of(net).backend.tiles[0], model_of(net).backend.tiles[-1]]
     assert_trains_like_numpy(net)
 
 
 def test_stores_spread_over_several_buffers():
     net = tnn.Network(mixed(83, 531), 13, 35, backend="opencl")
-    net._backend.largest_buffer = 1_100_000
-    net.resize(13, 34)
-    assert "work2" in net._plan_for(train=True).spaces
+    model_of(net).backend.largest_buffer = 1_100_000
+    assert {"work1", "kept1"} <= set(plan_for(net, train=True).spaces)
     assert_trains_like_numpy(net)
 
 
 def test_a_store_larger_than_the_largest_buffer_is_refused():
     net = tnn.Network(mixed(83, 531), 13, 35, backend="opencl")
-    net._backend.largest_buffer = 1_100_000
+    model_of(net).backend.largest_buffer = 1_100_000
     with pytest.raises(tnn.TNNError, match=r'2\.76 MB for the store of "out.y".*1\.1 MB in one buffer.*chunk_size'):
         net.resize(13, 100)
     assert net.chunk_size == 35

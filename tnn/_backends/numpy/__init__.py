@@ -1,15 +1,18 @@
 """The NumPy backend: slow, plain, and able to work in float64."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 
 from tnn._backends.interface import Backend, Buffer, Executable, Segment, Updater
 from tnn._backends.numpy.executable import NumpyExecutable
+from tnn._backends.numpy.forms import Place, evaluate
 from tnn._backends.numpy.updater import NumpyUpdater
 from tnn._plan.commands import Plan
+from tnn._primitives.node import Node
 
 
 class NumpyBackend(Backend):
@@ -17,6 +20,8 @@ class NumpyBackend(Backend):
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
+        # `tnn.check` puts its own here, to watch nodes or to hold their choices.
+        self.evaluate: Callable[[Node, Place, list[np.ndarray]], Any] = evaluate
         self.description = f"NumPy {np.__version__}"
         known = hasattr(os, "sysconf")
         self.memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 1 << 40
@@ -34,8 +39,8 @@ class NumpyBackend(Backend):
     def mapped(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
         return nullcontext(buffer[:size])
 
-    def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable:
-        return NumpyExecutable(self, plan, buffers)
+    def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable:
+        return NumpyExecutable(self, plan)
 
     def updater(
         self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]

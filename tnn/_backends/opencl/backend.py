@@ -7,23 +7,21 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
 from tnn._backends.interface import Backend, Buffer, Executable, Segment, Updater
 from tnn._backends.opencl.devices import describe, guard_fork
-from tnn._backends.opencl.executable import OpenCLExecutable
+from tnn._backends.opencl.executable import Built, OpenCLExecutable
+from tnn._backends.opencl.families import Family, family_for
 from tnn._backends.opencl.launches import DoesNotFit, Launch
 from tnn._backends.opencl.probe_worker import kind_of
-from tnn._backends.opencl.sharing import Sharing
 from tnn._backends.opencl.tiles import Tiles, preferred
 from tnn._backends.opencl.updater import OpenCLUpdater
 from tnn._errors import DeviceError, printable
 from tnn._plan.commands import Plan
-
-Built = TypeVar("Built")
 
 _HUGE_PAGE = 2 << 20
 _backends: "weakref.WeakSet[OpenCLBackend]" = weakref.WeakSet()
@@ -110,29 +108,33 @@ class OpenCLBackend(Backend):
         with cast(cl.MemoryMap, array.base):
             yield array[:size]
 
-    def launch(self, launches: Sequence[tuple[Launch, int]]) -> None:
-        """Start each at its step; -1 is all of them."""
+    def launch(self, launches: Sequence[Launch]) -> None:
         with self._reporting():
-            for launch, step in launches:
-                launch(self.queue, step)
+            for bound, size, lanes, span in launches:
+                bound.start(self.queue, size, lanes, span)
             self.queue.flush()
         self.launches += len(launches)
 
-    def load(self, plan: Plan, buffers: dict[str, Buffer], loop_kernels: bool) -> Executable:
-        return self._with_tiles_that_fit(lambda sharing: OpenCLExecutable(self, sharing, plan, buffers, loop_kernels))
+    def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable:
+        return OpenCLExecutable(self, plan, phases, loop_kernels)
 
     def updater(
         self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
     ) -> Updater:
-        return self._with_tiles_that_fit(
-            lambda sharing: OpenCLUpdater(self, sharing, segments, parameters, gradients, slots)
+        return self.with_first_that_fits(
+            self.families(), lambda family: OpenCLUpdater(self, family, segments, parameters, gradients, slots)
         )
 
-    def _with_tiles_that_fit(self, build: Callable[[Sharing], Built]) -> Built:
-        """A kernel's own limits are known only once it is built, and can be lower than the device's."""
-        for tiles in self.tiles:
+    def families(self) -> list[Family]:
+        """The kernel family with each of its tiles, the best first."""
+        return [family_for(tiles, self.cores) for tiles in self.tiles]
+
+    def with_first_that_fits(self, families: list[Family], build: Callable[[Family], Built]) -> Built:
+        """A kernel's own limits are known only once it is built. Those that do not fit are taken off the list."""
+        while families:
             with contextlib.suppress(DoesNotFit), self._reporting():
-                return build(Sharing(tiles, self.cores))
+                return build(families[0])
+            del families[0]
         raise DeviceError(f"No tile size fits {printable(self.description)}. Choose another device from `tnn devices`.")
 
     @contextlib.contextmanager

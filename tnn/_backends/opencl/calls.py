@@ -1,50 +1,58 @@
 """A kernel launch, as data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tnn._plan.stores import Store, View
 
-STEP = object()  # Stands for the step argument, which is set at each launch.
-PACKED, SCRATCH = "packed", "scratch"  # The spaces that this backend adds to a plan's.
+# The spaces that this backend adds to a plan's: packed weights, and what a kernel uses only while it runs.
+PACKED, TEMPORARY = "packed", "temporary"
 
 _PARAMETER_JOB = np.dtype([("origin size width seen", "i8", 4), ("lr_scale", "f4"), ("unused", "f4")])
 _DENSE_ROW = 4096
 
 
+class Grid(NamedTuple):
+    teams: int
+    across: int = 1  # How many of them share a product's columns.
+
+
 @dataclass(eq=False)
 class Call:
-    """In `args`, a str names a space, an int is a `long`, and an array is a table to upload."""
+    """`args` go by the names in the kernel's signature. For a pointer, a str names a space and an array is a table."""
 
     kernel: str  # A library kernel's name or, if `generated`, a kernel's source after its name.
-    args: list[Any]
-    teams: int
+    args: dict[str, Any]
+    grid: Callable[[int, int], Grid]  # From the rows and steps that a launch covers.
     generated: bool = False
+    divisible: bool = False  # Its steps can be spread over several launches.
+    temporaries: int = 0  # floats
 
 
-def operand(view: View) -> list[Any]:
-    """The buffer, origin and pitch."""
-    return [view.store.space, view.origin, view.store.pitch]
+def operand(name: str, view: View) -> dict[str, Any]:
+    return {name: view.store.space, f"{name}_origin": view.origin, f"{name}_pitch": view.store.pitch}
 
 
-def stepping_operand(view: View) -> list[Any]:
-    return [*operand(view), view.store.step_stride]
+def stepping_operand(name: str, view: View) -> dict[str, Any]:
+    """For a kernel that may run inside a loop, where a store can hold one step only."""
+    return operand(name, view) | {f"{name}_has_steps": not view.store.transient}
 
 
-def jobs(rows: list[Any]) -> list[Any]:
-    """A table of one of the structs in kernels/jobs.cl, and its length."""
-    return [np.array(rows, np.int64), len(rows)]
+def jobs(rows: list[Any]) -> dict[str, Any]:
+    """A table of one of the structs in kernels/jobs.cl."""
+    return {"jobs": np.array(rows, np.int64), "count": len(rows)}
 
 
-def parameter_jobs(stores: list[tuple[Store, Store | None, float]]) -> list[Any]:
+def parameter_jobs(stores: list[tuple[Store, Store | None, float]]) -> dict[str, Any]:
     """The same for ParameterJob, from each store with its seen rows and lr_scale."""
     rows = [
         ((store.offset, store.size, store.width if seen else _DENSE_ROW, seen.offset if seen else -1), lr_scale, 0)
         for store, seen, lr_scale in stores
     ]
-    return [np.array(rows, _PARAMETER_JOB), len(rows)]
+    return {"jobs": np.array(rows, _PARAMETER_JOB), "count": len(rows)}
 
 
 def ceil_div(total: int, part: int) -> int:

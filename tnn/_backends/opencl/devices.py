@@ -135,7 +135,7 @@ def open_device(number: int) -> cl.Device:
 
 @functools.cache
 def _keep_pyopencl_off_the_disk() -> None:
-    """pyopencl's own caches raise when their folder is damaged or read-only. `programs` takes their place."""
+    """pyopencl's own caches raise when their folder is damaged or read-only. `compiler` takes their place."""
     cl._PYOPENCL_NO_CACHE = True
     from pyopencl import invoker  # only now: it opens its cache as it is imported
 

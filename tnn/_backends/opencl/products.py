@@ -3,16 +3,15 @@
 from collections import defaultdict
 from itertools import accumulate
 
-from tnn._backends.opencl.calls import PACKED, SCRATCH, STEP, Call, ceil_div, jobs, operand, stepping_operand
-from tnn._backends.opencl.sharing import Sharing
-from tnn._backends.opencl.tiles import CpuTiles
-from tnn._plan.commands import Block, MatrixGradient, Product
-from tnn._plan.stores import FEED, aligned
+from tnn._backends.opencl.calls import PACKED, Call, Grid, jobs, operand, stepping_operand
+from tnn._backends.opencl.families import Family
+from tnn._plan.commands import Block, OuterProducts, Product
+from tnn._plan.stores import FEED, PARAMETERS, aligned
 
 
 class Products:
-    def __init__(self, sharing: Sharing, weights_keep_changing: bool) -> None:
-        self.sharing = sharing
+    def __init__(self, family: Family, weights_keep_changing: bool) -> None:
+        self.family = family
         self.weights_keep_changing = weights_keep_changing
         self.packed_size = 0
         self._origins: dict[tuple[tuple[Block, ...], bool], int] = {}
@@ -23,11 +22,9 @@ class Products:
         key = product.blocks, product.matrix.transposed
         if key not in self._origins:
             origin = self._origins[key] = self.packed_size
-            depth, width, tiles = product.x.width, product.y.width, self.sharing.tiles
-            unit = tiles.panel if isinstance(tiles, CpuTiles) else 4
-            padded = ceil_div(width, unit) * unit
-            stride = depth * unit if isinstance(tiles, CpuTiles) else padded
-            self.packed_size += aligned(depth * padded)
+            depth, width = product.x.width, product.y.width
+            size, stride = self.family.packed_shape(depth, width)
+            self.packed_size += aligned(size)
             for block, first in zip(product.blocks, _firsts(product.blocks), strict=False):
                 if product.matrix.transposed:
                     job = [block.origin, width, 0, block.rows, width, origin, first, 0, stride]
@@ -36,35 +33,45 @@ class Products:
                 self._jobs[block.store.space].append(job)
         return self._origins[key]
 
-    def packing(self) -> dict[str, Call]:
-        """For each space that holds weights, the launch that packs them."""
-        teams = self.sharing.teams(self.packed_size, self.packed_size)
-        return {space: Call("pack", [space, PACKED, *jobs(own)], teams) for space, own in self._jobs.items()}
+    def take_dropped_packing(self) -> list[Call]:
+        """The launches that pack the dropped weights asked for so far. Asking again then packs them anew."""
+        self._origins = {key: origin for key, origin in self._origins.items() if key[0][0].store.space == PARAMETERS}
+        return [self._pack(space) for space in list(self._jobs) if space != PARAMETERS]
 
-    def multiply(self, product: Product, steps: int) -> Call:
-        depth, width, (block, *others) = product.x.width, product.y.width, product.blocks
-        on_cpu = isinstance(self.sharing.tiles, CpuTiles)
+    def take_parameter_packing(self) -> list[Call]:
+        return [self._pack(PARAMETERS)] if PARAMETERS in self._jobs else []
+
+    def _pack(self, space: str) -> Call:
+        grid = self.family.teams(self.packed_size, self.packed_size)
+        return Call("pack", {"weights": space, "packed": PACKED} | jobs(self._jobs.pop(space)), lambda *_: grid)
+
+    def multiply(self, product: Product, once_a_chunk: bool) -> Call:
+        family, depth, width, (block, *others) = self.family, product.x.width, product.y.width, product.blocks
         # Weights that are used once between updates are best packed piece by piece, straight into the cache.
-        packs = on_cpu and self.weights_keep_changing and steps > 1 and not others
-        weights = [block.store.space, block.origin] if packs else [PACKED, self.packed_origin(product)]
-        teams, across = self.sharing.grid(steps * product.x.store.rows, depth, width, packs)
-        args = [FEED, STEP, *stepping_operand(product.x), *weights, *stepping_operand(product.y), depth, width]
-        if on_cpu:
-            args += [block.store.width * packs, int(not product.matrix.transposed), across, SCRATCH]
-        return Call("multiply", args, teams)
+        packs = family.packs_in_passing and self.weights_keep_changing and once_a_chunk and not others
+        space, origin = (block.store.space, block.origin) if packs else (PACKED, self.packed_origin(product))
+        args = {"chunk": FEED, "w": space, "w_origin": origin, "depth": depth, "width": width, "shift": product.x.shift}
+        args |= stepping_operand("x", product.x) | stepping_operand("y", product.y)
+        args |= family.multiply_arguments(block.store.width * packs, not product.matrix.transposed)
 
-    def gradient(self, stage: MatrixGradient, steps: int) -> list[Call]:
-        left, right = stage.left, stage.right
-        teams, across = self.sharing.grid(left.width, steps * left.store.rows, right.width, packs=True)
+        def grid(rows: int, steps: int) -> Grid:
+            return family.product_grid(rows * steps, depth, width, packs)
+
+        return Call("multiply", args, grid, divisible=True)
+
+    def gradient(self, stage: OuterProducts) -> list[Call]:
+        family, left, right = self.family, stage.left, stage.right
         by_space = defaultdict(list)
         for block, first, overwrites in zip(stage.blocks, _firsts(stage.blocks), stage.overwrites, strict=False):
             by_space[block.store.space].append([first, block.rows, block.origin, overwrites])
-        operands = [FEED, *operand(left), left.width, *operand(right), right.width, int(stage.gradient is left)]
-        on_cpu = [across, SCRATCH] if isinstance(self.sharing.tiles, CpuTiles) else []
-        return [
-            Call("multiply_transposed", [*operands, space, *jobs(own), *on_cpu], teams)
-            for space, own in by_space.items()
-        ]
+        args = {"chunk": FEED, "height": left.width, "width": right.width, "shift": stage.x.shift}
+        args |= operand("left", left) | operand("right", right) | {"gradient_is_left": stage.gradient_is_left}
+        args |= family.gradient_arguments()
+
+        def grid(rows: int, steps: int) -> Grid:
+            return family.product_grid(left.width, rows * steps, right.width, packs=True)
+
+        return [Call("multiply_transposed", args | {"gradients": at} | jobs(own), grid) for at, own in by_space.items()]
 
 
 def _firsts(blocks: tuple[Block, ...]) -> list[int]:

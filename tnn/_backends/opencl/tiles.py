@@ -31,6 +31,13 @@ class CpuTiles:
         """Floats for each team: a block, a strip of the left operand and one tile."""
         return self.block + (16 * self.block_depth + 64) * self.tile_rows
 
+    @property
+    def defines(self) -> dict[str, int]:
+        return _defines(self) | {"SCRATCH": self.scratch}
+
+    def fits(self, device: cl.Device) -> bool:
+        return True
+
     def __str__(self) -> str:
         return f"{self.tile_rows} rows x {self.tile_vectors} vectors of {self.v}, blocks of {self.block // 256} KB"
 
@@ -52,8 +59,13 @@ class GpuTiles:
         return self.tile_m // self.each_m * (self.tile_n // self.each_n)
 
     @property
-    def local_bytes(self) -> int:
-        return 4 * (self.tile_k * (self.tile_m + 1 + self.tile_n) + self.lanes)
+    def defines(self) -> dict[str, int]:
+        return _defines(self)
+
+    def fits(self, device: cl.Device) -> bool:
+        local_bytes = 4 * (self.tile_k * (self.tile_m + 1 + self.tile_n) + self.lanes)
+        most_lanes = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        return self.lanes <= most_lanes and local_bytes <= device.local_mem_size
 
     def __str__(self) -> str:
         return f"{self.tile_m} x {self.tile_n} x {self.tile_k}, {self.lanes} items of {self.each_m} x {self.each_n}"
@@ -71,9 +83,8 @@ _GPU_TILES = [
 ]
 
 
-def defines(tiles: Tiles) -> dict[str, int]:
-    sizes = {name.upper(): size for name, size in asdict(tiles).items()} | {"V": tiles.v, "LANES": tiles.lanes}
-    return sizes | ({"SCRATCH": tiles.scratch} if isinstance(tiles, CpuTiles) else {})
+def _defines(tiles: Tiles) -> dict[str, int]:
+    return {name.upper(): size for name, size in asdict(tiles).items()} | {"V": tiles.v, "LANES": tiles.lanes}
 
 
 def family_of(device: cl.Device) -> str:
@@ -94,15 +105,10 @@ def candidates(device: cl.Device) -> list[Tiles]:
     return [CpuTiles(v, rows, vectors, block=block) for block in blocks for rows, vectors in shapes]
 
 
-def fits(tiles: Tiles, device: cl.Device) -> bool:
-    most_lanes = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    return isinstance(tiles, CpuTiles) or (tiles.lanes <= most_lanes and tiles.local_bytes <= device.local_mem_size)
-
-
 def preferred(device: cl.Device) -> list[Tiles]:
     """The tiles that fit the device, with the winner of `tnn devices --tune` first."""
     winner = read_entry("tiles", _key(device)).get("winner")
-    fitting = [tiles for tiles in candidates(device) if fits(tiles, device)]
+    fitting = [tiles for tiles in candidates(device) if tiles.fits(device)]
     return sorted(fitting, key=lambda tiles: repr(tiles).encode() != winner)
 
 

@@ -1,132 +1,184 @@
-"""Turns each of a plan's commands into kernel launches, as data."""
+"""Turns a plan's commands into kernel launches, as data."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import singledispatchmethod
-
-import numpy as np
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from tnn._backends.interface import hash_name
-from tnn._backends.opencl.calls import STEP, Call, ceil_div, jobs, operand, parameter_jobs, stepping_operand
+from tnn._backends.opencl.calls import TEMPORARY, Call, Grid, ceil_div, jobs, operand, parameter_jobs, stepping_operand
+from tnn._backends.opencl.families import Family
 from tnn._backends.opencl.generator import Generator
 from tnn._backends.opencl.products import Products
-from tnn._backends.opencl.sharing import Sharing
+from tnn._backends.opencl.sweep_source import FORMS
 from tnn._plan import commands
-from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage
+from tnn._plan.commands import AtStep, Command, DropWeights, Loop, Plan, Stage, require_complete
 from tnn._plan.stores import FEED, STATE
 
 
-@dataclass
-class Stepped:
-    """A loop that is launched stage by stage, step by step."""
-
-    calls: list[list[Call]]  # For each stage. One that is fused into the stage before has none.
+class _LoopCalls(NamedTuple):
+    whole: Call | None  # One kernel for all steps, if the rows never meet.
+    stepped: list[list[Call]]  # For each stage. One that is fused into the stage before has none.
 
 
 class Translation:
-    def __init__(self, plan: Plan, sharing: Sharing, loop_kernels: bool) -> None:
-        self.layout = plan.layout
-        self.sharing = sharing
-        self.loop_kernels = loop_kernels
-        self.products = Products(sharing, weights_keep_changing=bool(plan.backward))
-        self.generator = Generator(self.products, plan.layout.rows)
-        self.calls: list[Call] = []
+    """The calls of some of a plan's phases. Nothing in them depends on how many rows and steps are fed."""
+
+    def __init__(self, plan: Plan, phases: Sequence[str], family: Family, loop_kernels: bool) -> None:
+        self.family = family
+        self.products = Products(family, weights_keep_changing=plan.seeds is not None)
+        self._plan = plan
+        self._loop_kernels = loop_kernels
+        self._generator = Generator(self.products)
         self._of_stage: dict[Stage, list[Call]] = {}
-        self.commands = {command: self._command(command) for phase in plan.phases.values() for command in phase}
-        self.packing = self.products.packing()
-        self.calls += self.packing.values()
+        self._of_loop: dict[Loop, _LoopCalls] = {}
+        self._before: dict[Command, list[Call]] = {}
+        for phase in map(plan.phases.__getitem__, phases):
+            for command in phase:
+                self._translate(command)
+            # Dropped weights are new in every chunk, and another chunk's may be packed between the two directions.
+            if packing := self.products.take_dropped_packing():
+                drops = [n for n, command in enumerate(phase) if isinstance(command, DropWeights) and not command.adds]
+                self._before[phase[max(drops, default=-1) + 1]] = packing
+        self.packing = self.products.take_parameter_packing()
 
-    def _command(self, command: Command) -> list[Call] | Stepped:
+    @property
+    def temporaries(self) -> int:
+        """Floats."""
+        return max([self.family.product_temporaries, *(c.temporaries for own in self._of_stage.values() for c in own)])
+
+    def calls(self, rows: int) -> list[Call]:
+        """All that a feed of this many rows can need."""
+        in_loops = {stage for loop in self._of_loop for stage in loop.stages}
+        groups = [own for stage, own in self._of_stage.items() if stage not in in_loops]
+        for loop, own in self._of_loop.items():
+            groups += [[whole]] if (whole := self._one_kernel(loop, rows)) else own.stepped
+        return [call for group in (*groups, *self._before.values(), self.packing) for call in group]
+
+    def launches(self, command: Command, rows: int, steps: int) -> Iterator[tuple[Call, range]]:
+        """A command's calls in order, each with the steps that it covers or, for a whole loop, the rounds."""
+        yield from ((call, range(steps)) for call in self._before.get(command, ()))
+        if not isinstance(command, Loop):
+            for stage, span in commands.unrolled(command, steps):
+                yield from (part for call in self._of_stage[stage] for part in self._divided(call, span))
+        elif whole := self._one_kernel(command, rows):
+            yield from self._divided(whole, range(command.rounds(steps)))
+        else:
+            for number, step in command.schedule(steps):
+                yield from ((call, range(step, step + 1)) for call in self._of_loop[command].stepped[number])
+
+    def _divided(self, call: Call, span: range) -> Iterator[tuple[Call, range]]:
+        longest = self.family.longest_launch if call.divisible else len(span)
+        return ((call, span[start : start + longest]) for start in range(0, len(span), longest))
+
+    def _one_kernel(self, loop: Loop, rows: int) -> Call | None:
+        return self._of_loop[loop].whole if self.family.prefers_one_kernel(loop, rows) else None
+
+    def _translate(self, command: Command) -> None:
         if isinstance(command, Loop):
-            return self._loop(command)
-        if isinstance(command, AtStep):
-            steps = self.layout.steps if command.step is None else 1
-            return [call for stage in command.stages for call in self._stage(stage, steps)]
-        return self._stage(command, self.layout.steps)
+            # No barrier spans teams, so a loop whose rows meet needs launches at every step.
+            rows_meet = any(isinstance(stage, commands.SumRows) for stage in command.stages)
+            whole = self._generator.loop(command) if self._loop_kernels and not rows_meet else None
+            self._of_loop[command] = _LoopCalls(whole, self._stepped(command))
+        else:
+            for stage in commands.stages_of(command):
+                self._stage(stage, once_a_chunk=not isinstance(command, AtStep) or command.step is None)
 
-    def _loop(self, loop: Loop) -> list[Call] | Stepped:
-        if self.loop_kernels and (teams := self.sharing.loop_teams(loop, self.layout.rows)):
-            self.calls.append(self.generator.loop(loop, teams))
-            return self.calls[-1:]
+    def _stepped(self, loop: Loop) -> list[list[Call]]:
         calls: list[list[Call]] = []
         while len(calls) < len(loop.stages):
             stage, *later = loop.stages[len(calls) :]
-            if later and (fused := self.generator.product_then_rows(stage, later[0])):
-                self.calls.append(fused)
+            if later and (fused := self._generator.product_then_sweep(stage, later[0])):
                 calls += [[fused], []]
             else:
-                calls.append(self._stage(stage, 1))
-        return Stepped(calls)
+                calls.append(self._stage(stage, once_a_chunk=False))
+        return calls
 
-    def _stage(self, stage: Stage, steps: int) -> list[Call]:
+    def _stage(self, stage: Stage, once_a_chunk: bool) -> list[Call]:
         if stage not in self._of_stage:
-            self._of_stage[stage] = self._translate(stage, steps)
-            self.calls += self._of_stage[stage]
+            self._of_stage[stage] = STAGES[type(stage)](self, stage, once_a_chunk)
         return self._of_stage[stage]
 
-    @singledispatchmethod
-    def _translate(self, stage: Stage, steps: int) -> list[Call]:
-        raise NotImplementedError(type(stage).__name__)
+    def _sweeps(self, stage: commands.Sweeps, once_a_chunk: bool) -> list[Call]:
+        return [self._generator.sweeps(stage)]
 
-    @_translate.register
-    def _rows(self, stage: commands.Rows, steps: int) -> list[Call]:
-        return [self.generator.rows(stage, steps)]
+    def _column_sums(self, stage: commands.ColumnSums, once_a_chunk: bool) -> list[Call]:
+        return [self._generator.column_sums(stage)]
 
-    @_translate.register
-    def _vector_gradients(self, stage: commands.VectorGradients, steps: int) -> list[Call]:
-        return [self.generator.vector_gradients(stage, steps)]
+    def _product(self, stage: commands.Product, once_a_chunk: bool) -> list[Call]:
+        return [self.products.multiply(stage, once_a_chunk)]
 
-    @_translate.register
-    def _product(self, stage: commands.Product, steps: int) -> list[Call]:
-        return [self.products.multiply(stage, steps)]
+    def _outer_products(self, stage: commands.OuterProducts, once_a_chunk: bool) -> list[Call]:
+        return self.products.gradient(stage)
 
-    @_translate.register
-    def _matrix_gradient(self, stage: commands.MatrixGradient, steps: int) -> list[Call]:
-        return self.products.gradient(stage, steps)
+    def _sum_rows(self, stage: commands.SumRows, once_a_chunk: bool) -> list[Call]:
+        family, width = self.family, stage.x.width
+        args = {"chunk": FEED, "width": width, "over_steps": stage.over_steps, "only_emitted": stage.only_emitted}
+        args |= stepping_operand("x", stage.x) | stepping_operand("y", stage.y)
 
-    @_translate.register
-    def _pool(self, stage: commands.Pool, steps: int) -> list[Call]:
-        width, tiles, over_steps = stage.x.width, self.sharing.tiles, stage.over != "step"
-        items = ceil_div(width, tiles.lanes * tiles.v) * (1 if over_steps else steps)
-        operands = [*stepping_operand(stage.x), *stepping_operand(stage.y)]
-        args = [FEED, STEP, *operands, width, int(over_steps), int(stage.over == "chunk")]
-        return [Call("pool", args, self.sharing.teams(items, steps * self.layout.rows * width))]
+        def grid(rows: int, steps: int) -> Grid:
+            across = ceil_div(width, family.tiles.lanes * family.tiles.v)
+            return family.teams(across * (1 if stage.over_steps else steps), rows * steps * width)
 
-    @_translate.register
-    def _embedding_gradient(self, stage: commands.EmbeddingGradient, steps: int) -> list[Call]:
-        target, seen = stage.target, stage.seen.offset if stage.seen else -1
-        args = [FEED, *operand(stage.gradient), *operand(stage.ids), target.space, target.offset, target.rows]
-        teams = self.sharing.teams(min(target.rows, 256), steps * self.layout.rows * target.width)
-        return [Call("scatter", [*args, target.width, seen], teams)]
+        return [Call("sum_rows", args, grid, divisible=not stage.over_steps)]
 
-    @_translate.register
-    def _drop_weights(self, stage: commands.DropWeights, steps: int) -> list[Call]:
+    def _scatter(self, stage: commands.Scatter, once_a_chunk: bool) -> list[Call]:
+        family, target, capacity = self.family, stage.target, self._plan.capacity
+        args = {"chunk": FEED, "gradients": target.space, "origin": target.offset, "links": TEMPORARY}
+        args |= {"vocab": target.rows, "width": target.width, "seen": stage.seen.offset if stage.seen else -1}
+        args |= operand("source", stage.gradient) | operand("ids", stage.ids)
+
+        def grid(rows: int, steps: int) -> Grid:
+            return family.teams(min(target.rows, 256), rows * steps * target.width)
+
+        return [Call("scatter", args, grid, temporaries=target.rows + capacity.rows * capacity.steps)]
+
+    def _drop_weights(self, stage: commands.DropWeights, once_a_chunk: bool) -> list[Call]:
         source, target, mask = stage.source, stage.target, stage.mask
-        args = [FEED, source.space, source.offset, target.space, target.offset, source.rows, source.width]
-        masking = [hash_name(mask.name), mask.threshold, np.float32(mask.gain), int(stage.adds)]
-        return [Call("drop_weights", args + masking, self.sharing.teams(source.rows, source.size))]
+        args = {"chunk": FEED, "rows": source.rows, "width": source.width, "adds": stage.adds}
+        args |= {"source": source.space, "source_origin": source.offset}
+        args |= {"target": target.space, "target_origin": target.offset}
+        args |= {"name": hash_name(mask.name), "threshold": mask.threshold, "gain": mask.gain}
+        grid = self.family.teams(source.rows, source.size)
+        return [Call("drop_weights", args, lambda rows, steps: grid)]
 
-    @_translate.register
-    def _clear(self, stage: commands.Clear, steps: int) -> list[Call]:
+    def _clear(self, stage: commands.Clear, once_a_chunk: bool) -> list[Call]:
         by_space = defaultdict(list)
         for store, seen in stage.stores:
             by_space[store.space].append((store, seen, 1.0))
-        teams = self.sharing.teams(*[sum(store.size for store, _ in stage.stores)] * 2)
+        size = sum(store.size for store, _ in stage.stores)
+        args, grid = {"chunk": FEED, "always": stage.always}, self.family.teams(size, size)
         return [
-            Call("clear", [FEED, space, int(stage.always), *parameter_jobs(own)], teams)
+            Call("clear", args | {"gradients": space} | parameter_jobs(own), lambda rows, steps: grid)
             for space, own in by_space.items()
         ]
 
-    @_translate.register
-    def _carry(self, stage: commands.Carry, steps: int) -> list[Call]:
-        by_space = defaultdict(list)
+    def _carry(self, stage: commands.Carry, once_a_chunk: bool) -> list[Call]:
+        family, layout, by_space = self.family, self._plan.layout.state, defaultdict(list)
         for store, state in stage.pairs:
-            by_space[store.space].append([store.offset, store.pitch, store.width, state.steps, state.offset])
-        args = [STATE, self.layout.state_half, self.layout.advance.offset, int(stage.keeps)]
-        teams = self.sharing.teams(max(state.steps * state.rows for _, state in stage.pairs), self.layout.state_half)
-        return [Call("carry", [FEED, space, *args, *jobs(own)], teams) for space, own in by_space.items()]
+            by_space[store.space].append([store.view().origin, store.pitch, store.width, state.steps, state.offset])
+        args = {"chunk": FEED, "state": STATE, "slot_size": layout.slot_size, "saves": stage.saves}
 
-    @_translate.register
-    def _assign(self, stage: commands.Assign, steps: int) -> list[Call]:
+        def grid(rows: int, steps: int) -> Grid:
+            return family.teams(layout.longest * rows, layout.slot_size * rows)
+
+        return [Call("carry", args | {"stores": space} | jobs(own), grid) for space, own in by_space.items()]
+
+    def _assign(self, stage: commands.Assign, once_a_chunk: bool) -> list[Call]:
         source, target = stage.source, stage.target
-        return [Call("assign", [source.store.space, source.origin, target.space, target.offset, target.width], 1)]
+        args = {"from": source.store.space, "from_origin": source.origin, "width": target.width}
+        return [Call("assign", args | {"to": target.space, "to_origin": target.offset}, lambda rows, steps: Grid(1))]
+
+
+STAGES: dict[type, Callable[..., list[Call]]] = {
+    commands.Sweeps: Translation._sweeps,
+    commands.ColumnSums: Translation._column_sums,
+    commands.Product: Translation._product,
+    commands.SumRows: Translation._sum_rows,
+    commands.OuterProducts: Translation._outer_products,
+    commands.Scatter: Translation._scatter,
+    commands.DropWeights: Translation._drop_weights,
+    commands.Clear: Translation._clear,
+    commands.Carry: Translation._carry,
+    commands.Assign: Translation._assign,
+}
+require_complete("The OpenCL backend", FORMS, STAGES)

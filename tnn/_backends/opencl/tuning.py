@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
@@ -10,8 +11,8 @@ from tnn._backends.opencl import tiles as tile_sizes
 from tnn._backends.opencl.backend import OpenCLBackend
 from tnn._errors import DeviceError
 from tnn._graph import wire
-from tnn._plan import Planner, Request
-from tnn._plan.layout import ChunkLayout, Control, ParameterLayout
+from tnn._plan import GradientRequest, Planner, PlannerOptions, Request
+from tnn._plan.layout import Capacity, Control, Layout
 from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, SEEDS
 
 # One Affine layer's forward and backward pass has all three kinds of product. No size is a multiple of a tile.
@@ -43,14 +44,15 @@ def tune(device: cl.Device) -> list[Trial]:
 
 
 def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
-    if not tile_sizes.fits(tiles, device):
+    if not tiles.fits(device):
         return None
     backend, wiring = OpenCLBackend(device, [tiles]), wire(_TABLE)
-    parameters, layout = ParameterLayout(wiring), ChunkLayout(wiring, rows=1, chunk=_ROWS, lookahead=0)
-    plan = Planner(wiring, parameters, layout, "fused", (), backend.largest_buffer // 4).plan(
-        Request(True, ("y",), ("y",), wrt_inputs=True)
+    layout, capacity = Layout(wiring), Capacity(rows=1, steps=_ROWS)
+    planner = Planner(
+        wiring, layout, PlannerOptions(), Request(True, ("y",), ("y",)), capacity, backend.largest_buffer // 4
     )
-    sizes = {FEED: layout.feed_size, PARAMETERS: parameters.size, GRADIENTS: parameters.size} | plan.spaces
+    plan, parameters = planner.plan(GradientRequest(("y",), wrt_inputs=True)), layout.parameters
+    sizes = {FEED: layout.feed.size(*capacity), PARAMETERS: parameters.size, GRADIENTS: parameters.size} | plan.spaces
     buffers = {space: backend.allocate(size) for space, size in sizes.items()}
     random = np.random.default_rng(0)
     x, weight, seed = (
@@ -59,11 +61,14 @@ def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
     control = np.zeros(len(Control), np.int32)
     control[[Control.STEPS, Control.ROWS]] = _ROWS, 1
     backend.write(buffers[FEED], 0, control)
-    backend.write(buffers[FEED], layout.inputs["x"].offset, x)
+    backend.write(buffers[FEED], layout.feed.views["x"].origin, x)
     backend.write(buffers[PARAMETERS], 0, weight)
     backend.write(buffers[SEEDS], 0, seed)
+    run = partial(
+        backend.load(plan, list(plan.phases), loop_kernels=True).run, buffers=buffers, rows=1, steps=_ROWS, version=0
+    )
     try:
-        executable = backend.load(plan, buffers, loop_kernels=True)
+        run(tuple(plan.forward))
     except DeviceError:
         return None
 
@@ -72,14 +77,14 @@ def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
         (plan.backward, plan.input_gradients["x"].store, seed @ weight),
         (plan.backward, parameters.gradients["layer.weight"], seed.T @ x),
     ]:
-        executable.run(commands, _ROWS)
+        run(tuple(commands))
         found = backend.read([(buffers[store.space], store.offset, store.size)])[0].reshape(-1, store.pitch)
         if not np.abs(found[:, : store.width] - expected).max() < 1e-4 * np.abs(expected).max():
             return None
     times = []
     for _ in range(_REPEATS):
         start = time.perf_counter()
-        executable.run([*plan.forward, *plan.backward], _ROWS)
+        run((*plan.forward, *plan.backward))
         backend.read([])
         times.append(time.perf_counter() - start)
     # The fastest run is the one that NumPy's idle threads disturbed least.

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from tnn._graph.wiring import Layer, Port, Wiring
-from tnn._primitives.value import Value
+from tnn._primitives.node import Axis, NoDerivative
+from tnn._primitives.types import Shape, Type
+from tnn._primitives.value import Value, apply
 from tnn.interop._foreign import GATES, ONNX_ACTIVATIONS, ONNX_GATES, ONNX_PEEPHOLES, reorder_gates
 from tnn.interop._onnx_writer.graph import END
 from tnn.interop._onnx_writer.timeline import Timeline
 from tnn.layers._step import Step
 
-CELL = "cell"
 _ACTIVATION_OPTIONS = {
     "RNN": ["activation"],
     "GRU": ["recurrent_activation", "activation"],
@@ -23,15 +24,28 @@ _ACTIVATION_OPTIONS = {
 
 @dataclass(eq=False)
 class Cell:
-    """The attr of a value that stands for a whole cell and its loop."""
-
     layer: Layer
     backwards: bool
     carried: list[str]  # The ports that its loop reads: h, and then c for an LSTM.
 
 
+class WholeCell(NoDerivative, listed=False):
+    """Stands for a cell with its loop."""
+
+    cell: Cell
+    dim: int
+
+    crosses = Axis.COLUMNS | Axis.TIME
+
+    def shape(self, *args: Type) -> Shape:
+        return (self.dim,)
+
+    def rate(self, *args: Type) -> int:
+        return 1
+
+
 def with_whole_cells(wiring: Wiring) -> Wiring:
-    """A copy in which each plain cell has no loop, and lowers to one value of the op CELL."""
+    """A copy in which each plain cell has no loop, and lowers to one `WholeCell`."""
     layers, connections = dict(wiring.layers), dict(wiring.connections)
     readers = Counter(edge.source for edge in wiring.edges())
     for (name, *others), direction in wiring.loops:
@@ -63,14 +77,14 @@ def _is_plain(wiring: Wiring, layer: Layer, direction: int) -> bool:
 def _stand_in(cell: Cell) -> Layer:
     def define(step: Step, x: Value, **_: Any) -> list[Value]:
         # An LSTM's second port is wrong here, but nothing reads it.
-        return [x.builder.make(CELL, (x,), step.dim, cell)] * len(cell.layer.outputs)
+        return [apply(WholeCell(cell, step.dim), x)] * len(cell.layer.outputs)
 
     return replace(cell.layer, type=replace(cell.layer.type, define=define), inputs=cell.layer.inputs[:1])
 
 
-def write_cell(timeline: Timeline, value: Value, x: str) -> str:
+def write_cell(timeline: Timeline, whole: WholeCell, x: str) -> str:
     """Add the node, and return h for all steps."""
-    graph, cell, dim = timeline.graph, value.attr, value.width
+    graph, cell, dim = timeline.graph, whole.cell, whole.dim
     layer, kind = cell.layer, cell.layer.type.name
     params = {name: graph.constants.weights[parameter.name] for name, parameter in layer.parameters.items()}
     stored = {

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tnn._flags import Flag
+from tnn._primitives.types import Key
 from tnn.interop._onnx_writer.graph import END, FLOAT, INT32, INT64, Graph, Shape
 
 FLAGS, EMIT = "flags", "emit"
@@ -11,9 +12,19 @@ FLAGS, EMIT = "flags", "emit"
 class Timeline:
     """Masks are (steps, batch, 1) floats, as among the primitives. State of zeros is the start of a sequence."""
 
-    def __init__(self, graph: Graph, *, flagged: bool, streaming: bool, emits: bool, delays: Mapping[str, int]) -> None:
-        """`delays` holds the longest delay on each port. The graph has its data inputs already."""
+    def __init__(
+        self,
+        graph: Graph,
+        fed: Mapping[Key, str],
+        *,
+        flagged: bool,
+        streaming: bool,
+        emits: bool,
+        delays: Mapping[str, int],
+    ) -> None:
+        """`delays` holds the longest delay on each port. The graph has the inputs in `fed` already."""
         self.graph = graph
+        self.fed = fed
         self.flagged = flagged
         self.streaming = streaming
         self.delays = delays

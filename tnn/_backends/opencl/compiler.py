@@ -23,7 +23,7 @@ _pocl_programs: dict[str, tuple[set[Path], set[str]]] = {}  # by key: PoCL's fol
 _owner = os.getpid()
 
 
-def build_program(context: cl.Context, source: str, options: str = "") -> cl.Program:
+def compile_source(context: cl.Context, source: str, options: str = "") -> cl.Program:
     """`source` built for the context's one device, from the cache if it was built before."""
     global _owner
     guard_fork()

@@ -1,0 +1,61 @@
+"""A chunk's memory as NumPy arrays, and what its feed says of each step and row."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tnn._backends.interface import hash_name
+from tnn._plan.layout import Control, FeedLayout
+from tnn._plan.stores import FEED, Store, View
+from tnn._primitives.parameters import Mask
+
+
+class Chunk:
+    """Arrays are (steps, rows, columns), for a span of steps."""
+
+    def __init__(self, layout: FeedLayout, buffers: Mapping[str, np.ndarray], rows: int, steps: int) -> None:
+        self.buffers, self.rows, self.steps = buffers, rows, steps
+        feed = buffers[FEED]
+        self.control = feed.view(np.int32)
+        self.ages = feed[layout.ages(rows, steps) :][: steps * rows].reshape(steps, rows, 1)
+        self.slots = feed[layout.slots(rows, steps) :].view(np.int32)[:rows]
+
+    def cells(self, view: View, span: range) -> np.ndarray:
+        """The memory itself, whatever the view's shift. Steps below 0 are the left margin."""
+        store = view.store
+        buffer, first = self.buffers[store.space], 0 if store.transient else span.start
+        size, step = buffer.itemsize, self.rows * store.pitch
+        strides = size * step, size * store.pitch, size
+        shape = len(span), self.rows, view.width
+        return np.ndarray(shape, buffer.dtype, buffer, size * (view.origin + first * step), strides)
+
+    def read(self, view: View, span: range) -> np.ndarray:
+        if not view.shift:
+            return self.cells(view, span)
+        whole = self.cells(view, range(-view.store.left, self.steps))
+        steps = np.clip(np.array(span) - view.shift + view.store.left, 0, len(whole) - 1)
+        return np.where(self.found(view.shift, span, view.crosses_chunks), whole[steps], 0)
+
+    def parameter(self, store: Store) -> np.ndarray:
+        """Anything that is shaped like one, as (rows, columns)."""
+        return self.buffers[store.space][store.offset : store.offset + store.size].reshape(store.rows, store.width)
+
+    def found(self, offset: int, span: range, crosses_chunks: bool = True) -> np.ndarray:
+        steps = np.arange(span.start, span.stop)
+        later = steps - min(offset, 0)
+        inside = (later < self.steps) & (crosses_chunks | (steps >= offset))
+        return inside[:, None, None] & (self.ages[np.minimum(later, self.steps - 1)] >= abs(offset))
+
+    def emitted(self, span: range) -> np.ndarray:
+        return self.found(0, span) & (np.array(span) < self.control[Control.EMITTED])[:, None, None]
+
+    def draw(self, mask: Mask, steps: np.ndarray | int, rows: np.ndarray, width: int) -> np.ndarray:
+        """kernels/random.cl must draw the same."""
+        step = int(self.control[Control.COUNTER]) + (0 if mask.locked else steps)
+        bits = np.array([hash_name(mask.name)], np.uint32)
+        for part in self.control[Control.SEED], step, rows, np.arange(width):
+            bits = bits + np.asarray(part).astype(np.uint32) * np.uint32(0x9E3779B9)
+            bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+            bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+            bits ^= bits >> 16
+        return (bits >> 8 >= mask.threshold) * mask.gain

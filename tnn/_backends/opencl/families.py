@@ -1,0 +1,151 @@
+"""All that the host must know of the two kernel families, kernels/cpu and kernels/gpu.
+
+The figures that share work among cores are rough: they only choose between ways that are right.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tnn._backends.opencl.calls import TEMPORARY, Grid, ceil_div
+from tnn._backends.opencl.tiles import CpuTiles, GpuTiles, Tiles
+from tnn._plan.commands import Loop, Product
+from tnn._primitives.types import LARGEST_SIZE
+
+_WORTH_A_CORE = 8192  # floats to move: for fewer, waking another thread costs more than it saves
+_GPU_TEAMS_PER_CORE = 16
+_GPU_SMALL_WEIGHTS = 128 * 1024  # floats
+
+# On a CPU, in nanoseconds.
+_LAUNCH = 15_000
+_VECTOR_MULTIPLY_ADD = 0.25
+_FLOAT_FROM_L2, _FLOAT_FROM_FURTHER = 0.07, 0.35
+_L2_FLOATS = 220_000
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    tiles: Tiles
+    cores: int
+
+    library: ClassVar[tuple[str, ...]]  # Its own files of library kernels.
+    packs_in_passing: ClassVar[bool]  # Whether `multiply` can take weights that are not packed yet.
+    longest_launch: ClassVar[int] = 4 * LARGEST_SIZE  # steps
+
+    @abstractmethod
+    def teams(self, items: int, floats: int) -> Grid:
+        """For independent items that move this many floats in all."""
+
+    @abstractmethod
+    def product_grid(self, rows: int, depth: int, width: int, packs: bool) -> Grid: ...
+
+    @abstractmethod
+    def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
+        """Whether a loop is faster with each team taking its own rows through all steps than with launches a step."""
+
+    @abstractmethod
+    def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
+        """The floats that a packed right operand takes, and a PackJob's stride."""
+
+    def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
+        """What its `multiply` takes besides the operands."""
+        return {}
+
+    def gradient_arguments(self) -> dict[str, Any]:
+        """The same for `multiply_transposed`."""
+        return {}
+
+    @property
+    def product_temporaries(self) -> int:
+        """Floats."""
+        return 0
+
+    @property
+    def fused_tile(self) -> tuple[int, int] | None:
+        """The rows and columns that a team makes, if one launch can do a step's product and the arithmetic on it."""
+        return None
+
+
+@dataclass(frozen=True)
+class CpuFamily(Family):
+    tiles: CpuTiles
+
+    library = "cpu/packing.cl", "cpu/products.cl"
+    packs_in_passing = True
+
+    def teams(self, items: int, floats: int) -> Grid:
+        return Grid(max(1, min(self.cores, items, floats // _WORTH_A_CORE)))
+
+    def product_grid(self, rows: int, depth: int, width: int, packs: bool) -> Grid:
+        panels = ceil_div(width, self.tiles.panel)
+        cores = self.teams(rows * panels, (rows + 8) * depth * width // 64).teams
+
+        def time(across: int) -> float:
+            own_rows = ceil_div(rows, min(cores // across, rows))
+            columns = min(ceil_div(panels, across) * self.tiles.panel, width)
+            fetching = columns * (1 + packs) + own_rows
+            return own_rows * columns / self.tiles.v * _VECTOR_MULTIPLY_ADD + fetching * _FLOAT_FROM_FURTHER
+
+        across = min(range(1, min(cores, panels) + 1), key=time)
+        return Grid(across * min(cores // across, rows), across)
+
+    def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
+        def time(own_rows: int, own_weights: float) -> float:
+            fetch = _FLOAT_FROM_L2 if own_weights <= _L2_FLOATS else _FLOAT_FROM_FURTHER
+            return own_weights * max(own_rows / self.tiles.v * _VECTOR_MULTIPLY_ADD, fetch)
+
+        weights = _weights(loop)
+        return time(ceil_div(rows, self.cores), weights) <= time(rows, weights / self.cores) + _LAUNCH * len(
+            loop.stages
+        )
+
+    def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
+        return ceil_div(width, self.tiles.panel) * self.tiles.panel * depth, self.tiles.panel * depth
+
+    def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
+        return {"w_pitch": unpacked_pitch, "by_column": by_column, "scratch": TEMPORARY}
+
+    def gradient_arguments(self) -> dict[str, Any]:
+        return {"scratch": TEMPORARY}
+
+    @property
+    def product_temporaries(self) -> int:
+        return self.cores * self.tiles.scratch
+
+
+@dataclass(frozen=True)
+class GpuFamily(Family):
+    tiles: GpuTiles
+
+    library = ("gpu/products.cl",)
+    packs_in_passing = False
+
+    def teams(self, items: int, floats: int) -> Grid:
+        return Grid(max(1, min(self.cores * _GPU_TEAMS_PER_CORE, items)))
+
+    def product_grid(self, rows: int, depth: int, width: int, packs: bool) -> Grid:
+        across = ceil_div(width, self.tiles.tile_n)
+        return Grid(ceil_div(rows, self.tiles.tile_m) * across, across)
+
+    def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
+        return _weights(loop) <= _GPU_SMALL_WEIGHTS
+
+    def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
+        pitch = ceil_div(width, 4) * 4
+        return depth * pitch, pitch
+
+    @property
+    def fused_tile(self) -> tuple[int, int]:
+        return self.tiles.tile_m, self.tiles.tile_n
+
+
+def family_for(tiles: Tiles, cores: int) -> Family:
+    return CpuFamily(tiles, cores) if isinstance(tiles, CpuTiles) else GpuFamily(tiles, cores)
+
+
+def weights_stay_in_cache(loop: Loop) -> bool:
+    return _weights(loop) <= _L2_FLOATS
+
+
+def _weights(loop: Loop) -> int:
+    return sum(stage.x.width * stage.y.width for stage in loop.stages if isinstance(stage, Product))

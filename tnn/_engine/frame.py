@@ -1,0 +1,183 @@
+"""A frame is one call: its feed, what it keeps for a backward pass, and the state that it started from."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tnn._backends.interface import Buffer
+from tnn._engine.feeds import Feed
+from tnn._engine.model import Model
+from tnn._engine.program import Memory, Pass, Program
+from tnn._engine.state import State, within_sequence
+from tnn._errors import TNNError
+from tnn._plan import GradientRequest, Request
+from tnn._plan.commands import Command, Plan
+from tnn._plan.layout import Control
+from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, View
+from tnn._primitives.time import Carried, SeedKey
+from tnn._primitives.types import INDEX, Key, columns
+
+
+class Gradients(NamedTuple):
+    """Those that were asked for, besides the parameters'."""
+
+    inputs: dict[Key, np.ndarray]
+    state: dict[str, np.ndarray]  # Of the state that the frame started from, shaped as `State.get` gives it.
+
+
+class Frame:
+    """Any number can be alive at once. One's memory is free again when it is dropped."""
+
+    program: Program
+    _last: Pass
+    _memory: Memory
+    _accumulates: bool | None  # What the feed on the device says.
+
+    def __init__(self, model: Model, request: Request, feed: Feed, state: State) -> None:
+        self.model = model
+        self.feed = feed
+        self._state = state
+        self._weights = self._weights_now(request.train)
+        self._is_complete = True
+        self._start(request)
+
+    def forward(self) -> dict[Key, np.ndarray]:
+        """Run the chunk, once, and move the state on. Returns the outputs."""
+        feed, state = self.feed, self._state
+        if self.program.request.train:
+            self.model.weights.statistics_version.advance()
+        self._chunk = state.chunks = state.chunks + 1
+        self._run(self._last, self._last.commands)
+        state.move_on(feed.chosen, feed.next_ages, feed.slots)
+        outputs = self._last.plan.outputs
+        return dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
+
+    def backward(
+        self,
+        seeds: Mapping[SeedKey, np.ndarray],
+        *,
+        accumulate: bool = False,
+        wrt_inputs: bool = False,
+        wrt_state: bool = False,
+    ) -> Gradients:
+        """Put the parameters' gradients in the model. A seed is for an output, or for a port of the state left."""
+        if self._weights != self._weights_now(self.program.request.train):
+            raise TNNError(
+                "The weights have changed since this chunk was propagated, so its gradient would be that of neither "
+                "the old nor the new ones. Call backpropagate before optimizer.step(), or propagate again."
+            )
+        outputs = [key for key in seeds if not isinstance(key, Carried)]
+        self._prepare_for(outputs, through_state=wrt_state or len(outputs) < len(seeds))
+        self.model.programs.note_use(self.program)
+        self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, wrt_state))
+        self._write_seeds(seeds)
+        if accumulate != self._accumulates:
+            control = self.feed.block[: len(Control)].copy()
+            control.view(np.uint32)[Control.ACCUMULATE] = accumulate
+            self._accumulates = None  # In case of an interrupt.
+            self.model.backend.write(self._memory[FEED], 0, control)
+            self._accumulates = accumulate
+        self._run(self._last, self._last.commands)
+        return Gradients(
+            self._input_gradients() if wrt_inputs else {}, self._state_gradients(seeds) if wrt_state else {}
+        )
+
+    @property
+    def plan(self) -> Plan:
+        """Of the last pass."""
+        return self._last.plan
+
+    def run_alone(self, command: Command) -> None:
+        """Run one command of the plan again, to time it."""
+        self._run(self._last if command in self.plan.backward else self.program.forward(), (command,))
+
+    def read(self, views: Iterable[View], steps: int) -> list[np.ndarray]:
+        """Their first steps as (steps, rows, width), with zeros at padding. Scratch lasts only until the next pass."""
+        feed, buffers, views = self.feed, self._buffers(), list(views)
+        parts = [
+            (buffers[view.store.space], view.origin, (steps * feed.rows - 1) * view.store.pitch + view.width)
+            for view in views
+        ]
+        arrays = []
+        for view, flat in zip(views, self.model.backend.read(parts), strict=True):
+            pitch, shape = flat.itemsize * view.store.pitch, (steps, feed.rows, view.width)
+            array = np.ndarray(shape, flat.dtype, flat, 0, (feed.rows * pitch, pitch, flat.itemsize))
+            arrays.append(np.ascontiguousarray(array))
+            if feed.padding is not None:
+                arrays[-1][feed.padding[:steps]] = 0
+        return arrays
+
+    def _start(self, request: Request) -> None:
+        program = self.model.programs.find(request, self.feed.sizes)
+        self.model.programs.note_use(program)
+        self._last = program.forward()
+        self._memory = program.memory_for(self)
+        self.model.backend.write(self._memory[FEED], 0, self.feed.block)
+        self._accumulates = False
+        self.program = program
+
+    def _prepare_for(self, outputs: list[Key], through_state: bool) -> None:
+        """If the forward pass did not keep what these gradients need, run it again with a program that does."""
+        old = self.program.request
+        if set(outputs) <= set(old.seedable) and old.through_state >= through_state and self._is_complete:
+            return
+        if self._state.chunks != self._chunk:
+            raise TNNError("This chunk must be run again for these gradients, but its state has moved on since.")
+        seedable = self.model.output_keys([*old.seedable, *outputs])
+        self._is_complete = False
+        self._start(Request(old.train, (), seedable, old.through_state or through_state))
+        self._run(self._last, tuple(self.plan.forward))
+        self._is_complete = True
+
+    def _weights_now(self, train: bool) -> tuple[int, int]:
+        """Training reads the running statistics only to move them on."""
+        weights = self.model.weights
+        return weights.version.number, 0 if train else weights.statistics_version.number
+
+    def _buffers(self) -> dict[str, Buffer]:
+        weights = self.model.weights
+        shared = {PARAMETERS: weights.values, GRADIENTS: weights.gradients, STATE: self._state.buffer}
+        return shared | self._memory | self.program.scratch
+
+    def _run(self, loaded: Pass, commands: tuple[Command, ...]) -> None:
+        feed = self.feed
+        loaded.executable.run(commands, self._buffers(), feed.rows, feed.steps, self.model.weights.version.number)
+
+    def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
+        feed, layout = self.feed, self.plan.seeds
+        assert layout
+        block = np.zeros((feed.steps, feed.rows, layout.pitch), self.model.backend.dtype)
+        for key, seed in seeds.items():
+            if isinstance(key, Carried):
+                seed = within_sequence(seed, feed.next_ages)[-feed.emitted :]
+            block[feed.emitted - len(seed) : feed.emitted, :, layout.columns[key]] = seed
+        if feed.padding is not None:
+            block[feed.padding] = 0
+        self.model.backend.write(self.program.scratch[SEEDS], 0, block)
+
+    def _input_gradients(self) -> dict[Key, np.ndarray]:
+        feed, reached, model = self.feed, self.plan.input_gradients, self.model
+        found = dict(zip(reached, self.read(reached.values(), feed.steps), strict=True))
+        return {
+            key: found[key] if key in found else np.zeros((feed.steps, feed.rows, columns(width)), model.backend.dtype)
+            for key, width in model.wiring.inputs.items()
+            if width != INDEX
+        }
+
+    def _state_gradients(self, seeds: Mapping[SeedKey, np.ndarray]) -> dict[str, np.ndarray]:
+        """A delay of k reads the state in the chunk's first k steps. A short chunk also hands some of it on."""
+        feed, layout, dtype = self.feed, self.model.layout.state, self.model.backend.dtype
+        stores = {port: layout.stores[port] for port in layout.ports}
+        gradients = {port: np.zeros((store.steps, feed.rows, store.width), dtype) for port, store in stores.items()}
+        delays = self.plan.delay_gradients
+        read = self.read((view for _, view in delays), min(feed.steps, layout.longest))
+        for (shift, _), gradient in zip(delays, read, strict=True):
+            if isinstance(shift.tap, str) and shift.tap in gradients:
+                early = gradient[: shift.offset]
+                found = feed.ages[: len(early), :, None] >= shift.offset
+                gradients[shift.tap][-shift.offset :][: len(early)] += np.where(found, early, 0)
+        for key, seed in seeds.items():
+            if isinstance(key, Carried):
+                gradients[key.tap][feed.emitted :] += within_sequence(seed, feed.next_ages)[: -feed.emitted]
+        return gradients

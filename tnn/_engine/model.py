@@ -1,0 +1,111 @@
+"""A model: the wiring and the weights, on a backend. It knows nothing of any one call."""
+
+import copy
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tnn._backends.interface import hash_name
+from tnn._backends.selection import open_backend
+from tnn._engine import checks
+from tnn._engine.memory import Sizes, memory_problem
+from tnn._engine.needs import InputNeeds
+from tnn._engine.program import Programs
+from tnn._engine.state import State
+from tnn._engine.weights import Weights
+from tnn._errors import TNNError
+from tnn._graph import wire
+from tnn._graph.wiring import Wiring
+from tnn._plan import PlannerOptions, Request
+from tnn._plan.layout import Layout
+from tnn._primitives.types import LARGEST_SIZE, Key
+
+
+@dataclass
+class Extras:
+    """What the code above a network keeps with it, such as a vocabulary or a position in the data."""
+
+    metadata: dict[str, Any] = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class ModelOptions(NamedTuple):
+    """A network's arguments, checked."""
+
+    batch_size: int  # The usual sizes: plans are made for these, doubled or halved.
+    chunk_size: int
+    lookahead: int | None  # As given.
+    seed: int
+    backend: str
+    device: str | int | None
+    dtype: np.dtype
+    planner: PlannerOptions
+
+
+class Model:
+    def __init__(self, config: dict[str, Any], options: ModelOptions, wiring: Wiring | None = None) -> None:
+        self.config = config
+        self.options = options
+        self.wiring = wiring = wiring or wire(config)
+        self.outputs = wiring.outputs
+        self.losses = wiring.losses
+        self.needs = InputNeeds(wiring)
+        self.layout = Layout(wiring)
+        self.lookahead = wiring.lookahead if options.lookahead is None else options.lookahead
+        self.needs_whole_sequences = wiring.has_backward_loop and options.lookahead is None
+        self.seed_hash = hash_name(options.seed)
+        self.backend = open_backend(options.backend, options.device, options.dtype)
+        self.usual_sizes = self.sizes(options.batch_size, options.chunk_size)
+        self.weights = Weights(wiring, self.layout.parameters, self.backend, options.seed)
+        self.programs = Programs(wiring, self.layout, self.backend, options.planner, self.usual_sizes)
+        self.extras = Extras()
+
+    def sizes(self, batch_size: Any, chunk_size: Any) -> Sizes:
+        """These sizes, unless they are no sizes or cannot fit in memory."""
+        rows = checks.whole_number("batch_size", batch_size, 1, LARGEST_SIZE)
+        sizes = Sizes(rows, checks.whole_number("chunk_size", chunk_size, 1, LARGEST_SIZE), self.lookahead)
+        if problem := memory_problem(self.wiring, self.layout, sizes, self.backend):
+            raise TNNError(problem)
+        return sizes
+
+    def new_state(self, rows: int) -> State:
+        return State(self.layout.state, self.backend, rows)
+
+    def output_keys(self, keys: Iterable[Key] | None) -> tuple[Key, ...]:
+        """Those named, or all, in the config's order."""
+        if keys is None:
+            return tuple(self.outputs)
+        chosen = {checks.choice("output", key, self.outputs) for key in checks.listed(keys)}
+        return tuple(key for key in self.outputs if key in chosen)
+
+    def request(self, train: bool, outputs: tuple[Key, ...], fed: Collection[Key]) -> Request:
+        """Training prepares for the gradients of the outputs asked for, and of the losses that the feed allows."""
+        if not train:
+            return Request(False, outputs)
+        losses = [key for key in self.losses if all(name in fed for name in self.needs.of_outputs((key,)))]
+        return Request(True, outputs, tuple(key for key in self.outputs if key in outputs or key in losses))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.config, self.options), self._contents()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        """It shares the wiring, which never changes, and so needs no layer type to be registered still."""
+        twin = Model(self.config, self.options, self.wiring)
+        twin.__setstate__(self._contents())
+        return twin
+
+    def __setstate__(self, contents: dict[str, Any]) -> None:
+        self.extras = contents["extras"]
+        for group in "params", "grads", "statistics":
+            arrays = getattr(self.weights, group)
+            for name in sorted(arrays.keys() ^ contents[group].keys()):
+                raise TNNError(
+                    f"Only one of the pickle and its network has {name}. Register each layer type as it was."
+                )
+            arrays.update(contents[group])
+
+    def _contents(self) -> dict[str, Any]:
+        arrays = {group: dict(getattr(self.weights, group)) for group in ("params", "grads", "statistics")}
+        return {**arrays, "extras": copy.deepcopy(self.extras)}

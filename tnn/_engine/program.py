@@ -1,0 +1,133 @@
+"""Programs: plans with their kernels, made once for each request and capacity."""
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tnn._backends.interface import Backend, Buffer, Executable
+from tnn._engine.memory import Sizes, memory_problem
+from tnn._errors import TNNError
+from tnn._graph.wiring import Wiring
+from tnn._plan import GradientRequest, Planner, PlannerOptions, Request
+from tnn._plan.commands import Command, Plan
+from tnn._plan.layout import Capacity, Layout
+from tnn._plan.stores import FEED
+
+Memory = dict[str, Buffer]  # By space.
+
+_LOADED_AT_ONCE = 4
+
+
+class Pass(NamedTuple):
+    """Some of a plan's commands, ready to run."""
+
+    plan: Plan
+    executable: Executable
+    commands: tuple[Command, ...]
+
+
+class Program:
+    """It holds nothing of any one call, so any number of frames can use it."""
+
+    def __init__(
+        self, request: Request, planner: Planner, backend: Backend, loop_kernels: bool, check: Callable[[Plan], None]
+    ) -> None:
+        self.request = request
+        self.planner = planner
+        self.capacity = planner.plan().capacity
+        self.scratch: Memory = {}
+        self._backend, self._loop_kernels, self._check = backend, loop_kernels, check
+        self._scratch_sizes: dict[str, int] = {}
+        self._passes: dict[GradientRequest | None, Pass] = {}
+        self._spare: tuple[Memory, weakref.ref[object]] | None = None  # The last frame's memory, and that frame.
+
+    def forward(self) -> Pass:
+        if None not in self._passes:
+            plan = self.planner.plan()
+            self._make_room(plan)
+            executable = self._backend.load(plan, list(plan.phases), self._loop_kernels)
+            if self.planner.likeliest:
+                self._passes[self.planner.likeliest] = Pass(plan, executable, tuple(plan.backward))
+            self._passes[None] = Pass(plan, executable, (*plan.forward, *plan.commit))
+        return self._passes[None]
+
+    def backward(self, gradients: GradientRequest) -> Pass:
+        self.forward()
+        if gradients not in self._passes:
+            plan = self.planner.plan(gradients)
+            self._make_room(plan)
+            executable = self._backend.load(plan, ["backward"], self._loop_kernels)
+            self._passes[gradients] = Pass(plan, executable, tuple(plan.backward))
+        return self._passes[gradients]
+
+    def memory_for(self, frame: object) -> Memory:
+        """The feed and what a backward pass will need. A frame takes over the last one's, if that has been dropped."""
+        if self._spare and self._spare[1]() is None:
+            memory = self._spare[0]
+        else:
+            plan = self.forward().plan
+            sizes = plan.kept | {FEED: plan.layout.feed.size(*self.capacity)}
+            memory = {space: self._backend.allocate(size, zeroed=False) for space, size in sizes.items()}
+        self._spare = memory, weakref.ref(frame)
+        return memory
+
+    def unload(self) -> None:
+        """Give the device's memory back. The plans stay, and frames keep their own."""
+        self._passes, self._spare = {}, None
+        self._scratch_sizes, self.scratch = {}, {}
+
+    def _make_room(self, plan: Plan) -> None:
+        self._check(plan)
+        for space, size in plan.scratch.items():
+            if size > self._scratch_sizes.get(space, -1):
+                self.scratch[space] = self._backend.allocate(size, zeroed=False)
+                self._scratch_sizes[space] = size
+
+
+class Programs:
+    """One model's. All are kept, but only those used last hold memory on the device."""
+
+    def __init__(self, wiring: Wiring, layout: Layout, backend: Backend, options: PlannerOptions, usual: Sizes) -> None:
+        self._wiring, self._layout, self._backend, self._options = wiring, layout, backend, options
+        self._usual = usual.capacity
+        self._by_last_use: list[Program] = []
+
+    def find(self, request: Request, sizes: Sizes) -> Program:
+        """A program with room for these sizes. Results do not depend on how much room there is to spare."""
+        for program in reversed(self._by_last_use):
+            if program.request == request and program.capacity.holds(sizes.capacity):
+                return program
+        rounded = Capacity(*map(_rounded_up, sizes.capacity, self._usual))
+        program = self._new(request, sizes, rounded)
+        if rounded != sizes.capacity and memory_problem(
+            self._wiring, self._layout, sizes, self._backend, program.planner.plan()
+        ):
+            program = self._new(request, sizes, sizes.capacity)
+        outgrown = [old for old in self._by_last_use if old.request == request and program.capacity.holds(old.capacity)]
+        self._by_last_use = [program, *(old for old in self._by_last_use if old not in outgrown)]
+        return program
+
+    def note_use(self, program: Program) -> None:
+        if self._by_last_use[-1] is not program:
+            self._by_last_use = [*(other for other in self._by_last_use if other is not program), program]
+            for other in self._by_last_use[:-_LOADED_AT_ONCE]:
+                other.unload()
+
+    def _new(self, request: Request, sizes: Sizes, capacity: Capacity) -> Program:
+        wiring, layout, backend, options = self._wiring, self._layout, self._backend, self._options
+
+        def check(plan: Plan) -> None:
+            if problem := memory_problem(wiring, layout, sizes, backend, plan):
+                raise TNNError(problem)
+
+        planner = Planner(wiring, layout, options, request, capacity, backend.largest_buffer // backend.dtype.itemsize)
+        return Program(request, planner, backend, "loop_kernels" not in options.disabled, check)
+
+
+def _rounded_up(count: int, usual: int) -> int:
+    """To the usual number, doubled or halved some times, so that sizes which keep changing need few capacities."""
+    while usual < count:
+        usual *= 2
+    while usual > 1 and (usual + 1) // 2 >= count:
+        usual = (usual + 1) // 2
+    return usual

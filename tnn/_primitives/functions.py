@@ -1,0 +1,51 @@
+"""Pointwise functions of one argument."""
+
+from abc import abstractmethod
+
+from tnn._primitives.arithmetic import Pointwise, chain
+from tnn._primitives.node import Node
+from tnn._primitives.value import Value, apply, node_of
+
+
+class Function(Pointwise, listed=False):
+    @abstractmethod
+    def slope(self, x: Value, y: Value) -> Value:
+        """dy / dx. Prefer `y` to `x`, so that the backward pass needs only one of them."""
+
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        return chain(gradient, node_of(self.slope(Value(y.args[0]), Value(y))))
+
+
+class Exp(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return y
+
+
+class Log(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return 1 / x
+
+
+class Sqrt(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return 0.5 / y
+
+
+class Abs(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return (x > 0) - (x < 0)
+
+
+class Sigmoid(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return y * (1 - y)
+
+
+class Tanh(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return 1 - y * y
+
+
+class Softplus(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return apply(Sigmoid(), x)

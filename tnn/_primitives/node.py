@@ -1,0 +1,157 @@
+"""A primitive is one kind of operation. A node is a primitive applied to other nodes."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+from typing import ClassVar, NamedTuple, dataclass_transform
+
+from tnn._errors import ConfigError
+from tnn._primitives.types import LARGEST_SIZE, Shape, Type
+
+
+class Axis(Flag):
+    NONE = 0
+    COLUMNS = auto()
+    ROWS = auto()
+    TIME = auto()
+
+
+class Work(Enum):
+    """What the planner makes of a primitive. A sweep is one pass along a row."""
+
+    POINTWISE = auto()  # A sweep computes it in registers.
+    REDUCTION = auto()  # A sweep folds its argument into one column, which later sweeps load.
+    REGROUP = auto()  # A sweep picks its columns from the argument's store.
+    VIEW = auto()  # It is in memory already.
+    SHIFT = auto()  # It is a view of another step. It gets a store only for a reader that cannot take an offset.
+    PIECES = auto()  # Each argument is written straight into its part of one store.
+    COLUMN_SUMS = auto()  # A sweep adds its argument up over all steps and rows.
+    STAGE = auto()  # A stage of its own reads and writes whole stores.
+
+
+class Piece(NamedTuple):
+    """A gradient for some of an argument's columns, from `start` on."""
+
+    start: int
+    gradient: Node
+
+
+PRIMITIVES: list[type[Primitive]] = []
+
+
+@dataclass_transform(frozen_default=True)
+class Primitive(ABC):
+    """Each subclass is a frozen dataclass. One that leaves out a rule is refused as it is defined.
+
+    `listed=False` is for base classes, and for stand-ins that no backend will meet.
+    """
+
+    crosses: ClassVar[Axis]  # The axes along which a result depends on other places than its own.
+    work: ClassVar[Work] = Work.POINTWISE
+
+    def __init_subclass__(cls, listed: bool = True) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # Or dataclass would work one out, which is slow.
+        dataclass(frozen=True, repr=False)(cls)
+        if listed:
+            if inspect.isabstract(cls) or not hasattr(cls, "crosses"):
+                lacking = [name for name in dir(cls) if getattr(getattr(cls, name, 0), "__isabstractmethod__", False)]
+                raise TypeError(f"The primitive {cls.__name__} does not define {', '.join(lacking) or 'crosses'}.")
+            PRIMITIVES.append(cls)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def shape(self, *args: Type) -> Shape:
+        """The result's shape, or a ConfigError if the arguments do not suit."""
+
+    @abstractmethod
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node | Piece:
+        """From the gradient of the result `y`, that of one argument. For none, inherit `NoDerivative`."""
+
+    def differentiable(self, y: Node) -> range:
+        """The positions of the arguments that get a gradient."""
+        return range(len(y.args))
+
+    def bound(self, *args: Type) -> int | None:
+        """Arithmetic on an index gives a real number."""
+        return None
+
+    def rate(self, *args: Type) -> int | None:
+        rates = {arg.rate for arg in args if arg.rate is not None}
+        if len(rates) > 1:
+            raise ConfigError(f"{self.name} got values of the rates {sorted(rates)}. Give them one rate.")
+        return rates.pop() if rates else None
+
+    def sliced(self, y: Node, start: int, width: int) -> Node | None:
+        """Some of the result's columns, if they can be had without the whole."""
+        return None
+
+    @property
+    def always_finite(self) -> bool:
+        return False
+
+
+class NoDerivative(Primitive, listed=False):
+    """It passes no gradient to its arguments, on purpose."""
+
+    def differentiable(self, y: Node) -> range:
+        return range(0)
+
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        raise AssertionError(f"{self.name} has no derivative")
+
+
+def require_forms(backend: str, table: Collection[type], needs: Callable[[type[Primitive]], bool]) -> None:
+    """Each backend calls this as it is imported, so that a gap in its table never waits for a user to find it."""
+    if lacking := [primitive.__name__ for primitive in PRIMITIVES if needs(primitive) and primitive not in table]:
+        raise NotImplementedError(f"{backend} has no form of {', '.join(lacking)}. Add it to the table.")
+
+
+class Node:
+    """One array of its type for each step and row. Nodes are equal only if they are the same object."""
+
+    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "width")
+
+    def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...]) -> None:
+        types = [arg.type for arg in args]
+        self.builder = builder
+        self.primitive = primitive
+        self.args = args
+        self.type: Type = Type(primitive.shape(*types), primitive.bound(*types), primitive.rate(*types))
+        self.width: int = self.type.width
+        self.owner = builder.owner  # The layer whose definition first made it.
+        self.number = len(builder.nodes)  # Arguments always have lower numbers.
+
+    def __repr__(self) -> str:
+        return f"{self.owner}:{self.primitive.name}{self.number}"
+
+
+class Builder:
+    """Makes nodes, and makes each only once. Without `share`, layers never reuse each other's."""
+
+    def __init__(self, *, share: bool = True, push_slices: bool = False) -> None:
+        self.share = share
+        self.push_slices = push_slices
+        self.owner = ""
+        self.nodes: list[Node] = []
+        self._known: dict[Hashable, Node] = {}
+
+    def make(self, primitive: Primitive, *args: Node) -> Node:
+        key = (primitive, args, self.share or self.owner)
+        node = self._known.get(key)
+        if node is None:
+            for arg in args:
+                if arg.builder is not self:
+                    raise ConfigError("it uses a value from an earlier run of a definition. Keep none between runs.")
+            node = Node(self, primitive, args)
+            if not 1 <= node.width <= LARGEST_SIZE:
+                raise ConfigError(f"a width of {node.width:,} is outside 1 to {LARGEST_SIZE:,}. Change the sizes.")
+            self._known[key] = node
+            self.nodes.append(node)
+        return node

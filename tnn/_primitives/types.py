@@ -1,0 +1,44 @@
+"""The type of what a node holds at one step of one row."""
+
+import math
+from numbers import Integral
+from typing import Literal, NamedTuple
+
+from tnn._errors import ConfigError, quoted
+
+LARGEST_SIZE = 10_000_000  # Indices are held as floats, which is exact below 2 ** 24.
+
+Key = str | int  # The name or number of a port.
+Shape = tuple[int, ...]
+INDEX: Literal["index"] = "index"
+Width = int | Literal["index"]  # A port's type, as a config spells it.
+
+
+class Type(NamedTuple):
+    shape: Shape
+    bound: int | None = None  # An index is -1 or a whole number below this. None for real numbers.
+    rate: int | None = 1  # It has a step for every `rate` steps fed. None if it is the same at all steps and rows.
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_index(self) -> bool:
+        return self.bound is not None
+
+
+def port_type(width: Width) -> Type:
+    """A fed index is checked against its readers' sizes as it is fed, so its own bound is the widest."""
+    return Type((1,), LARGEST_SIZE) if width == INDEX else Type((width,))
+
+
+def columns(width: Width) -> int:
+    return 1 if width == INDEX else width
+
+
+def size(what: str, number: object) -> int:
+    """A width or a count from a layer's definition, which may be a NumPy integer."""
+    if not isinstance(number, Integral):
+        raise ConfigError(f"{what} is {quoted(number)}. Give a whole number: use // to divide.")
+    return int(number)
