@@ -8,7 +8,7 @@ import sys
 import time
 
 import tnn
-from tnn import lm
+from tnn import _model_file, lm
 
 SMALL = {"backend": "numpy", "progress": False, "batch_size": 5, "chunk_size": 7, "vars": {"hidden": 8}}
 SMALL_FLAGS = ["--backend", "numpy", "--batch-size", "5", "--chunk-size", "7", "--set", "hidden=8"]
@@ -56,6 +56,22 @@ def untrained(vocabulary, config=None, batching="stream"):
 
 def records(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved_step(folder):
+    return _model_file.read(folder / "last.safetensors").extras.metadata["run"]["position"]["step"]
+
+
+def at_step(monkeypatch, number, action):
+    """Call `action` in the middle of this step of a run."""
+    step = tnn.Adam.step
+
+    def acting_step(optimizer):
+        if optimizer.steps == number - 1:
+            action()
+        step(optimizer)
+
+    monkeypatch.setattr(tnn.Adam, "step", acting_step)
 
 
 def weights(path):

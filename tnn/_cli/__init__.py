@@ -8,12 +8,14 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
 from tnn._cli.plugins import import_plugins
 from tnn._errors import TNNError, printable
 from tnn._mpi import FailedElsewhere
+from tnn.lm._log import Log, flush_or_drop
 
 COMMANDS = {
     "demo": "demo",
@@ -34,6 +36,13 @@ _REFUSED = 2
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(_REFUSED, f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+
+class _ClosedOutput(io.StringIO):
+    """Python would print to a closed standard output as if all were well."""
+
+    def write(self, text: str) -> NoReturn:
+        raise TNNError("Standard output is closed, so the result cannot be printed. Send it to a file or a pipe.")
 
 
 class _ShowVersion(argparse.Action):
@@ -81,26 +90,32 @@ def build_parser(commands: Iterable[str] = COMMANDS) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    _fill_closed_descriptors()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not crash a sample.
+    with redirect_stdout(sys.stdout or _ClosedOutput()), redirect_stderr(cast(TextIO, Log(sys.stderr))):
+        return _exit_status(list(sys.argv[1:] if argv is None else argv))
+
+
+def _exit_status(argv: list[str]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             try:
-                return _run(list(sys.argv[1:] if argv is None else argv))
+                return _run(argv)
             finally:
                 sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        _drop_unwritable_output()
+        flush_or_drop(sys.stdout)
         return _BROKEN_PIPE
     except FailedElsewhere:
         pass
     except TNNError as error:
         _tell(str(error))
     except OSError as error:
-        _drop_unwritable_output()
+        flush_or_drop(sys.stdout)
         _tell(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
     except MemoryError:
         _tell("out of memory. Use fewer rows, a shorter chunk or a smaller model.")
@@ -122,10 +137,8 @@ def _tell(message: str) -> None:
     print("tnn:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
-def _drop_unwritable_output() -> None:
-    """Python flushes both streams again as it exits, and would report the failure a second time."""
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+def _fill_closed_descriptors() -> None:
+    """Otherwise a checkpoint could be opened as descriptor 2, and a driver's messages would land in it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

@@ -5,9 +5,10 @@ import os
 import sys
 import time
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO, cast
 
 from tnn._errors import printable
+from tnn.lm._log import Log
 
 if TYPE_CHECKING:
     import rich.progress
@@ -18,19 +19,20 @@ _PLAIN_LINE_SECONDS = 10
 class Progress:
     def __init__(self, step: int, total_steps: int, *, visible: bool) -> None:
         self._step, self._total_steps, self._visible = step, total_steps, visible
+        self._log = cast(TextIO, Log(sys.stderr))
         self._recent: deque[tuple[int, float, float]] = deque(maxlen=50)
         self._first_step = step + 1
         self._last_line = time.monotonic()
         self._bar: rich.progress.Progress | None = None
 
     def __enter__(self) -> "Progress":
-        if self._visible and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if self._visible and self._log.isatty() and os.environ.get("TERM") != "dumb":
             from rich import console, progress
 
             self._bar = progress.Progress(
                 progress.BarColumn(bar_width=None),
                 progress.TextColumn("{task.description}", markup=False),
-                console=console.Console(stderr=True),
+                console=console.Console(file=self._log),
                 refresh_per_second=4,
                 transient=True,
                 redirect_stdout=False,
@@ -47,7 +49,7 @@ class Progress:
         if self._bar:
             self._bar.console.out(printable(text), highlight=False)
         elif self._visible:
-            print(printable(text), file=sys.stderr, flush=True)
+            self._log.write(printable(text) + "\n")
         self._last_line = time.monotonic()
 
     def show_validating(self) -> None:

@@ -1,10 +1,12 @@
-"""Putting off Ctrl-C and SIGTERM until the step is over and the checkpoint is written."""
+"""Putting off Ctrl-C, SIGTERM and a hang-up until the step is over and the checkpoint is written."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 _REPEAT_SECONDS = 1.0  # launchers pass a signal on, so one key press can arrive twice
 
@@ -27,10 +29,19 @@ def deferred_signals() -> Iterator[StopSignal]:
     stop = StopSignal()
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                earlier = signal.signal(number, stop.receive)
+            for number, handler in _handlers(stop).items():
+                earlier = signal.signal(number, handler)
                 stack.callback(signal.signal, number, signal.SIG_DFL if earlier is None else earlier)
         yield stop
+
+
+def _handlers(stop: StopSignal) -> dict[int, Any]:
+    handlers: dict[int, Any] = {signal.SIGINT: stop.receive, signal.SIGTERM: stop.receive}
+    if sys.platform != "win32":
+        # Only where they would kill the process: nohup, or the caller's own handler, has the last word.
+        fatal = {signal.SIGHUP: stop.receive, signal.SIGXCPU: stop.receive, signal.SIGPIPE: signal.SIG_IGN}
+        handlers |= {number: new for number, new in fatal.items() if signal.getsignal(number) == signal.SIG_DFL}
+    return handlers
 
 
 def exception_for(number: int) -> BaseException:

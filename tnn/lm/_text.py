@@ -30,6 +30,8 @@ def read_blocks(path: PathLike, encoding: str | None = None) -> Iterator[str]:
     """The text of a file (or of standard input, for "-") in one pass, a block at a time, with \\n line ends."""
     shown = printable(as_path(path))
     _check_encoding(encoding)
+    if path == "-" and sys.stdin is None:
+        raise TNNError("Standard input is closed. Pipe the text in, or give a file's path in place of -.")
     try:
         with ExitStack() as stack:
             file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
