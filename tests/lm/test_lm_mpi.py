@@ -12,6 +12,7 @@ from compare import assert_close
 from lm_tools import ONE_THREAD, SMALL_FLAGS, TNN, records, run, weights
 
 from tnn import _model_file
+from tnn.lm._run_folder import RunFolder
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 JOB = [sys.executable, mpi_job.__file__]
@@ -53,6 +54,13 @@ def test_rank_0_alone_prints():
     refused = run(MPIEXEC, "-n", 2, *TNN, *TRAIN, "--batch-size", 1, "--overwrite")
     assert refused.returncode == 2
     assert refused.stderr.count("\n") == refused.stderr.count("cannot be shared among 2 ranks") == 1
+
+
+def test_a_folder_in_use_is_refused_once_for_all_ranks():
+    with RunFolder("run").claimed(resume=False, overwrite=False):
+        refused = run(MPIEXEC, "-n", 2, *TNN, *TRAIN)
+    assert refused.returncode == 2
+    assert refused.stderr.count("\n") == refused.stderr.count("in use by another run") == 1
 
 
 @pytest.mark.parametrize(

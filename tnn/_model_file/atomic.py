@@ -14,6 +14,8 @@ from tnn._errors import TNNError, printable, quoted
 if sys.platform != "win32":
     import fcntl
 
+PathLike = str | os.PathLike[str]
+
 _SUFFIX = ".partial"
 
 
@@ -24,7 +26,7 @@ def as_path(path: object) -> Path:
     return Path(name)
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+def write_atomically(path: PathLike, data: bytes) -> None:
     """Put `data` at `path` and on the disk. A symbolic link is followed, and permissions are kept."""
     target = Path(os.path.realpath(as_path(path)))
     # Shortened, so that the temporary name is legal wherever the target's is.
@@ -50,7 +52,7 @@ def _write_beside(target: Path, temporary: Path, data: bytes) -> bool:
     try:
         with open(temporary, "xb") as file:
             with suppress(OSError):  # Some network file systems have no locks; nothing is swept there.
-                _lock(file, wait=True)
+                lock_file(file, wait=True)
             if not temporary.exists():
                 return False
             with suppress(OSError):  # There may be no earlier file, or no permissions on this file system.
@@ -71,13 +73,14 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
     """Delete the temporary files of killed writers. A living writer holds a lock on its own."""
     for temporary in folder.glob(glob.escape(prefix) + "[0-9a-f]" * 16 + _SUFFIX):
         with suppress(OSError), open(temporary, "r+b") as file:
-            _lock(file, wait=False)
+            lock_file(file, wait=False)
             if sys.platform == "win32":  # It refuses to delete a file that anyone has open, which is the lock.
                 file.close()
             temporary.unlink()
 
 
-def _lock(file: BinaryIO, *, wait: bool) -> None:
+def lock_file(file: BinaryIO, *, wait: bool) -> None:
+    """Lock it until it is closed. Without `wait`, raise BlockingIOError if another has locked it."""
     if sys.platform != "win32":
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 

@@ -44,8 +44,8 @@ class Checkpoints:
 
     def start(self) -> None:
         """Begin a new run. Saving at once shows that the folder can be written, and leaves something to resume."""
-        self._job.on_first(self.folder.start)
         self.save_last()
+        self._job.on_first(self.folder.clear_earlier_run)
 
     def resume(self, file: ModelFile) -> None:
         """Take up the run that `file` holds, with this rank's rows of its carried state."""
@@ -55,7 +55,8 @@ class Checkpoints:
             self._optimizer._restore(*file.optimizer)
             net.set_state({name: array[:, rows] for name, array in file.state.items()})
         self.plateau_weights = {key.removeprefix("plateau/"): array for key, array in file.extras.arrays.items()}
-        self._best_loss = self._job.on_first(self._read_best_loss)
+        if self._run.position.has_validated():  # Until then, the best model may be that of a run which this replaced.
+            self._best_loss = self._job.on_first(self._read_best_loss)
 
     def is_due(self) -> bool:
         return self._job.rank == 0 and time.monotonic() - self._saved_at >= self._run.settings.checkpoint_seconds
@@ -79,6 +80,7 @@ class Checkpoints:
         state = {name: np.concatenate([share[name] for share in shares], axis=1) for name in shares[0]}
         extras = Extras(self._model._metadata() | metadata, arrays)
         rows = self._run.settings.batch_size
+        self._job.on_first(self.folder.confirm_claim)
         self._job.on_first(lambda: _model_file.save(net, path, optimizer, extras, state=state, batch_size=rows))
 
     def _read_best_loss(self) -> float:

@@ -4,26 +4,22 @@ import io
 from pathlib import Path
 
 from tnn._model_file.atomic import write_atomically
-from tnn.lm._run_folder import Record
+from tnn.lm._run_folder import Record, series
 
 
 def plot_curves(records: list[Record], path: Path) -> None:
     """Needs matplotlib."""
     from matplotlib.figure import Figure  # not pyplot, which keeps global state and looks for a display
 
-    def series(key: str) -> tuple[list[int], list[float]]:
-        having = [record for record in records if key in record]
-        return [record["step"] for record in having], [record[key] for record in having]
-
     figure = Figure(figsize=(7, 5), layout="constrained")
     losses, rates = figure.subplots(2, sharex=True, height_ratios=[3, 1])
-    losses.plot(*series("train_loss"), ".-", markersize=3, linewidth=1, label="training")
-    if series("valid_loss")[0]:
-        losses.plot(*series("valid_loss"), "o-", label="validation")
+    losses.plot(*series(records, "train_loss"), ".-", markersize=3, linewidth=1, label="training")
+    if series(records, "valid_loss")[0]:
+        losses.plot(*series(records, "valid_loss"), "o-", label="validation")
     losses.set_ylabel("loss (nats per token)")
     losses.legend()
-    rates.plot(*series("lr"), ".-", markersize=3, drawstyle="steps-pre", color="grey")
-    rates.set(xlabel="step", ylabel="learning rate", ylim=(0, 1.1 * max(series("lr")[1], default=0) or 1))
+    rates.plot(*series(records, "lr"), ".-", markersize=3, drawstyle="steps-pre", color="grey")
+    rates.set(xlabel="step", ylabel="learning rate", ylim=(0, 1.1 * max(series(records, "lr")[1], default=0) or 1))
     for axes in (losses, rates):
         axes.grid(alpha=0.3)
     picture = io.BytesIO()

@@ -6,11 +6,10 @@ import math
 import time
 import warnings
 
-from tnn._errors import TNNError
 from tnn._mpi import Job
 from tnn.lm._curves import plot_curves
 from tnn.lm._position import Position
-from tnn.lm._run_folder import Record, RunFolder
+from tnn.lm._run_folder import Record, RunFolder, series
 from tnn.lm._scoring import perplexity
 
 _PLOT_SECONDS = 60
@@ -19,8 +18,10 @@ _PLOT_SECONDS = 60
 class Metrics:
     def __init__(self, folder: RunFolder, position: Position, job: Job, *, has_penalty: bool) -> None:
         self._folder, self._position, self._job, self._has_penalty = folder, position, job, has_penalty
-        earlier = job.on_first(lambda: folder.rewind(position)[-1:])
-        self._started = time.monotonic() - (earlier[0].get("seconds", 0) if earlier else 0)
+        # Before the first step and validation, any line is from a run that this one replaced.
+        last_step = position.step - position.validation_due if position.step else position.validated_step
+        earlier_seconds = job.on_first(lambda: series(folder.rewind(last_step), "seconds")[1][-1:])
+        self._started = time.monotonic() - sum(earlier_seconds)
         self._timed_tokens, self._timed_seconds = 0, 0.0
         self._grad_norm: float | None = None
         self.can_plot = importlib.util.find_spec("matplotlib") is not None
@@ -64,10 +65,11 @@ class Metrics:
             self._draw()
 
     def _draw(self) -> None:
-        if self.can_plot and self._plot_is_stale and (records := self._folder.records()):
+        if self.can_plot and self._plot_is_stale:
             try:
-                plot_curves(records, self._folder.curves)
-            except (ImportError, TNNError) as error:  # A picture is not worth a run.
+                if records := self._folder.records():
+                    plot_curves(records, self._folder.curves)
+            except Exception as error:  # A picture is not worth a run.
                 warnings.warn(f"The curves were not plotted. {error}", stacklevel=1)
             gc.collect()  # A figure is full of cycles, and a long run would pile them up.
         self._plot_is_stale, self._plotted_at = False, time.monotonic()

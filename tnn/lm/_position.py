@@ -33,6 +33,9 @@ class Position:
         cuts = max(0, self.epoch + 1 - settings.decay_after) if settings.decay == "fixed" else self.rate_cuts
         return settings.lr * settings.decay_factor**cuts
 
+    def has_validated(self) -> bool:
+        return self.validated_step >= 0
+
     def is_final(self, settings: Settings) -> bool:
         limits = ((self.epoch, settings.epochs), (self.step, settings.max_steps))
         return any(limit is not None and done >= limit for done, limit in limits)

@@ -1,13 +1,15 @@
 """The files of a run."""
 
+import errno
 import json
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tnn._errors import TNNError, printable
-from tnn._model_file.atomic import as_path, write_atomically
-from tnn.lm._position import Position
-from tnn.lm._text import PathLike
+from tnn._model_file.atomic import PathLike, as_path, write_atomically
+from tnn.lm._folder_lock import FolderLock
 
 Record = dict[str, Any]
 
@@ -19,14 +21,75 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
+        self._lock = FolderLock(self.path)
+        self._has_warned = False
 
-    def check(self, *, resume: bool, overwrite: bool) -> None:
-        """Refuse a folder that does not hold what the caller expects."""
-        shown = printable(self.path)
+    @contextmanager
+    def claimed(self, *, resume: bool, overwrite: bool) -> Iterator[None]:
+        """Own the folder during this block. Refuse one that is in use, or does not hold what the caller expects."""
         if resume and overwrite:
             raise TNNError("--resume goes on with a run and --overwrite replaces it. Give one of them.")
         if self.path.exists() and not self.path.is_dir():
-            raise TNNError(f"{shown} is a file. Give a folder as --out.")
+            raise TNNError(f"{printable(self.path)} is a file. Give a folder as --out.")
+        try:
+            if self.path.exists() or not resume:
+                self._lock.hold()
+            self._check_contents(resume=resume, overwrite=overwrite)
+            yield
+        finally:
+            self._lock.release()
+
+    def confirm_claim(self) -> None:
+        """Call this before writing: the folder may have been deleted, and even given to another run."""
+        self._lock.hold()
+
+    def clear_earlier_run(self) -> None:
+        """Delete an earlier run's logs. Its best model stays until the new run has one to put in its place."""
+        # Saving follows a link, which would replace a model that is kept elsewhere.
+        keeps_best = self.best.is_file() and not self.best.is_symlink()
+        try:
+            for file in (self.metrics, self.curves, *([] if keeps_best else [self.best])):
+                file.unlink(missing_ok=True)
+        except OSError as error:
+            raise TNNError(
+                f"Cannot replace {printable(error.filename)}: {error.strerror}. Move it, or choose another --out."
+            ) from error
+
+    def rewind(self, last_step: int) -> list[Record]:
+        """Drop the metrics written after this step, since those steps will be taken again. Return the rest."""
+        kept = []
+        try:
+            kept = [record for record in self.records() if record["step"] <= last_step]
+            write_atomically(self.metrics, "".join(map(_line, kept)).encode())
+        except (OSError, TNNError) as error:
+            self._warn_about_metrics(error)
+        return kept
+
+    def append(self, record: Record) -> None:
+        self.confirm_claim()
+        try:
+            with open(self.metrics, "a", encoding="utf-8") as file:
+                file.write(_line(record))
+        except OSError as error:
+            # Where there is no room for a line there is none for a checkpoint, so further steps would be wasted.
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) and not self.metrics.is_symlink():
+                raise TNNError(
+                    f"Cannot write {printable(self.metrics)}: {error.strerror}. Free some space, then use --resume."
+                ) from error
+            self._warn_about_metrics(error)
+
+    def records(self) -> list[Record]:
+        """The lines of metrics, less any that a kill, a full disk or an editor has left without a step."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.is_file() else ():
+            with suppress(ValueError, RecursionError):
+                record = json.loads(line)
+                if isinstance(record, dict) and type(record.get("step")) is int:
+                    records.append(record)
+        return records
+
+    def _check_contents(self, *, resume: bool, overwrite: bool) -> None:
+        shown = printable(self.path)
         if resume and not self.last.exists():
             raise TNNError(f"{shown} holds no {self.last.name} to resume. Check --out, or drop --resume to start.")
         if not (resume or overwrite) and any(
@@ -37,42 +100,20 @@ class RunFolder:
                 "or choose another --out."
             )
 
-    def start(self) -> None:
-        """Make the folder, and clear what the first checkpoint does not replace."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            for file in (self.best, self.metrics, self.curves):
-                file.unlink(missing_ok=True)
-        except OSError as error:
-            raise TNNError(
-                f"Cannot write in {printable(self.path)}: {error.strerror}. Choose another --out."
-            ) from error
+    def _warn_about_metrics(self, error: Exception) -> None:
+        if not self._has_warned:
+            warnings.warn(f"Training goes on, but {printable(self.metrics)} is not kept up. {error}", stacklevel=1)
+        self._has_warned = True
 
-    def rewind(self, position: Position) -> list[Record]:
-        """Drop the metrics written after the checkpoint, since those steps will be taken again. Return the rest."""
-        last_step = position.step - position.validation_due
-        kept = [record for record in self.records() if record["step"] <= last_step]
-        write_atomically(self.metrics, "".join(map(_line, kept)).encode())
-        return kept
 
-    def append(self, record: Record) -> None:
-        try:
-            with open(self.metrics, "a", encoding="utf-8") as file:
-                file.write(_line(record))
-        except OSError as error:
-            raise TNNError(
-                f"Cannot write {printable(self.metrics)}: {error.strerror}. Free some space, then use --resume."
-            ) from error
+def series(records: list[Record], key: str) -> tuple[list[int], list[float]]:
+    """The steps at which `key` is a finite number, and those numbers. A damaged file may hold anything."""
+    having = [record for record in records if _is_finite(record.get(key)) and _is_finite(record["step"])]
+    return [record["step"] for record in having], [record[key] for record in having]
 
-    def records(self) -> list[Record]:
-        """The lines of metrics, less any that a kill or a full disk cut short."""
-        records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError):
-                record = json.loads(line)
-                if isinstance(record, dict) and isinstance(record.get("step"), int):
-                    records.append(record)
-        return records
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300  # math.isfinite fails on a huge whole number
 
 
 def _line(record: Record) -> str:

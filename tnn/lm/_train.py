@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -37,17 +38,17 @@ def train(
 
     `config` is a .lua file, a shipped name or a dict; or a trained model, or its file, to start from its weights.
     `settings` (`unit`, `epochs`, `lr`, ... as `tnn train --help` lists them) override the config's `train` table.
-    Ctrl-C and SIGTERM write a checkpoint, then raise KeyboardInterrupt and SystemExit. Under mpiexec, every rank
-    makes this same call.
+    Ctrl-C writes a checkpoint and raises KeyboardInterrupt; SIGTERM and a hang-up write one and raise SystemExit.
+    Under mpiexec, every rank makes this same call.
 
         model = lm.train("lstm_lm", "train.txt", "runs/words", valid="valid.txt", unit="word", vars={"hidden": 256})
     """
-    with join_job() as job:
+    with join_job() as job, ExitStack() as claim:
         with job.failing_together():
             arguments = Arguments(config, train, valid, _plain(vars), encoding, check_given(settings), backend, device)
             folder = RunFolder(out)
-            if job.rank == 0:
-                folder.check(resume=resume, overwrite=overwrite)
+            if job.rank == 0:  # for all ranks, since it alone writes
+                claim.enter_context(folder.claimed(resume=resume, overwrite=overwrite))
         with job.failing_together():
             prepared = prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
         runs = job.gather((prepared.run, prepared.model.network.config))

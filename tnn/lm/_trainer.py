@@ -204,5 +204,8 @@ class Trainer:
         say(f"Model: {parameters:,} parameters, a vocabulary of {len(vocabulary):,} {kinds}")
         resumed = f", resumed at step {self._position.step:,}" if self._position.step else ""
         say(f"Run: {self._total_steps():,} steps of {settings.batch_size} x {settings.chunk_size} tokens{resumed}")
+        best = self._checkpoints.folder.best
+        if not self._position.has_validated() and best.exists():
+            say(f"The earlier {best} stays until this run has a model to put in its place.")
         if not self._metrics.can_plot:
             say("The curves will not be plotted. For curves.png, install TNN's plot extra or: pip install matplotlib")
