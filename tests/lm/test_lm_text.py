@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tnn import Flag, TNNError, lm
-from tnn.lm import _text
+from tnn.lm import _text, _tokens
 from tnn.lm._batching import training_rows
 
 CLEAN = "the naïve cat\n\nsaw 𝄞 the dog\n"
@@ -79,7 +79,7 @@ def test_bad_files_are_refused(data, encoding, message):
         read(data, "word", encoding)
 
 
-@pytest.mark.parametrize("path", ["missing.txt", "."])
+@pytest.mark.parametrize("path", ["missing.txt", "train.txt/below"])
 def test_a_path_that_is_no_file_is_refused(path):
     with pytest.raises(TNNError, match="Cannot read"):
         lm.Vocabulary.from_file(path)
@@ -147,3 +147,13 @@ def test_sentences_stay_whole_and_are_shuffled_by_seed_and_epoch():
     assert all(sorted(order) == expected for order in orders)
     assert orders[0] == orders[1]
     assert orders[0] not in orders[2:]
+
+
+def test_a_very_long_word_is_split_once(monkeypatch):
+    sizes, split_words = [], _tokens.split_words
+    monkeypatch.setattr(_text, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(_tokens, "split_words", lambda text, end: sizes.append(len(text)) or split_words(text, end))
+    word = "abcdefg" * 1000
+    Path("text").write_text(f"a {word} b\n{word}")
+    assert lm.Vocabulary.from_file("text", "word").tokens == ("<unk>", "<eos>", word, "a", "b")
+    assert len(word) < sum(sizes) <= Path("text").stat().st_size

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import NoReturn, TextIO, cast
+from typing import Any, NoReturn, TextIO, cast
 
 from tnn._cli.plugins import import_plugins
 from tnn._errors import TNNError, printable
@@ -33,7 +33,21 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 _REFUSED = 2
 
 
+class _Store(argparse.Action):
+    """The last value counts, so that a script can override an earlier flag. Dropping a path is never silent."""
+
+    def __call__(self, _parser: object, args: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        earlier = getattr(args, self.dest, None)
+        if self.metavar in ("FILE", "DIR") and earlier not in (self.default, value):
+            warnings.warn(f"{flag} was given more than once: {value} is used, and {earlier} is not.", stacklevel=1)
+        setattr(args, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _Store)
+
     def error(self, message: str) -> NoReturn:
         self.exit(_REFUSED, f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.\n")
 

@@ -2,19 +2,23 @@
 
 import argparse
 import json
+import sys
 
 from tnn import lm
 from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument
+from tnn.lm._corpus import Corpus
 from tnn.lm._scoring import SENTENCE_ROWS
-from tnn.lm._settings import RULES
+from tnn.lm._settings import RULES, UNIT_NAMES
 
-HELP = "Measure a language model's perplexity on a text file."
+HELP = "Measure a language model's perplexity on a text."
 EXAMPLE = "tnn eval runs/first/best.safetensors test.txt --json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
-    parser.add_argument("file", metavar="FILE", help="the text; - for standard input")
+    parser.add_argument(
+        "file", nargs="+", metavar="FILE", help="files, folders or archives, as one text; - for standard input"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--batching", choices=RULES["batching"].choices, help="default: as the model was trained")
     parser.add_argument("--chunk-size", type=int, metavar="T", help="changes only speed and memory (default: long)")
@@ -25,16 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
+    corpus = Corpus(args.file)
     score = model.evaluate(
-        args.file,
+        corpus,
         batching=args.batching,
         batch_size=args.batch_size,
         chunk_size=args.chunk_size,
         encoding=args.encoding,
     )
     result = {"tokens": score.tokens, "unknown": score.unknown, "loss": score.loss, "perplexity": score.perplexity}
-    if model.vocabulary.unit == "char":
-        result["bits_per_character"] = score.bits_per_token
+    if model.vocabulary.unit != "word":
+        result[f"bits_per_{UNIT_NAMES[model.vocabulary.unit]}"] = score.bits_per_token
+    if origin := corpus.origin():
+        print(f"Read {origin} as one text.", file=sys.stderr)
     if args.json:
         print(json.dumps(result))
         return

@@ -8,9 +8,11 @@ from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
 
 
-def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name") -> None:
+def add_config_arguments(
+    parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name", *, required: bool = True
+) -> None:
     """Add CONFIG, --set and --plugin."""
-    parser.add_argument("config", metavar="CONFIG", help=help)
+    parser.add_argument("config", metavar="CONFIG", help=help).required = required
     parser.add_argument(
         "--set",
         action="append",

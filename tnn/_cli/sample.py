@@ -1,6 +1,7 @@
 """`tnn sample`."""
 
 import argparse
+import os
 import re
 import sys
 
@@ -24,13 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
-    text = model.sample(args.prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
-    ids = model.vocabulary.encode(args.prompt)
+    prompt = os.fsencode(args.prompt) if model.vocabulary.unit == "byte" else args.prompt
+    text = model.sample(prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
+    ids = model.vocabulary.encode(prompt)
     if unknown := (ids == model.vocabulary._unknown_id).sum():
         print(f"{unknown} of the prompt's {len(ids)} tokens were read as the unknown token.", file=sys.stderr)
-    print_text(args.prompt + text)
+    print_text(prompt + text)
 
 
-def print_text(text: str) -> None:
-    """A model's tokens come from its file, and must not drive a terminal."""
+def print_text(text: str | bytes) -> None:
+    """Tokens and ids come from files, and must not drive a terminal. A file or a pipe gets them as they are."""
+    if isinstance(text, bytes):
+        if hasattr(sys.stdout, "buffer") and not sys.stdout.isatty():
+            sys.stdout.buffer.write(text + b"\n")
+            return
+        text = text.decode(errors="backslashreplace")
     print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text) if sys.stdout.isatty() else text)

@@ -1,20 +1,26 @@
 """`tnn train`."""
 
 import argparse
+from itertools import chain
 
 from tnn import lm
 from tnn._cli.options import add_config_arguments, add_device_arguments, add_encoding_argument
+from tnn._errors import TNNError
 from tnn.lm._settings import RULES, Settings, flag
 
-HELP = "Train a language model on a text file."
+HELP = "Train a language model on text."
 EXAMPLE = """tnn train lstm_lm --train train.txt --valid valid.txt --out runs/first --set hidden=256 --epochs 5
+tnn train lstm_lm --train books/ extra.txt.gz --out runs/bytes --unit byte
 mpiexec -n 2 tnn train ptb_small --train train.txt --valid valid.txt --out runs/ptb"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser, "a .lua file, a shipped config's name, or a .safetensors model to train further")
-    parser.add_argument("--train", required=True, metavar="FILE", help="the text to learn from; it may be gzipped")
-    parser.add_argument("--valid", metavar="FILE", help="the text to validate on")
+    add_config_arguments(
+        parser, "a .lua file, a shipped config's name, or a .safetensors model to train further", required=False
+    )
+    for name, purpose in (("--train", "learn from"), ("--valid", "validate on")):
+        help = f"the text to {purpose}: files, folders or archives, read in this order (may be repeated)"
+        parser.add_argument(name, required=name == "--train", action="append", nargs="+", metavar="FILE", help=help)
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for checkpoints and metrics")
     parser.add_argument("--resume", action="store_true", help="go on with the run in DIR")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
@@ -35,5 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = ("valid", "resume", "overwrite", "encoding", "backend", "device", *RULES)
-    lm.train(args.config, args.train, args.out, vars=dict(args.set), **{name: getattr(args, name) for name in options})
+    config = _take_config([*args.train, *(args.valid or [])]) if args.config is None else args.config
+    train, valid = list(chain(*args.train)), args.valid and list(chain(*args.valid))
+    options = {name: getattr(args, name) for name in ("resume", "overwrite", "encoding", "backend", "device", *RULES)}
+    lm.train(config, train, args.out, valid=valid, vars=dict(args.set), **options)
+
+
+def _take_config(lists_of_files: list[list[str]]) -> str:
+    """In `--train train.txt lstm_lm`, the parser takes CONFIG for a second file."""
+    longer = [files for files in lists_of_files if len(files) > 1]
+    if [len(files) for files in longer] != [2]:
+        raise TNNError("CONFIG is required. Give it first, as in: tnn train lstm_lm --train a.txt b.txt --out DIR")
+    return longer[0].pop()

@@ -13,6 +13,8 @@ class Chunk:
     flags: np.ndarray
     pieces: np.ndarray
     """For each step and row, the number of the piece that it belongs to, or -1 for padding."""
+    places: np.ndarray
+    """For each step and row, how many tokens of the text come before its target, the start token aside."""
 
 
 class PackedText:
@@ -25,6 +27,7 @@ class PackedText:
     def __init__(self, text: np.ndarray, bounds: np.ndarray, rows: int, order: np.ndarray | None = None) -> None:
         self.count = rows
         self.pieces = len(bounds) - 1
+        self.tokens = len(text) - 1
         self._text, self._bounds = text, bounds
         self._order = np.arange(self.pieces) if order is None else order
         # Where each piece and each row begins, if all the rows were put end to end.
@@ -45,6 +48,7 @@ class PackedText:
             {"tokens": self._text[sources].astype(np.int32), "targets": self._text[sources + 1].astype(np.int32)},
             np.where(live, flags, 0).astype(np.int32),
             np.where(live, pieces, -1),
+            sources,
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +62,7 @@ class Checkpoints:
 
     def save_last(self) -> None:
         arrays = {f"plateau/{key}": array for key, array in self.plateau_weights.items()}
-        self._save(self.folder.last, self._optimizer, {"run": asdict(self._run)}, arrays)
+        self._save(self.folder.last, self._optimizer, {"run": self._run.to_json()}, arrays)
         self.saved_step, self._saved_at = self._run.position.step, time.monotonic()
 
     def offer_best(self, valid_loss: float | None) -> bool:

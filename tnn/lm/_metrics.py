@@ -82,8 +82,8 @@ def summary(record: Record, unit: str) -> str:
         parts.append(f"train loss {record['train_loss']:.4g}")
     if "valid_loss" in record:
         parts.append(f"validation perplexity {record['valid_perplexity']:.5g}")
-        if unit == "char":
-            parts[-1] += f" ({record['valid_loss'] / math.log(2):.4g} bits/char)"
+        if unit != "word":
+            parts[-1] += f" ({record['valid_loss'] / math.log(2):.4g} bits/{unit})"
     if "tokens_per_second" in record:
         parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
     return "  ".join(parts)

@@ -1,7 +1,7 @@
 """A network with its vocabulary."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, overload
 
 import numpy as np
 
@@ -10,14 +10,15 @@ from tnn._engine import beside, model_of
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import Extras, ModelFile
+from tnn._model_file.atomic import PathLike
 from tnn._model_file.reading import damaged
 from tnn._network import Network
 from tnn.lm._batching import PackedText
+from tnn.lm._corpus import Corpus, Paths
 from tnn.lm._leaks import check_language_model
 from tnn.lm._sampling import Predictor, draw
-from tnn.lm._scoring import SENTENCE_ROWS, Score, evaluation_rows, log_probabilities
+from tnn.lm._scoring import SENTENCE_ROWS, Score, evaluation_rows, log_probabilities, log_probabilities_by_token
 from tnn.lm._settings import Rule, checked
-from tnn.lm._text import PathLike, clean
 from tnn.lm._vocabulary import Vocabulary
 
 
@@ -41,45 +42,69 @@ class LanguageModel:
 
     def evaluate(
         self,
-        path: PathLike,
+        path: Paths | Corpus,
         *,
         batching: str | None = None,
         batch_size: int = SENTENCE_ROWS,
         chunk_size: int | None = None,
         encoding: str | None = None,
     ) -> Score:
-        """Score every token of a file once. The sizes change only speed and memory; a stream is always one row."""
+        """Score every token of a text once: a file, a folder or a list of them, as `train` takes it.
+
+        The sizes change only speed and memory; a stream is always one row.
+        """
         batching = self.batching if batching is None else checked("batching", batching)
         batch_size = checked("batch_size", batch_size)
         chunk_size = None if chunk_size is None else checked("chunk_size", chunk_size)
         if batching != self.batching:
             check_language_model(self.network, len(self.vocabulary), batching, "This network")
         text = self.vocabulary._read(path, encoding)
-        totals = self._log_probabilities(evaluation_rows(text, batching, batch_size), chunk_size)
+        totals = _finite(log_probabilities(self.network, evaluation_rows(text, batching, batch_size), chunk_size))
         return self._score(text[1:], totals.sum())
 
-    def score(self, lines: Iterable[str]) -> list[Score]:
+    def score(self, lines: Iterable[str | bytes]) -> list[Score]:
         """Score each line on its own, from the start token to its end token, in the order given."""
-        if isinstance(lines, str | bytes) or not isinstance(lines, Iterable):
-            raise TNNError(f"score takes a list of lines, not {quoted(lines)}. For one line, write score([line]).")
-        encoded = [self.vocabulary.encode(clean(line).removesuffix("\n") + "\n") for line in lines]
-        if not encoded:
-            return []
-        text = np.concatenate([[self.vocabulary._end_id], *encoded])
-        bounds = np.cumsum([0, *map(len, encoded)])
-        totals = self._log_probabilities(PackedText(text, bounds, SENTENCE_ROWS), None)
-        return [self._score(ids, total) for ids, total in zip(encoded, totals, strict=True)]
+        return [score for score, _ in self._score_lines(lines)]
+
+    def token_log_probabilities(self, lines: Iterable[str | bytes]) -> list[np.ndarray]:
+        """For each line, the log-probability of each token and then of its end token. They sum to its `score`."""
+        return [values for _, values in self._score_lines(lines)]
+
+    @overload
+    def sample(
+        self,
+        prompt: str = ...,
+        length: int = ...,
+        *,
+        temperature: float = ...,
+        top_k: int | None = ...,
+        seed: int | None = ...,
+    ) -> str: ...
+
+    @overload
+    def sample(
+        self,
+        prompt: bytes,
+        length: int = ...,
+        *,
+        temperature: float = ...,
+        top_k: int | None = ...,
+        seed: int | None = ...,
+    ) -> bytes: ...
 
     def sample(
         self,
-        prompt: str = "",
+        prompt: str | bytes = "",
         length: int = 200,
         *,
         temperature: float = 1.0,
         top_k: int | None = None,
         seed: int | None = None,
-    ) -> str:
-        """The `length` tokens that follow `prompt`, as text to append to it. Without a seed, each call differs."""
+    ) -> str | bytes:
+        """The `length` tokens that follow `prompt`, as text to append to it. Without a seed, each call differs.
+
+        A byte model answers a prompt of bytes with the exact bytes that it drew.
+        """
         length = Rule("", int).check("length", length)
         temperature = Rule("", float).check("temperature", temperature)
         top_k = None if top_k is None else Rule("", int, least=1).check("top_k", top_k)
@@ -92,6 +117,8 @@ class LanguageModel:
         for _ in range(length):
             unread = [draw(predictor.logits_after(unread), temperature, top_k, banned, rng)]
             drawn += unread
+        if not isinstance(prompt, str):
+            return bytes(drawn)
         text = vocabulary.decode(drawn)
         joins_words = vocabulary.unit == "word" and prompt[-1:].strip() and text[:1].strip()
         return " " + text if joins_words else text
@@ -106,13 +133,24 @@ class LanguageModel:
     def _score(self, ids: np.ndarray, log_probability: float) -> Score:
         return Score(len(ids), int(np.count_nonzero(ids == self.vocabulary._unknown_id)), float(log_probability))
 
-    def _log_probabilities(self, rows: PackedText, chunk_size: int | None) -> np.ndarray:
-        totals = log_probabilities(self.network, rows, chunk_size)
-        if not np.isfinite(totals).all():
-            raise TNNError(
-                "The model's loss on this text is not finite, so it has diverged. Use an earlier checkpoint."
-            )
-        return totals
+    def _score_lines(self, lines: Iterable[str | bytes]) -> Iterator[tuple[Score, np.ndarray]]:
+        """Each line's score, and its tokens' log-probabilities."""
+        if isinstance(lines, str | bytes) or not isinstance(lines, Iterable):
+            raise TNNError(f"Scoring takes a list of lines, not {quoted(lines)}. For one line, write score([line]).")
+        encoded = [self.vocabulary._encode_line(line) for line in lines]
+        if not encoded:
+            return
+        text = np.concatenate([[self.vocabulary._end_id], *encoded])
+        bounds = np.cumsum([0, *map(len, encoded)])
+        by_token = _finite(log_probabilities_by_token(self.network, PackedText(text, bounds, SENTENCE_ROWS)))
+        for ids, values in zip(encoded, np.split(by_token, bounds[1:-1]), strict=True):
+            yield self._score(ids, values.cumsum()[-1]), values  # added in order, as `evaluate` adds them
+
+
+def _finite(log_probabilities: np.ndarray) -> np.ndarray:
+    if not np.isfinite(log_probabilities).all():
+        raise TNNError("The model's loss on this text is not finite, so it has diverged. Use an earlier checkpoint.")
+    return log_probabilities
 
 
 def load(path: PathLike, **options: Any) -> LanguageModel:

@@ -1,7 +1,7 @@
 """How far a run has come. It holds no times or paths, so a resumed run writes the same file as an unbroken one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tnn._errors import TNNError, printable
@@ -50,6 +50,10 @@ class Run:
     digests: dict[str, str | None]
     """The SHA-256 of the training and validation tokens."""
     position: Position = field(default_factory=Position)
+    encoding: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 def read_run(file: ModelFile, path: object) -> Run:
@@ -61,7 +65,8 @@ def read_run(file: ModelFile, path: object) -> Run:
         )
     try:
         settings = _settings.from_json(saved["settings"])
-        return Run(settings, dict(saved["vars"]), dict(saved["digests"]), _read_position(saved["position"]))
+        position = _read_position(saved["position"])
+        return Run(settings, dict(saved["vars"]), dict(saved["digests"]), position, saved.get("encoding"))
     except (AttributeError, KeyError, TypeError, ValueError, TNNError) as error:
         raise damaged(path, f"its record of the run cannot be read ({printable(error)})") from error
 

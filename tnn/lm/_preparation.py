@@ -1,6 +1,5 @@
 """All that is read and checked before a run writes anything."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from tnn._config.vars import load_with_vars
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import ModelFile
+from tnn._model_file.atomic import PathLike
 from tnn._mpi import Job
 from tnn._network import Network
 from tnn.lm._batching import line_bounds
@@ -23,8 +23,9 @@ from tnn.lm._leaks import check_language_model
 from tnn.lm._model import LanguageModel, load, read_vocabulary
 from tnn.lm._position import Run, read_run
 from tnn.lm._run_folder import RunFolder
+from tnn.lm._run_texts import RunTexts, digests
 from tnn.lm._settings import Settings, flag, for_new_run, for_resumed_run
-from tnn.lm._text import PathLike, read_blocks
+from tnn.lm._text import read_blocks
 from tnn.lm._tokens import tokenize
 from tnn.lm._vocabulary import ENDS, Vocabulary
 
@@ -38,8 +39,7 @@ class Arguments:
     """The arguments of `train`."""
 
     config: PathLike | Mapping[str, Any] | LanguageModel
-    train: PathLike
-    valid: PathLike | None
+    texts: RunTexts
     vars: dict[str, Any]
     encoding: str | None
     settings: dict[str, Any]
@@ -53,35 +53,37 @@ class Prepared:
     run: Run
     text: np.ndarray
     valid_text: np.ndarray | None
+    origins: tuple[str, str]
+    """The files that each text came from, where there were several."""
     checkpoint: ModelFile | None = None
 
 
 def prepare_new(arguments: Arguments, job: Job) -> Prepared:
-    start = _starting_model(arguments)
+    start, texts = _starting_model(arguments), arguments.texts
     if start is None:
         settings = for_new_run(_table(arguments, arguments.vars, _STAND_IN_VOCAB), arguments.settings)
-        tokens = tokenize(read_blocks(arguments.train, arguments.encoding), settings.unit, ENDS[settings.unit])
-        vocabulary = Vocabulary._from_tokens(
-            tokens, arguments.train, settings.unit, settings.max_vocab, settings.min_count
+        tokens = tokenize(
+            read_blocks(texts.train, settings.unit, arguments.encoding), settings.unit, ENDS[settings.unit]
         )
-        text = vocabulary._number(tokens, arguments.train)
+        vocabulary = Vocabulary._from_tokens(tokens, texts.train, settings.unit, settings.max_vocab, settings.min_count)
+        text = vocabulary._number(tokens, texts.train)
         del tokens
         table = _table(arguments, arguments.vars, len(vocabulary))
         kept = {name: value for name in _VOCABULARY_SETTINGS if (value := getattr(settings, name)) is not None}
     else:
         vocabulary, table = start.vocabulary, start.network.config
-        text = vocabulary._read(arguments.train, arguments.encoding)
+        text = vocabulary._read(texts.train, arguments.encoding)
         kept = {"unit": vocabulary.unit, "batching": start.batching}
     settings = for_new_run(table, kept | arguments.settings)
-    valid_text = _read_valid(arguments, vocabulary)
+    valid_text = texts.read_valid(vocabulary, arguments.encoding)
     _check_texts(arguments, settings, text, valid_text)
     net = Network(table, seed=settings.seed, **_network_options(arguments, settings, job))
     check_language_model(net, len(vocabulary), settings.batching, getattr(table, "origin", "The config"), new_run=True)
     if start is not None:
         set_weights(net, get_weights(start.network))
     net.first_row = job.rows(settings.batch_size).start
-    run = Run(settings, arguments.vars, {"train": _digest(text), "valid": _digest(valid_text)})
-    return Prepared(LanguageModel(net, vocabulary, batching=settings.batching), run, text, valid_text)
+    run = Run(settings, arguments.vars, digests(text, valid_text), encoding=arguments.encoding)
+    return Prepared(LanguageModel(net, vocabulary, batching=settings.batching), run, text, valid_text, texts.origins())
 
 
 def prepare_resumed(arguments: Arguments, folder: RunFolder, job: Job) -> Prepared:
@@ -90,20 +92,12 @@ def prepare_resumed(arguments: Arguments, folder: RunFolder, job: Job) -> Prepar
     vocabulary, batching = read_vocabulary(file, folder.last)
     run.settings = for_resumed_run(run.settings, run.position.step, file.config, arguments.settings)
     _check_same_network(arguments, run, file, len(vocabulary))
-    text, valid_text = vocabulary._read(arguments.train, arguments.encoding), _read_valid(arguments, vocabulary)
-    for name, path, ids in (("train", arguments.train, text), ("valid", arguments.valid, valid_text)):
-        if _digest(ids) == run.digests.get(name):
-            continue
-        if path is None or run.digests.get(name) is None:
-            started = "with" if path is None else "without"
-            raise TNNError(f"This run was started {started} --valid, and must be resumed {started} it.")
-        raise TNNError(
-            f"The data has changed: {printable(path)} is not the --{name} text that this run was started on. "
-            f"Resume with that text, or start a new run on this one with {printable(folder.last)} as its CONFIG."
-        )
+    text, valid_text = arguments.texts.read_again(run, vocabulary, arguments.encoding, folder.last)
     net = build(file, folder.last, **_network_options(arguments, run.settings, job))
     net.first_row = job.rows(run.settings.batch_size).start
-    return Prepared(LanguageModel(net, vocabulary, batching=batching), run, text, valid_text, file)
+    return Prepared(
+        LanguageModel(net, vocabulary, batching=batching), run, text, valid_text, arguments.texts.origins(), file
+    )
 
 
 def _is_model(config: object) -> bool:
@@ -153,20 +147,16 @@ def _check_same_network(arguments: Arguments, run: Run, file: ModelFile, vocab: 
             )
 
 
-def _read_valid(arguments: Arguments, vocabulary: Vocabulary) -> np.ndarray | None:
-    return None if arguments.valid is None else vocabulary._read(arguments.valid, arguments.encoding)
-
-
 def _check_texts(arguments: Arguments, settings: Settings, text: np.ndarray, valid_text: np.ndarray | None) -> None:
     rows = settings.batch_size
     remedy = "Give more text, or a smaller --batch-size."
     if len(text) - 1 < 2 * rows:
         raise TNNError(
-            f"{printable(arguments.train)} is too short: it has {len(text) - 1} tokens, and {rows} rows "
+            f"{arguments.texts.train} is too short: it has {len(text) - 1} tokens, and {rows} rows "
             f"need at least {2 * rows}. {remedy}"
         )
     if settings.batching == "sentences" and (lines := len(line_bounds(text)) - 1) < rows:
-        raise TNNError(f"{printable(arguments.train)} is too short: it has {lines} lines for {rows} rows. {remedy}")
+        raise TNNError(f"{arguments.texts.train} is too short: it has {lines} lines for {rows} rows. {remedy}")
     if valid_text is None and settings.decay == "plateau":
         raise TNNError("The plateau schedule follows the validation loss. Add --valid FILE, or use --decay none.")
 
@@ -180,10 +170,3 @@ def _network_options(arguments: Arguments, settings: Settings, job: Job) -> dict
         "backend": arguments.backend,
         "device": arguments.device if chosen else job.device(),
     }
-
-
-def _digest(text: np.ndarray | None) -> str | None:
-    """Of the tokens and not of the file, so that the same text in another encoding is no change."""
-    return (
-        None if text is None else hashlib.sha256(text.astype(text.dtype.newbyteorder("<"), copy=False).data).hexdigest()
-    )

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,16 +61,32 @@ def log_probabilities(
     net: BaseNetwork, rows: PackedText, chunk_size: int | None = None, before_chunk: Callable[[], None] = lambda: None
 ) -> np.ndarray:
     """The log-probability of each piece, summed in float64."""
+    totals = np.zeros(rows.pieces)
+    for pieces, _, losses in _losses(net, rows, chunk_size, before_chunk):
+        np.subtract.at(totals, pieces, losses)
+    return totals
+
+
+def log_probabilities_by_token(net: BaseNetwork, rows: PackedText) -> np.ndarray:
+    """The log-probability of each token, in the order of the text."""
+    values = np.zeros(rows.tokens)
+    for _, places, losses in _losses(net, rows, None, lambda: None):
+        values[places] -= losses
+    return values
+
+
+def _losses(
+    net: BaseNetwork, rows: PackedText, chunk_size: int | None, before_chunk: Callable[[], None]
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each chunk, its tokens' pieces, places in the text, and losses."""
     if chunk_size is None:
         steps = max(1, min(_MAX_TOKENS, _MAX_LOGITS // int(net.outputs["logits"])) // rows.count)
     else:
         steps = min(chunk_size, rows.length)
-    totals = np.zeros(rows.pieces)
     net = beside(net, rows.count, steps)
     for start in range(0, rows.length, steps):
         before_chunk()
         chunk = rows.chunk(start, steps + net.lookahead)
         losses = net.propagate(chunk.feed, chunk.flags, outputs=["loss"])["loss"][..., 0]
-        pieces = chunk.pieces[:steps]
-        np.subtract.at(totals, pieces[pieces >= 0], losses[pieces >= 0].astype(np.float64))
-    return totals
+        real = chunk.pieces[:steps] >= 0
+        yield chunk.pieces[:steps][real], chunk.places[:steps][real], losses[real].astype(np.float64)

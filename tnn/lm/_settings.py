@@ -8,6 +8,7 @@ from typing import Any
 
 from tnn._errors import TNNError, printable, quoted, suggest
 
+UNIT_NAMES = {"char": "character", "word": "word", "byte": "byte"}
 _DEFAULT_RATES = {"adam": 0.002, "sgd": 1.0}
 
 
@@ -50,7 +51,7 @@ def _number(default: float | None, help: str, kind: type, **bounds: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    unit: str = _choice("what a token is", "char", "word")
+    unit: str = _choice("what a token is", "char", "word", "byte")
     max_vocab: int | None = _number(None, "most tokens to keep, with the unknown and end tokens", int, least=3)
     min_count: int = _number(1, "rarer tokens become the unknown token", int, least=1)
     batching: str = _choice("one continuous text, or independent lines", "stream", "sentences")
@@ -101,17 +102,25 @@ def for_new_run(config: Mapping[str, Any], given: Mapping[str, Any]) -> Settings
     if given.get("optimizer") not in (None, table.get("optimizer", Settings.optimizer)):
         # They were chosen for the other optimiser, whose scale is quite different.
         table = {name: value for name, value in table.items() if name not in ("lr", "momentum")}
+    if given.get("unit") == "byte" != table.get("unit"):
+        table = {name: value for name, value in table.items() if name not in ("max_vocab", "min_count")}
     values: dict[str, Any] = {}
     for source in (table, given):
         values |= ({"epochs": None} if "max_steps" in source else {}) | dict(source)
     values.setdefault("lr", _DEFAULT_RATES[values.get("optimizer", Settings.optimizer)])
     settings = Settings(**values)
+    check_vocabulary_limits(settings.unit, settings.max_vocab, settings.min_count)
     if settings.momentum and settings.optimizer != "sgd":
         raise TNNError("momentum is a setting of SGD only. Drop it, or add --optimizer sgd.")
     for name, users in (("decay_factor", ("fixed", "plateau")), ("decay_after", ("fixed",))):
         if name in given and settings.decay not in users:
             raise TNNError(f"{flag(name)} changes nothing without a schedule that uses it. Add --decay {users[0]}.")
     return settings
+
+
+def check_vocabulary_limits(unit: str, max_vocab: int | None, min_count: int) -> None:
+    if unit == "byte" and (max_vocab is not None or min_count != 1):
+        raise TNNError("A byte model keeps all 256 bytes, so --max-vocab and --min-count cannot apply. Drop them.")
 
 
 def for_resumed_run(saved: Settings, step: int, config: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:

@@ -1,22 +1,15 @@
-"""Reading text as editors and archives leave it: any encoding, any line ends, gzipped or not."""
+"""Reading text as editors leave it: any encoding, and any line ends."""
 
 import codecs
-import gzip
 import io
-import os
-import sys
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from tnn._errors import TNNError, printable, quoted
-from tnn._model_file.atomic import as_path
-
-PathLike = str | os.PathLike[str]
+from tnn.lm._corpus import Corpus
+from tnn.lm._signatures import binary_format_of
+from tnn.lm._source import Source
 
 BLOCK_BYTES = 1 << 20
-_GZIP_MAGIC = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = {  # UTF-32's come first, since one starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -26,38 +19,66 @@ _BYTE_ORDER_MARKS = {  # UTF-32's come first, since one starts with UTF-16's
 }
 
 
-def read_blocks(path: PathLike, encoding: str | None = None) -> Iterator[str]:
-    """The text of a file (or of standard input, for "-") in one pass, a block at a time, with \\n line ends."""
-    shown = printable(as_path(path))
-    _check_encoding(encoding)
-    if path == "-" and sys.stdin is None:
-        raise TNNError("Standard input is closed. Pipe the text in, or give a file's path in place of -.")
-    try:
-        with ExitStack() as stack:
-            file: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-            if file.peek(2).startswith(_GZIP_MAGIC):
-                file = stack.enter_context(gzip.open(file))
-            yield from _decode(file.read, encoding, shown)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise TNNError(f"{shown} is a gzip file that is cut off or damaged ({error}). Copy it again.") from error
-    except OSError as error:
-        raise TNNError(f"Cannot read {shown}: {error.strerror or error}. Give the path of a text file.") from error
+def read_blocks(corpus: Corpus, unit: str, encoding: str | None) -> Iterator[str]:
+    """The text in one pass, a block at a time, with \\n line ends. Bytes are left as they are, one to a character."""
+    files = _read_files(corpus, unit, encoding, translate=True)
+    if unit == "byte":
+        return _in_full_blocks(block for file in files for block in file)
+    # Joining files leaves byte-order marks in the middle too.
+    return _in_full_blocks(_on_separate_lines((block.replace("\ufeff", "") for block in file) for file in files))
 
 
-def read_lines(path: PathLike, encoding: str | None = None) -> list[str]:
-    """The lines of a file, without their ends."""
-    lines = "".join(read_blocks(path, encoding)).split("\n")
-    return lines if lines[-1] else lines[:-1]
+def read_lines(corpus: Corpus, unit: str, encoding: str | None) -> list[str]:
+    """The lines that `paste` sees: only \\n ends one. Carriage returns are left in."""
+    lines = "".join(_on_separate_lines(_read_files(corpus, unit, encoding, translate=False))).split("\n")
+    lines = lines if lines[-1] else lines[:-1]
+    return [line.replace("\ufeff", "") for line in lines]
 
 
-def clean(text: str) -> str:
+def clean(text: object) -> str:
     """A string as `read_blocks` would give it."""
     if not isinstance(text, str):
         raise TNNError(f"Text must be a string, not {quoted(text)}.")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
 
 
-def _check_encoding(encoding: str | None) -> None:
+def _read_files(corpus: Corpus, unit: str, encoding: str | None, *, translate: bool) -> Iterator[Iterator[str]]:
+    _check_encoding(unit, encoding)
+    for source in corpus.sources():
+        yield _bytes_as_characters(source) if unit == "byte" else _decode(source, encoding, translate)
+
+
+def _on_separate_lines(files: Iterable[Iterable[str]]) -> Iterator[str]:
+    """The blocks of these files, so that a last line with no newline does not run into the next file's first."""
+    line_is_open = False
+    for file in files:
+        separator = "\n" if line_is_open else ""
+        for block in filter(None, file):
+            yield separator + block
+            separator, line_is_open = "", not block.endswith("\n")
+
+
+def _in_full_blocks(pieces: Iterable[str]) -> Iterator[str]:
+    """Each block costs work in proportion to the vocabulary, so small files share one."""
+    held: list[str] = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if 2 * size >= BLOCK_BYTES:
+            yield "".join(held)
+            held, size = [], 0
+    yield "".join(held)
+
+
+def _bytes_as_characters(source: Source) -> Iterator[str]:
+    while block := source.read(BLOCK_BYTES):
+        yield block.decode("latin-1")
+
+
+def _check_encoding(unit: str, encoding: str | None) -> None:
+    if unit == "byte" and encoding is not None:
+        raise TNNError("A byte model takes every byte as it is, so --encoding cannot apply. Drop it.")
     try:
         "a".encode("utf-8" if encoding is None else encoding)
     except (LookupError, TypeError, ValueError):
@@ -66,12 +87,14 @@ def _check_encoding(encoding: str | None) -> None:
         ) from None
 
 
-def _decode(read: Callable[[int], bytes], given: str | None, shown: str) -> Iterator[str]:
-    raw = read(BLOCK_BYTES)
+def _decode(source: Source, given: str | None, translate: bool) -> Iterator[str]:
+    shown, raw = source.name, source.read(BLOCK_BYTES)
+    if kind := binary_format_of(source.head):
+        raise TNNError(f"{shown} is {kind}, not text. Leave it out, or save the text in it as a plain file.")
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
     encoding = marked or given or "utf-8"
     decoder = codecs.getincrementaldecoder(encoding)()
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    line_ends = io.IncrementalNewlineDecoder(None, translate=translate)
     bytes_read, line = 0, 1
     while True:
         bytes_read += len(raw)
@@ -99,8 +122,7 @@ def _decode(read: Callable[[int], bytes], given: str | None, shown: str) -> Iter
                 "text. Name its encoding with --encoding, such as utf-16-le (or utf-8, to keep the NULs)."
             )
         line += text.count("\n")
-        # Joining files leaves byte-order marks in the middle too.
-        yield text.replace("\ufeff", "")
+        yield text
         if not raw:
             return
-        raw = read(BLOCK_BYTES)
+        raw = source.read(BLOCK_BYTES)

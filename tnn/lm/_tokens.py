@@ -26,10 +26,10 @@ class Tokens:
 
 
 def tokenize(blocks: Iterable[str], unit: str, end: str) -> Tokens:
-    """Characters, or words with `end` after every line, whether or not the last one has its newline."""
+    """Characters or bytes, or words with `end` after every line, whether or not the last one has its newline."""
     numbers: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-    numbered = _number_characters(blocks, numbers) if unit == "char" else _number_words(blocks, numbers, end)
-    narrowed = [block.astype(np.min_scalar_type(len(numbers))) for block in numbered]
+    numbered = _number_words(blocks, numbers, end) if unit == "word" else _number_characters(blocks, numbers)
+    narrowed = [block.astype(np.min_scalar_type(max(len(numbers) - 1, 0))) for block in numbered]
     return Tokens(list(numbers), narrowed)
 
 
@@ -47,12 +47,16 @@ def _number_characters(blocks: Iterable[str], numbers: defaultdict[str, int]) ->
 
 
 def _number_words(blocks: Iterable[str], numbers: defaultdict[str, int], end: str) -> Iterator[np.ndarray]:
-    cut_word, line_has_words = "", False
+    cut_word: list[str] = []  # in pieces, joined once: a word may span any number of blocks
+    line_has_words = False
     for block in filter(None, blocks):
-        words = split_words(cut_word + block, end)
-        cut_word = "" if block[-1].isspace() else words.pop()
+        tail = "" if block[-1].isspace() else block.rsplit(maxsplit=1)[-1]
+        words = []
+        if whole_words := block[: len(block) - len(tail)]:
+            words, cut_word = split_words("".join([*cut_word, whole_words]), end), []
+        cut_word.append(tail)
         _, newline, last_line = block.rpartition("\n")
         line_has_words = bool(last_line.strip()) or (line_has_words and not newline)
         yield np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
     if line_has_words:
-        yield np.array([numbers[word] for word in (*cut_word.split(), end)])
+        yield np.array([numbers[word] for word in (*"".join(cut_word).split(), end)])

@@ -9,22 +9,24 @@ from typing import Any
 import numpy as np
 
 from tnn._errors import TNNError, quoted
+from tnn._model_file.atomic import PathLike
 from tnn._mpi import join_job
+from tnn.lm._corpus import Paths
 from tnn.lm._model import LanguageModel
 from tnn.lm._preparation import Arguments, prepare_new, prepare_resumed
 from tnn.lm._run_folder import RunFolder
+from tnn.lm._run_texts import RunTexts
 from tnn.lm._settings import check_given
 from tnn.lm._signals import deferred_signals, exception_for
-from tnn.lm._text import PathLike
 from tnn.lm._trainer import Trainer
 
 
 def train(
     config: PathLike | Mapping[str, Any] | LanguageModel,
-    train: PathLike,
+    train: Paths,
     out: PathLike,
     *,
-    valid: PathLike | None = None,
+    valid: Paths | None = None,
     vars: Mapping[str, Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -34,8 +36,9 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> LanguageModel:
-    """Train on the text file `train`, write the run to the folder `out`, and return the model with its last weights.
+    """Train on the text `train`, write the run to the folder `out`, and return the model with its last weights.
 
+    `train` and `valid` are each a file, a folder (its files, by name) or a list of those, read in that order.
     `config` is a .lua file, a shipped name or a dict; or a trained model, or its file, to start from its weights.
     `settings` (`unit`, `epochs`, `lr`, ... as `tnn train --help` lists them) override the config's `train` table.
     Ctrl-C writes a checkpoint and raises KeyboardInterrupt; SIGTERM and a hang-up write one and raise SystemExit.
@@ -45,11 +48,14 @@ def train(
     """
     with join_job() as job, ExitStack() as claim:
         with job.failing_together():
-            arguments = Arguments(config, train, valid, _plain(vars), encoding, check_given(settings), backend, device)
+            vars, settings = _plain(vars), check_given(settings)
             folder = RunFolder(out)
             if job.rank == 0:  # for all ranks, since it alone writes
                 claim.enter_context(folder.claimed(resume=resume, overwrite=overwrite))
         with job.failing_together():
+            texts = RunTexts(train, valid)
+            texts.check_apart(folder.path, warn=job.rank == 0)
+            arguments = Arguments(config, texts, vars, encoding, settings, backend, device)
             prepared = prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
         runs = job.gather((prepared.run, prepared.model.network.config))
         with job.failing_together():

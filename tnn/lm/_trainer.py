@@ -17,6 +17,7 @@ from tnn.lm._preparation import Prepared
 from tnn.lm._progress import Progress
 from tnn.lm._run_folder import RunFolder
 from tnn.lm._scoring import evaluation_rows, log_probabilities
+from tnn.lm._settings import UNIT_NAMES
 from tnn.lm._signals import StopSignal
 
 
@@ -29,6 +30,7 @@ class Trainer:
         self._model, self._net = prepared.model, prepared.model.network
         self._settings, self._position = prepared.run.settings, prepared.run.position
         self._text, self._valid_text = prepared.text, prepared.valid_text
+        self._origins = prepared.origins
         self._job, self._stop = job, stop
         self._signal = 0  # the one that all ranks have heard of
         self._outputs = [name for name in ("loss", "penalty") if name in self._net.outputs]
@@ -195,13 +197,14 @@ class Trainer:
     def _introduce(self) -> None:
         say, vocabulary, settings = self._progress.say, self._model.vocabulary, self._settings
         say(f"Device: {self._net.device}" + (f", rank 0 of {self._job.size}" if self._job.size > 1 else ""))
-        for name, text in (("Training", self._text), ("Validation", self._valid_text)):
+        for name, text, origin in zip(
+            ("Training", "Validation"), (self._text, self._valid_text), self._origins, strict=True
+        ):
             if text is not None:
                 unknown = np.count_nonzero(text == vocabulary._unknown_id)
-                say(f"{name} text: {len(text) - 1:,} tokens, {unknown:,} unknown")
+                say(f"{name} text: {len(text) - 1:,} tokens, {unknown:,} unknown{origin and f', from {origin}'}")
         parameters = model_of(self._net).wiring.parameter_count
-        kinds = "characters" if vocabulary.unit == "char" else "words"
-        say(f"Model: {parameters:,} parameters, a vocabulary of {len(vocabulary):,} {kinds}")
+        say(f"Model: {parameters:,} parameters, a vocabulary of {len(vocabulary):,} {UNIT_NAMES[vocabulary.unit]}s")
         resumed = f", resumed at step {self._position.step:,}" if self._position.step else ""
         say(f"Run: {self._total_steps():,} steps of {settings.batch_size} x {settings.chunk_size} tokens{resumed}")
         best = self._checkpoints.folder.best
