@@ -154,12 +154,12 @@ def with_zip_field(offset, value):
 
 
 REFUSED = {
-    "Zstandard file.*zstd -d": b"\x28\xb5\x2f\xfd\x04\x58" + DATA,
-    "LZ4 file": b"\x04\x22\x4d\x18\x64\x40" + DATA,
-    "7-Zip file": b"7z\xbc\xaf\x27\x1c\0\4" + DATA,
-    "RAR file": b"Rar!\x1a\7\1\0" + DATA,
-    r"compress \(.Z\) file": b"\x1f\x9d\x90" + DATA,
-    "zlib file": zlib.compress(DATA),
+    "with Zstandard.*zstd -d": b"\x28\xb5\x2f\xfd\x04\x58" + DATA,
+    "with LZ4": b"\x04\x22\x4d\x18\x64\x40" + DATA,
+    "with 7-Zip": b"7z\xbc\xaf\x27\x1c\0\4" + DATA,
+    "with RAR": b"Rar!\x1a\7\1\0" + DATA,
+    r"with compress \(.Z\)": b"\x1f\x9d\x90" + DATA,
+    "with zlib": zlib.compress(DATA),
     "office document": zipped({"[Content_Types].xml": b"<Types/>", "word/document.xml": DATA}),
     "with a password": with_zip_field(8, 1),
     "cannot unpack": with_zip_field(10, 9),

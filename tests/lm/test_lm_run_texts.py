@@ -63,6 +63,12 @@ def test_a_config_that_is_missing_or_lost_among_files_is_asked_for(cli, words):
     assert "CONFIG is required" in err
 
 
+def test_a_text_that_is_taken_for_the_config_is_pointed_out(cli):
+    status, _, err = cli("train", "--train", "train.txt", "valid.txt", "--out", "run")
+    assert status == 2
+    assert "valid.txt is taken as CONFIG" in err
+
+
 def test_a_second_out_overrides_the_first_and_says_so(cli):
     status, _, err = cli("train", "lstm_lm", "--train", "train.txt", "--out", "a", "--out", "b", *FLAGS, *FLAGS)
     assert (status, Path("a").exists(), Path("b").exists(), err.count("warning")) == (0, False, True, 1)

@@ -1,6 +1,8 @@
 """`tnn train`."""
 
 import argparse
+import os
+import warnings
 from itertools import chain
 
 from tnn import lm
@@ -52,4 +54,7 @@ def _take_config(lists_of_files: list[list[str]]) -> str:
     longer = [files for files in lists_of_files if len(files) > 1]
     if [len(files) for files in longer] != [2]:
         raise TNNError("CONFIG is required. Give it first, as in: tnn train lstm_lm --train a.txt b.txt --out DIR")
-    return longer[0].pop()
+    config = longer[0].pop()
+    if os.path.isfile(config) and not config.endswith((".lua", ".safetensors")):
+        warnings.warn(f"{config} is taken as CONFIG, since no other was given.", stacklevel=1)
+    return config

@@ -27,7 +27,7 @@ def decompressed(source: Source, compression: str) -> Source:
         make_decompressor = getattr(importlib.import_module(module), name)
     except ImportError:
         raise TNNError(
-            f"{source.name} is a {compression} file, and this Python was built without {module}. Unpack it first."
+            f"{source.name} is packed with {compression}, and this Python was built without {module}. Unpack it first."
         ) from None
     return Source(source.name, io.BufferedReader(_JoinedStreams(source, make_decompressor)), compression)
 

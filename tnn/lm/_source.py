@@ -40,4 +40,7 @@ def reading(name: str, packing: str | None = None) -> Iterator[None]:
 
 
 def damaged(name: str, packing: str, cause: object) -> TNNError:
-    return TNNError(f"{name}: this is a {packing} file that is cut off or damaged ({printable(cause)}). Copy it again.")
+    article = "an" if packing in ("xz", "lzma") else "a"
+    return TNNError(
+        f"{name} is {article} {packing} file that is cut off or damaged ({printable(cause)}). Copy it again."
+    )

@@ -44,7 +44,7 @@ def unpack(source: Source, depth: int = 0) -> Iterator[Source]:
     else:
         command = f" ({_UNPACKERS[packing]})" if packing in _UNPACKERS else ""
         raise TNNError(
-            f"{source.name} is a {packing} file, a compression or archive that TNN does not read. "
+            f"{source.name} is packed with {packing}, a compression or archive format that TNN does not read. "
             f"Unpack it first{command}, or pack the text with gzip, bzip2, xz, zip or tar."
         )
     for content in contents:
@@ -98,7 +98,7 @@ def _members(
     parts = {name: PurePosixPath(name).parts for name in names}
     visible = [name for name in parts if not any(map(is_hidden, parts[name]))]
     if not visible:
-        raise TNNError(f"{archive.name} is a {packing} archive with no files, or only hidden ones. Give one with text.")
+        raise TNNError(f"{archive.name} is an archive with no files, or only hidden ones. Give one with text.")
     for name in sorted(visible, key=parts.__getitem__):
         with open_member(name) as file:
             yield Source(f"{archive.name}:{printable(name)}", file, packing)
