@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tnn._errors import ConfigError, quoted, suggest
+from tnn._errors import ConfigError, quoted
+from tnn._graph.foreign_words import suggest_option, suggest_type, suggest_value
 from tnn._graph.wiring import Layer
 from tnn.layers._options import NotNegative, Size, convert, describe
 from tnn.layers._registry import COMMON_OPTIONS, REQUIRED, TYPES
@@ -14,7 +15,7 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
     if not isinstance(type_name, str) or type_name not in TYPES:
         own = "(register one of your own with tnn.layer; on the command line, use --plugin)"
         problem = "has no type" if type_name is None else f"has the unknown type {quoted(type_name)} {own}"
-        raise ConfigError(f"layer {quoted(name)} {problem}. {suggest(type_name, [*TYPES, 'Graph'])}")
+        raise ConfigError(f"layer {quoted(name)} {problem}. {suggest_type(type_name, [*TYPES, 'Graph'])}")
     kind = TYPES[type_name]
     owner = f"layer {quoted(name)} ({type_name})"
     refuse_unknown(entry, [*kind.options, *(key for key in COMMON_OPTIONS if key != "reverse" or kind.loops)], owner)
@@ -43,7 +44,7 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
 def refuse_unknown(entry: dict[str, Any], known: list[str], owner: str) -> None:
     for key in entry:
         if key not in known:
-            raise ConfigError(f"{owner} has the unknown option {quoted(key)}. {suggest(key, known)}")
+            raise ConfigError(f"{owner} has the unknown option {quoted(key)}. {suggest_option(key, known)}")
 
 
 def option(entry: dict[str, Any], key: str, annotation: Any, default: Any, owner: str) -> Any:
@@ -54,4 +55,5 @@ def option(entry: dict[str, Any], key: str, annotation: Any, default: Any, owner
     try:
         return convert(entry[key], annotation)
     except ValueError:
-        raise ConfigError(f"{owner} has {key} = {quoted(entry[key])}. Give it {describe(annotation)}.") from None
+        problem = f"{owner} has {key} = {quoted(entry[key])}. Give it {describe(annotation)}."
+        raise ConfigError(problem + suggest_value(entry[key], annotation)) from None
