@@ -1,7 +1,5 @@
 """Weights from Keras and ONNX, against Keras's and onnxruntime's own outputs."""
 
-import os
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -16,14 +14,6 @@ from tnn.interop import config_from_torch, from_keras, from_onnx
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
 
 X = np.random.default_rng(0).normal(size=(6, 3, 5)).astype(np.float32)
-
-
-@pytest.fixture(scope="module")
-def keras(tmp_path_factory):
-    os.environ |= {"KERAS_BACKEND": "torch", "KERAS_HOME": str(tmp_path_factory.mktemp("keras"))}
-    import keras
-
-    return keras.layers
 
 
 def side_by_side(*cells):

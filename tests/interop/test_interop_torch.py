@@ -29,11 +29,6 @@ MODULES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def network(config):
     return tnn.Network(config, batch_size=3, chunk_size=6, backend="numpy")
 

@@ -1,6 +1,7 @@
 """A network's layers as the converters see them, and the checks before foreign weights go into one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +9,32 @@ import numpy as np
 
 from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, suggest
+from tnn._graph.wiring import Wiring
 from tnn.interop._foreign import GATES, ForeignLayer
 
 LayerNames = str | Sequence[str]
+# The types of layer that apply an activation to their input.
+ACTIVATION_LAYERS = {
+    "tanh": ["Tanh"],
+    "sigmoid": ["Sigmoid", "SigmoidCE"],
+    "relu": ["ReLU"],
+    "selu": ["SELU"],
+    "softplus": ["Softplus"],
+    "softmax": ["Softmax", "SoftmaxCE"],
+    "exponential": ["Exp"],
+}
 
 
 @dataclass
 class NativeLayer:
-    """One layer of a network. `params` maps its own names for its parameters to their keys in `net.params`."""
+    """One layer of a network."""
 
     name: str
     type: str
     options: dict[str, Any]
-    params: dict[str, str]
+    params: dict[str, str]  # From its own names to the keys in `net.params` or `net.statistics`.
+    reader_types: set[str]  # Of the layers that its outputs feed.
+    started_ports: set[str]  # The inputs that have a fallback for a sequence's first step.
 
 
 def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
@@ -28,13 +42,29 @@ def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
     if not isinstance(net, BaseNetwork):
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}.")
     wiring, layers = model_of(net).wiring, {}
+    reader_types = _reader_types(wiring)
     for name, layer in wiring.layers.items():
         # A cell also runs backwards if its loop was wired so by hand.
         loops = [connection.offset for connection in wiring.feeding(layer) if connection.source.layer == name]
         options = layer.options | {"dim": layer.dim, "reverse": min(loops) < 0 if loops else layer.reverse}
         params = {own: parameter.name for own, parameter in layer.parameters.items()}
-        layers[name] = NativeLayer(name, layer.type.name, options, params)
+        started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
+        layers[name] = NativeLayer(name, layer.type.name, options, params, reader_types[name], started)
     return layers
+
+
+def _reader_types(wiring: Wiring) -> dict[str, set[str]]:
+    """The ports of nested Graphs are Identity layers, so what reads through those counts too."""
+    types: dict[str, set[str]] = defaultdict(set)
+    for layer in reversed(wiring.layers.values()):  # Readers at offset 0 come first.
+        seen = types[layer.name] if layer.type.name == "Identity" else {layer.type.name}
+        for connection in wiring.feeding(layer):
+            types[connection.source.layer] |= seen
+    return types
+
+
+def arrays_holding(net: BaseNetwork, key: str) -> MutableMapping[str, np.ndarray]:
+    return net.statistics if key in net.statistics else net.params
 
 
 def find(layers: Mapping[str, NativeLayer], names: LayerNames) -> list[NativeLayer]:
@@ -68,7 +98,7 @@ def assign(net: BaseNetwork, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) 
         check_options(source, layer)
         for name, value in _restated(source, layer).items():
             key = layer.params[name]
-            if value.shape != (shape := net.params[key].shape):
+            if value.shape != (shape := arrays_holding(net, key)[key].shape):
                 raise TNNError(
                     f"{source.label} gives {quoted(key)} the shape {value.shape}, but it has {shape} here. "
                     "Give the layer and its input the same widths as there."
@@ -80,7 +110,7 @@ def assign(net: BaseNetwork, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) 
                     "here. Untie it, or give each its own layer."
                 )
     for key, (value, _) in values.items():
-        net.params[key] = value
+        arrays_holding(net, key)[key] = value
 
 
 def check_options(source: ForeignLayer, layer: NativeLayer) -> None:
@@ -98,6 +128,12 @@ def check_options(source: ForeignLayer, layer: NativeLayer) -> None:
                 f"The layer {quoted(layer.name)} has {option} = {quoted(layer.options.get(option))}, so it would not "
                 f"compute what {source.label} does. {remedy}."
             )
+    if source.then and not layer.reader_types.intersection(ACTIVATION_LAYERS[source.then]):
+        raise TNNError(
+            f"{source.label} applies {source.then}, which {quoted(layer.name)} does not, and no layer after it does. "
+            f"Connect it to a {' or '.join(ACTIVATION_LAYERS[source.then])} layer. To do without the activation, "
+            "pass the list from get_weights()."
+        )
 
 
 def _restated(source: ForeignLayer, layer: NativeLayer) -> dict[str, np.ndarray]:
