@@ -1,0 +1,1 @@
+"""Reads the recurrent nodes of an ONNX model."""
