@@ -1,0 +1,32 @@
+"""How PyTorch names its tensors."""
+
+import re
+
+RAW = "_raw"  # Weight dropout keeps the true weight under this suffix.
+CELL_TENSOR = re.compile(r"(?:weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?P<place>_l\d+(?:_reverse)?)?")
+_WEIGHT = re.compile(rf"(?:{CELL_TENSOR.pattern}|weight|bias|running_mean|running_var)(?:{RAW}|_orig|_g|_v)?")
+
+
+def is_weight_name(name: str) -> bool:
+    """Whether a module of a kind that converts may have such a tensor, plain or reparametrised."""
+    return _WEIGHT.fullmatch(name) is not None
+
+
+def cell_names(depth: int, bidirectional: bool) -> list[str]:
+    """PyTorch's suffixes for the cells of a stack, in its order."""
+    return [f"l{level}{side}" for level in range(depth) for side in ("", "_reverse")[: 1 + bidirectional]]
+
+
+def remedy_for(names: list[str]) -> str | None:
+    """How to get plain weights, if these names show a reparametrised or quantised module."""
+    for pattern, remedy in [
+        (r"(^|\.)parametrizations\.", "It is parametrised: call torch.nn.utils.parametrize.remove_parametrizations"),
+        (r"_mask$", "It is pruned: call torch.nn.utils.prune.remove"),
+        (r"_g$", "It has weight norm: call torch.nn.utils.remove_weight_norm"),
+        (r"_u$", "It has spectral norm: call torch.nn.utils.remove_spectral_norm"),
+        (r"_packed_params|_all_weight_values|weight_scale|zero_point", "It is quantised: turn it back into floats"),
+        (r"(^|\.)lora_", "It has a LoRA adapter: merge that"),
+    ]:
+        if any(re.search(pattern, name) for name in names):
+            return f"{remedy} first."
+    return None
