@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import statistics
 
 from benchmarks import overheads
 from benchmarks.race import check_agreement, race
@@ -83,12 +84,10 @@ def startup(args):
 
 def planning(args):
     heading("From a table to its training plan", "Schedule", "Layers", "Steps", "Seconds")
-    for schedule in ("fused", "dfs"):
-        for layers, steps in ((200, 20), (2000, 20), (200, 200)):
-            row(schedule, layers, steps, f"{overheads.planning(layers, steps, schedule, min(args.rounds, 3)):.2f}")
+    for case in overheads.PLANNING:
+        row(*case, f"{statistics.median(overheads.planning(*case) for _ in range(min(args.rounds, 3))):.2f}")
 
 
-# Planning comes last: it makes this process large, and a child's peak memory starts from its parent's.
 SUITES = {suite.__name__: suite for suite in (train, sweep, inference, length, startup, planning)}
 
 

@@ -1,11 +1,14 @@
-"""What is paid before the first step: start-up and planning."""
+"""What is paid before the first step: start-up and planning. Each is timed in a new process."""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from pathlib import Path
+
+HERE = Path(__file__).parents[1]
+PLANNING = [(schedule, *size) for schedule in ("fused", "dfs") for size in ((200, 20), (2000, 20), (200, 200))]
 
 _FIRST_STEP = """
 import sys, time
@@ -20,15 +23,37 @@ optimizer.step()
 optimizer.grad_norm
 print(time.perf_counter() - start)
 """
+# A chain of Affine and Tanh layers, with every tenth an LSTM.
+_PLAN = """
+import sys, time
+import tnn
+plan_for = getattr(tnn._engine, "plan_for", None) or tnn.Network._plan_for  # The second is release 1.0's.
+schedule, layers, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+kinds = ["LSTM" if number % 10 == 9 else ("Affine", "Tanh")[number % 2] for number in range(layers)]
+names = [f"layer{number}" for number in range(layers)]
+config = {
+    "inputs": {"x": 8},
+    "layers": {name: {"type": kind, "dim": 8} for name, kind in zip(names, kinds)},
+    "connections": list(zip(["<input>.x", *names], [*names, "<output>.y"])),
+}
+tnn.Network({"inputs": {}, "layers": {}, "connections": []}, backend="numpy")  # What loads on first use is no planning.
+start = time.perf_counter()
+plan_for(tnn.Network(config, 1, steps, backend="numpy", schedule=schedule), train=True)
+print(time.perf_counter() - start)
+"""
 
 
-def start_up(rounds):
-    """Seconds from `import tnn` to the end of the first training step."""
+def _seconds(script, source, *arguments, **variables):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return float(subprocess.check_output(command, cwd=source, env=os.environ | variables))
+
+
+def start_up(rounds, source=HERE):
+    """Seconds from `import tnn` to the end of the first training step, for the TNN in the folder `source`."""
     with tempfile.TemporaryDirectory() as cache:
 
         def first_step(width):
-            command = [sys.executable, "-c", _FIRST_STEP, str(width)]
-            return float(subprocess.check_output(command, env=os.environ | {"TNN_CACHE_DIR": cache}))
+            return _seconds(_FIRST_STEP, source, width, TNN_CACHE_DIR=cache)
 
         return {
             "empty cache: the device is tried too": first_step(96),
@@ -37,21 +62,6 @@ def start_up(rounds):
         }
 
 
-def planning(layers, steps, schedule, rounds):
-    """Seconds from a table to its training plan: a chain of Affine and Tanh layers, with every tenth an LSTM."""
-    import tnn
-    from tnn._engine import plan_for
-
-    kinds = ["LSTM" if number % 10 == 9 else ("Affine", "Tanh")[number % 2] for number in range(layers)]
-    names = [f"layer{number}" for number in range(layers)]
-    config = {
-        "inputs": {"x": 8},
-        "layers": {name: {"type": kind, "dim": 8} for name, kind in zip(names, kinds, strict=True)},
-        "connections": list(zip(["<input>.x", *names], [*names, "<output>.y"], strict=True)),
-    }
-    times = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        plan_for(tnn.Network(config, 1, steps, backend="numpy", schedule=schedule), train=True)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def planning(schedule, layers, steps, source=HERE):
+    """Seconds from a table to its training plan."""
+    return _seconds(_PLAN, source, schedule, layers, steps)

@@ -30,11 +30,14 @@ class Result:
 
 
 def race(task, entries, *, rounds, seconds, gpu=False):
-    """Time `task` for each entry, {label: (engine, workload)}. An engine that is not installed is left out."""
+    """Time `task` for each entry, {label: (engine, workload, folders to import from first...)}.
+
+    An engine that is not installed is left out.
+    """
     results, workers = {}, {}
     with contextlib.ExitStack() as stack:
-        for label, (engine, work) in entries.items():
-            process, pipe = stack.enter_context(_worker(engine, task, work, gpu))
+        for label, (engine, work, *folders) in entries.items():
+            process, pipe = stack.enter_context(_worker(engine, task, work, gpu, folders))
             answer = _take_turn(process, pipe, None)
             if isinstance(answer, str):
                 print(f"{engine} is left out: {answer}", file=sys.stderr)
@@ -87,7 +90,9 @@ def _take_turn(process, pipe, request):
     return answer
 
 
-def _serve(pipe, engine, task, work, gpu):
+def _serve(pipe, engine, task, work, gpu, folders):
+    importlib.import_module("benchmarks.engines")  # This checkout's, whatever the folders hold.
+    sys.path[:0] = folders
     try:
         step, description = getattr(importlib.import_module(f"benchmarks.engines.with_{engine}"), task)(work, gpu)
     except ImportError as error:

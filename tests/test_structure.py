@@ -8,7 +8,7 @@ import networkx as nx
 PACKAGE = Path(__file__).parents[1] / "tnn"
 # A part may import those on earlier lines.
 ORDER = """
-_errors _resources _flags
+_errors _resources _flags _log
 _config _primitives _text_table
 ops
 layers

@@ -12,6 +12,7 @@ from tnn._mpi import Ranks, data_parallel
 from tnn._network import Network
 from tnn._optimizers import SGD, Adam, Optimizer
 from tnn._primitives.value import Value
+from tnn._resources import __version__ as __version__
 from tnn._sequences import Stream, batches
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
@@ -35,8 +36,6 @@ else:
     def __dir__() -> list[str]:
         return __all__
 
-
-__version__ = "1.1.0.dev0"
 
 __all__ = [
     "SGD",

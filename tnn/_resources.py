@@ -1,6 +1,8 @@
-"""Where the shipped kernels and configs are."""
+"""The version, and where the shipped kernels and configs are."""
 
 from pathlib import Path
+
+__version__ = "1.1.0.dev0"
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds them inside the package; a checkout holds them beside it.

@@ -9,13 +9,13 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from pathlib import Path
 from typing import Any, NoReturn, TextIO, cast
 
 from tnn._cli.plugins import import_plugins
 from tnn._errors import TNNError, printable
+from tnn._log import Log, flush_or_drop
 from tnn._mpi import FailedElsewhere
-from tnn.lm._log import Log, flush_or_drop
+from tnn._resources import __version__
 
 COMMANDS = {
     "demo": "demo",
@@ -61,18 +61,8 @@ class _ClosedOutput(io.StringIO):
 
 class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        print(f"tnn {_version()}")
+        print(f"tnn {__version__}")
         parser.exit()
-
-
-def _version() -> str:
-    import tomllib
-    from importlib import metadata  # slow to import
-
-    try:
-        return metadata.version("tnn")
-    except metadata.PackageNotFoundError:  # a checkout that was never installed
-        return tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]["version"]
 
 
 def build_parser(commands: Iterable[str] = COMMANDS) -> argparse.ArgumentParser:

@@ -8,7 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING, TextIO, cast
 
 from tnn._errors import printable
-from tnn.lm._log import Log
+from tnn._log import Log
 
 if TYPE_CHECKING:
     import rich.progress

@@ -1,0 +1,67 @@
+"""Time every row of the suites on this checkout and on an earlier commit, in turns. It takes about ten minutes."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+
+from benchmarks import overheads
+from benchmarks.__main__ import heading, row
+from benchmarks.race import check_agreement, race
+from benchmarks.workloads import INFERENCE, SWEEP, TRAINING
+
+LENGTH = {f"char x {times}": TRAINING["char"]._replace(steps=times * TRAINING["char"].steps) for times in (5, 10)}
+ROWS = {name: ("train", work) for name, work in (TRAINING | SWEEP | LENGTH).items()}
+ROWS |= {name: ("infer", work) for name, work in INFERENCE.items()}
+
+
+def measurements(sources, names, rounds):
+    """Each row's name, with its seconds and its peak bytes, if those were taken, for each source."""
+    for name in (name for name in ROWS if name in names):
+        task, work = ROWS[name]
+        results = race(task, {source: ("tnn", work, source) for source in sources}, rounds=rounds, seconds=0.1)
+        check_agreement(name, results)
+        yield name, [results[source].seconds for source in sources], [results[source].peak_bytes for source in sources]
+    times = defaultdict(lambda: defaultdict(list))
+    for source in sources * max(rounds // 8, 1):
+        for case, seconds in overheads.start_up(5, source).items() if "startup" in names else ():
+            times[case][source].append(seconds)
+        for case in overheads.PLANNING if "planning" in names else ():
+            times["planning {} {} x {}".format(*case)][source].append(overheads.planning(*case, source))
+    for case, own in times.items():
+        yield case, [statistics.median(own[source]) for source in sources], []
+
+
+def main():
+    known = [*ROWS, "startup", "planning"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.against_release", description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("--only", nargs="+", choices=known, default=known, metavar="ROW", help=", ".join(known))
+    parser.add_argument("--rounds", type=int, default=40, help="turns that each takes (default 40)")
+    parser.add_argument("--most", type=float, default=1.05, help="fail if a ratio is above this (default 1.05)")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.check_output(["git", "archive", args.commit], cwd=overheads.HERE)
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        sources = [earlier, str(overheads.HERE)]
+        for source in sources:  # So that neither has to compile its Python while it is timed.
+            subprocess.run([sys.executable, "-m", "compileall", "-q", "tnn"], cwd=source, check=True)
+        heading(f"Against {args.commit}", "Row", "Then ms", "Now ms", "Now / then", "Peak MB, then and now")
+        slower = []
+        for name, (then, now), peaks in measurements(sources, args.only, args.rounds):
+            row(
+                name,
+                f"{then * 1e3:.3f}",
+                f"{now * 1e3:.3f}",
+                f"{now / then:.2f}",
+                ", ".join(f"{peak / 1e6:.0f}" for peak in peaks),
+            )
+            slower += [name] if not now <= args.most * then else []
+    if slower:
+        sys.exit(f"Slower than allowed: {', '.join(slower)}")
+
+
+if __name__ == "__main__":
+    main()
