@@ -3,6 +3,8 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
+// PoCL compiles three copies of all that is inlined into a kernel, and one of the rest.
+#define OUT_OF_LINE static __attribute__((noinline))
 
 #if V == 1
 #define VECTOR(type) type

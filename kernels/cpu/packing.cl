@@ -21,7 +21,7 @@ INLINE void copy_transposed(__global const float *from, long from_pitch, __globa
 
 // Columns [first, last) of panels that lie `panel_size` floats apart, to the given depth.
 // Element (k, first + n) comes from from[n * pitch + k] if `by_column`, else from from[k * pitch + n].
-static void pack_columns(
+OUT_OF_LINE void pack_columns(
     __global const float *from, long pitch, bool by_column, int depth, int first, int last,
     __global float *panels, long panel_size
 ) {

@@ -31,6 +31,19 @@ INLINE void own_columns(long width, int column_teams, int *first, int *last) {
     *last = min(PANEL * cut(panels, TEAM % column_teams + 1, column_teams), width);
 }
 
+// y (rows, columns) = x (rows, depth) @ panels, or += with `adds`, fetching `pace` floats a turn from `ahead` on.
+OUT_OF_LINE void multiply_block(
+    long rows, int columns, int depth, __global const float *x, long x_pitch, __global const float *panels,
+    long panel_size, __global float *y, long y_pitch, bool adds, __global const float *ahead, long pace
+) {
+    for (long m = 0, height; m < rows; m += height, ahead += pace * depth) {
+        height = tile_rows(rows - m);
+        for (int n = 0, p = 0; n < columns; n += PANEL, p++)
+            any_tile(min((columns - n + V - 1) / V, TILE_VECTORS), height, depth, x + m * x_pitch, x_pitch, 1,
+                     panels + p * panel_size, y + m * y_pitch + n, y_pitch, adds, ahead, pace);
+    }
+}
+
 KERNEL multiply(
     CHUNK, SPAN,
     __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (cells, depth), read
@@ -69,13 +82,8 @@ KERNEL multiply(
                              0, right - left, scratch, panel_size);
             }
             __global const float *next_panel = k + used < depth ? panels + used * PANEL : w + (left + PANEL) * depth;
-            for (long m = 0, height; m < rows; m += height, next_panel += used * 16) {
-                height = tile_rows(rows - m);
-                for (int n = left, p = 0; n < right; n += PANEL, p++)
-                    any_tile(min((right - n + V - 1) / V, TILE_VECTORS), height, used, x + m * x_pitch + k, x_pitch, 1,
-                             panels + p * panel_size, y + m * y_pitch + n, y_pitch, k > 0,
-                             streams ? next_panel : panels, streams ? 16 : 0);
-            }
+            multiply_block(rows, right - left, used, x + k, x_pitch, panels, panel_size, y + left, y_pitch, k > 0,
+                           streams ? next_panel : panels, streams ? 16 : 0);
         }
     if (shift) clear_unfound(chunk, before + top, own, shift, y + first, y_pitch, last - first);
 }
@@ -101,7 +109,7 @@ INLINE void fetched(Fetching *fetching, int turns) {
 }
 
 // c (height, columns) = strip.T @ panels, or += with `adds`, over `depth` cells.
-INLINE void multiply_strip(
+OUT_OF_LINE void multiply_strip(
     int height, int columns, int depth, __global const float *strip, __global const float *panels,
     __global float *c, long c_pitch, bool adds, __global float *edge, Fetching *fetching
 ) {

@@ -35,9 +35,11 @@ INLINE float team_max(vec x, SHARED) {
 
 // to[start ...] += a block's sum. A row's last vector is moved back to end with it, so its first lanes are repeats.
 INLINE void add_sum(__global float *to, __global float *lost, bool is_first, vec sum, int start, int width, SHARED) {
-    const int repeats = start - min(start, max(width - V, 0));
+    if (width % V == 0 || start + V <= width) {
+        add_carefully_to(to + start, lost + start, is_first, sum, V);
+        return;
+    }
     lanes parts = {sum};
-    if (repeats)
-        for (int i = repeats; i < V; i++) parts.lane[i - repeats] = parts.lane[i];
-    add_carefully_to(to + start, lost + start, is_first, parts.all, width - start);
+    for (int i = 0; i < width % V && width > V; i++) parts.lane[i] = parts.lane[i + V - width % V];
+    add_carefully_to(to + start, lost + start, is_first, parts.all, width % V);
 }

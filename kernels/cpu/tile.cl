@@ -60,10 +60,32 @@ INLINE void multiply_any_rows(
 #define OF_HEIGHT(height) \
     multiply_tile(height, vectors, rows, depth, a, a_pitch, a_step, panel, c, c_pitch, adds, ahead, ahead_step)
     if (rows > TILE_ROWS - 2) OF_HEIGHT(TILE_ROWS);
-    else if (rows > 1) OF_HEIGHT(TILE_ROWS - 2);
+    else if (rows > 2) OF_HEIGHT(TILE_ROWS - 2);
+    else if (rows > 1) OF_HEIGHT(2);
     else OF_HEIGHT(1);
 #undef OF_HEIGHT
 }
+
+// y (rows, ...) = x (rows, depth) @ `count` panels of `vectors` each, fetching `pace` floats a turn from `ahead` on.
+#define DEFINE_PANELS(vectors) \
+    OUT_OF_LINE void multiply_panels##vectors( \
+        int count, int rows, int depth, __global const float *x, long x_pitch, __global const float *panels, \
+        __global float *y, long y_pitch, __global const float *ahead, long pace \
+    ) { \
+        for (int p = 0; p < count; p++, panels += (long)depth * PANEL, y += PANEL) \
+            for (int m = 0; m < rows; m += tile_rows(rows - m), ahead += pace * depth) \
+                multiply_any_rows(vectors, tile_rows(rows - m), depth, x + m * x_pitch, x_pitch, 1, panels, \
+                                  y + m * y_pitch, y_pitch, false, ahead, pace); \
+    }
+DEFINE_PANELS(1)
+DEFINE_PANELS(2)
+DEFINE_PANELS(3)
+DEFINE_PANELS(4)
+#define MULTIPLY_PANELS(vectors, arguments) \
+    if (vectors == 1) multiply_panels1 arguments; \
+    if (vectors == 2) multiply_panels2 arguments; \
+    if (vectors == 3) multiply_panels3 arguments; \
+    if (vectors == 4) multiply_panels4 arguments
 
 // y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
 // `depth` and `width` are constants. Rows of y have room for whole vectors.
@@ -74,14 +96,9 @@ INLINE void multiply_own_rows(
     __global const float *ahead, long ahead_size
 ) {
     const int vectors = (width + V - 1) / V, whole = vectors / TILE_VECTORS, rest = vectors % TILE_VECTORS;
-    const long panel_size = (long)depth * PANEL, turns = (long)((rows + TILE_ROWS - 1) / TILE_ROWS) * whole * depth;
+    const long turns = (long)((rows + TILE_ROWS - 1) / TILE_ROWS) * whole * depth;
     const long pace = min((ahead_size + turns - 1) / max(turns, 1L), 16L);
-    for (int p = 0; p < whole; p++)
-        for (int m = 0; m < rows; m += tile_rows(rows - m), ahead += pace * depth)
-            multiply_any_rows(TILE_VECTORS, tile_rows(rows - m), depth, x + (long)m * x_pitch, x_pitch, 1,
-                              packed + p * panel_size, y + (long)m * y_pitch + p * PANEL, y_pitch, false, ahead, pace);
-    // The last panel is narrow, so its tiles have time to spare for rows that are not there.
-    for (int m = 0; m < rows && rest; m += TILE_ROWS)
-        multiply_tile(TILE_ROWS, rest, rows - m, depth, x + (long)m * x_pitch, x_pitch, 1,
-                      packed + whole * panel_size, y + (long)m * y_pitch + whole * PANEL, y_pitch, false, x, 0);
+    MULTIPLY_PANELS(TILE_VECTORS * (whole > 0), (whole, rows, depth, x, x_pitch, packed, y, y_pitch, ahead, pace));
+    packed += (long)whole * depth * PANEL;
+    MULTIPLY_PANELS(rest, (1, rows, depth, x, x_pitch, packed, y + whole * PANEL, y_pitch, x, 0));
 }

@@ -38,9 +38,7 @@ class Group(Generic[Item]):
 def find_groups(items: Sequence[Item], edges: Sequence[tuple[Item, Item, int]]) -> list[Group[Item]]:
     """Every item in one group, each group after those that it reads, and otherwise in the items' order."""
     position = {item: number for number, item in enumerate(items)}
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from(range(len(items)))
-    graph.add_edges_from((position[source], position[target]) for source, target, _ in edges)
+    graph = _graph(len(items), ((position[source], position[target]) for source, target, _ in edges))
     groups: dict[int, Group[Item]] = {}  # By the position of the first member.
     first_of: dict[Item, int] = {}
     for numbers in map(sorted, nx.strongly_connected_components(graph)):
@@ -59,10 +57,17 @@ def find_groups(items: Sequence[Item], edges: Sequence[tuple[Item, Item, int]]) 
 def in_flow_order(items: Sequence[Item], pairs: Iterable[tuple[Item, Item]]) -> list[Item]:
     """Each item after its sources, and otherwise in the order given. The (source, target) pairs form no cycle."""
     position = {item: number for number, item in enumerate(items)}
+    numbered = [(position[source], position[target]) for source, target in pairs]
+    if all(source < target for source, target in numbered):
+        return list(items)
+    return [items[number] for number in nx.lexicographical_topological_sort(_graph(len(items), numbered))]
+
+
+def _graph(size: int, pairs: Iterable[tuple[int, int]]) -> "nx.DiGraph[int]":
     graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from(range(len(items)))
-    graph.add_edges_from((position[source], position[target]) for source, target in pairs)
-    return [items[number] for number in nx.lexicographical_topological_sort(graph)]
+    graph.add_nodes_from(range(size))
+    graph.add_edges_from(pairs)
+    return graph
 
 
 def relax(lags: dict[Item, int], edges: Sequence[tuple[Item, Item, int]]) -> list[int]:

@@ -1,6 +1,8 @@
 """Runs the passes that make a plan."""
 
-from collections.abc import Collection, Container, Iterable
+import gc
+from collections.abc import Collection, Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +22,7 @@ from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.time import Carried, SeedKey
-from tnn._primitives.types import INDEX, Key
+from tnn._primitives.types import Key
 
 PASSES = {
     "push_slices": "add a cell's gates up where they are used",
@@ -58,9 +60,22 @@ class GradientRequest(NamedTuple):
     wrt_state: bool = False
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many objects that all live on, and Python would spend a third of the time looking for garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Planner:
     """Plans one request's forward pass as it is made, and each backward pass when that is first asked for."""
 
+    @_without_collections()
     def __init__(
         self,
         wiring: Wiring,
@@ -74,7 +89,7 @@ class Planner:
         self._capacity, self._largest_buffer = capacity, largest_buffer
         self._is_dfs = options.schedule == "dfs"
         self._order: list[Visit] = []
-        self._backwards: dict[GradientRequest, Backward] = {}
+        self._backwards: dict[tuple[SeedKey, ...], Backward] = {}
         self._plans: dict[GradientRequest, Plan] = {}
 
         carried = [Carried(port) for port in layout.state.ports if request.through_state]
@@ -113,11 +128,13 @@ class Planner:
         return [*self._ports(), *seedable, *self._dataflow.updates]
 
     def _differentiate(self, gradients: GradientRequest) -> Backward:
-        inputs = [key for key, width in self._wiring.inputs.items() if width != INDEX and gradients.wrt_inputs]
-        gradients = gradients._replace(wrt_inputs=bool(inputs))
-        if gradients not in self._backwards:
-            self._backwards[gradients] = differentiate(self._dataflow, gradients.seeds, inputs, gradients.wrt_state)
-        return self._backwards[gradients]
+        """The seeds alone decide the nodes. Those that lead to nothing that is wanted are never planned."""
+        if gradients.seeds not in self._backwards:
+            through_state = self._request.through_state
+            self._backwards[gradients.seeds] = differentiate(self._dataflow, gradients.seeds, through_state)
+        backward = self._backwards[gradients.seeds]
+        inputs, delays = backward.inputs if gradients.wrt_inputs else {}, backward.delays if gradients.wrt_state else []
+        return replace(backward, inputs=inputs, delays=delays)
 
     def _needed_by(self, gradients: GradientRequest) -> list[Node]:
         """The forward pass's nodes that a backward pass reads."""
@@ -158,6 +175,7 @@ class Planner:
         self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
         return plan
 
+    @_without_collections()
     def _plan_backward(self, gradients: GradientRequest) -> Plan:
         backward = self._differentiate(gradients)
         dataflow, results = backward.dataflow, _results(backward)

@@ -137,7 +137,7 @@ class StopGradient(Pointwise, NoDerivative):
 
 def compute(primitive: Primitive, *operands: Node | float) -> Node:
     """Apply a primitive to nodes, and to numbers beside them."""
-    builder = next(operand for operand in operands if isinstance(operand, Node)).builder
+    builder = next(operand.builder for operand in operands if isinstance(operand, Node))
     return builder.make(primitive, *[x if isinstance(x, Node) else builder.make(Constant(float(x))) for x in operands])
 
 

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation: extends a dataflow with the nodes of its backward pass."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import pairwise
@@ -12,7 +12,7 @@ from tnn._primitives.node import Node, Piece
 from tnn._primitives.parameters import ReadsParameters
 from tnn._primitives.reductions import RowSum
 from tnn._primitives.slicing import concat_of, slice_of
-from tnn._primitives.time import Carried, GradientOf, Input, PortCopy, Seed, SeedKey, Shift
+from tnn._primitives.time import LABELLED, Carried, GradientOf, Input, PortCopy, Seed, SeedKey, Shift
 from tnn._primitives.types import Key, Type
 
 
@@ -25,11 +25,11 @@ class Backward:
     ports: dict[str, Node] = field(default_factory=dict)  # Only where ports have stores of their own.
 
 
-def differentiate(forward: Dataflow, seeds: Iterable[SeedKey], inputs: Collection[Key], state: bool) -> Backward:
-    """Gradients of what is seeded, for the learned parameters, these inputs and perhaps the carried state."""
+def differentiate(forward: Dataflow, seeds: Iterable[SeedKey], state: bool) -> Backward:
+    """Gradients of what is seeded, for the learned parameters, the real inputs and perhaps the carried state."""
     builder, backward = forward.builder, Backward(replace(forward, taps=dict(forward.taps)))
     seeded = {key: forward.taps[key.tap] if isinstance(key, Carried) else forward.outputs[key] for key in seeds}
-    active = _active_nodes(forward, seeded.values(), inputs, state)
+    active = _active_nodes(forward, seeded.values(), state)
     pieces: dict[Node, list[Piece]] = defaultdict(list)
     for key, node in seeded.items():
         builder.owner = node.owner
@@ -88,13 +88,13 @@ def _learns(primitive: ReadsParameters) -> bool:
     return any(parameter.learned for parameter in primitive.parameters)
 
 
-def _active_nodes(dataflow: Dataflow, seeded: Iterable[Node], inputs: Collection[Key], state: bool) -> dict[Node, None]:
+def _active_nodes(dataflow: Dataflow, seeded: Iterable[Node], state: bool) -> dict[Node, None]:
     """The nodes on a differentiable path from something whose gradient is wanted to something seeded, in order."""
 
     def is_wanted(node: Node) -> bool:
         primitive = node.primitive
         if isinstance(primitive, Input):
-            return primitive.key in inputs
+            return not node.type.is_index and primitive.key != LABELLED
         if isinstance(primitive, Shift):
             return state and primitive.offset > 0
         return isinstance(primitive, ReadsParameters) and _learns(primitive)

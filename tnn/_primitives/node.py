@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
@@ -44,7 +43,8 @@ PRIMITIVES: list[type[Primitive]] = []
 
 
 @dataclass_transform(frozen_default=True)
-class Primitive(ABC):
+@dataclass(frozen=True)
+class Primitive:  # Not an ABC, whose isinstance is slow enough to show in planning.
     """Each subclass is a frozen dataclass. One that leaves out a rule is refused as it is defined.
 
     `listed=False` is for base classes, and for stand-ins that no backend will meet.
@@ -54,11 +54,11 @@ class Primitive(ABC):
     work: ClassVar[Work] = Work.POINTWISE
 
     def __init_subclass__(cls, listed: bool = True) -> None:
-        cls.__doc__ = cls.__doc__ or cls.__name__  # Or dataclass would work one out, which is slow.
-        dataclass(frozen=True, repr=False)(cls)
+        if cls.__annotations__:  # One with no fields of its own can do with its base's methods.
+            dataclass(frozen=True, repr=False)(cls)
         if listed:
-            if inspect.isabstract(cls) or not hasattr(cls, "crosses"):
-                lacking = [name for name in dir(cls) if getattr(getattr(cls, name, 0), "__isabstractmethod__", False)]
+            lacking = [name for name in dir(cls) if getattr(getattr(cls, name), "__isabstractmethod__", False)]
+            if lacking or not hasattr(cls, "crosses"):
                 raise TypeError(f"The primitive {cls.__name__} does not define {', '.join(lacking) or 'crosses'}.")
             PRIMITIVES.append(cls)
 
@@ -83,10 +83,12 @@ class Primitive(ABC):
         return None
 
     def rate(self, *args: Type) -> int | None:
-        rates = {arg.rate for arg in args if arg.rate is not None}
-        if len(rates) > 1:
-            raise ConfigError(f"{self.name} got values of the rates {sorted(rates)}. Give them one rate.")
-        return rates.pop() if rates else None
+        rate = None
+        for arg in args:
+            if rate and arg.rate and arg.rate != rate:
+                raise ConfigError(f"{self.name} got values of the rates {rate} and {arg.rate}. Give them one rate.")
+            rate = rate or arg.rate
+        return rate
 
     def sliced(self, y: Node, start: int, width: int) -> Node | None:
         """Some of the result's columns, if they can be had without the whole."""
