@@ -10,13 +10,15 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests spend their time compiling kernels, which takes one core each; BLAS threads would only spin beside them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8
 
-.PHONY: demo test lint bench oclgrind gpu
+SLOW := tests/backends/oclgrind tests/releases
+
+.PHONY: demo test lint bench oclgrind graphs releases gpu
 
 demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(PYTEST) --ignore tests/backends/oclgrind $(ARGS)
+	$(PYTEST) $(SLOW:%=--ignore %) $(ARGS)
 
 lint: $(VENV)/installed-lint
 	"$(BIN)/ruff" check
@@ -30,10 +32,18 @@ oclgrind: $(VENV)/installed-test
 	@command -v oclgrind >/dev/null || { echo "Install Oclgrind first: apt install oclgrind" >&2; exit 1; }
 	$(PYTEST) tests/backends/oclgrind $(ARGS)
 
+graphs: export TNN_TEST_OPENCL_GRAPHS ?= 32
+graphs: $(VENV)/installed-test
+	$(PYTEST) tests/engine/test_random_graphs.py -k opencl $(ARGS)
+
+# The release's own tests run in several processes, so these take turns.
+releases: $(VENV)/installed-test
+	$(PYTEST) -n 0 --capture no tests/releases $(ARGS)
+
 gpu: export TNN_DEVICE ?= gpu
 gpu: $(VENV)/installed-test
 	"$(BIN)/tnn" devices --tune
-	$(PYTEST) --ignore tests/backends/oclgrind
+	$(PYTEST) $(SLOW:%=--ignore %)
 	"$(BIN)/python" -m benchmarks train sweep --gpu $(ARGS)
 
 $(VENV)/bin/pip:

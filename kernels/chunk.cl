@@ -12,6 +12,7 @@
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
 #define CHUNK __global const int *restrict chunk
+typedef __global const int *Chunk;  // For functions: Oclgrind cannot run inlined ones that say `restrict`.
 #define LANE (LANES == 1 ? 0 : (int)get_local_id(0))
 #define TEAM ((int)get_group_id(0))
 #define TEAMS ((int)get_num_groups(0))
@@ -29,23 +30,23 @@ INLINE long cut(long total, int part, int parts) { return total * part / parts; 
 #define STEP_COUNT span.y
 #define COLUMN_TEAMS span.z
 
-INLINE long cells(CHUNK) { return (long)chunk[STEPS] * chunk[ROWS]; }
+INLINE long cells(Chunk chunk) { return (long)chunk[STEPS] * chunk[ROWS]; }
 
 // Steps since this row's sequence began, or -1 for padding.
-INLINE float age(CHUNK, long cell) { return as_float(chunk[INPUTS + cells(chunk) * chunk[FEED_PITCH] + cell]); }
+INLINE float age(Chunk chunk, long cell) { return as_float(chunk[INPUTS + cells(chunk) * chunk[FEED_PITCH] + cell]); }
 
 // The slot of the carried state that row b starts from. The network's row r has the slots 2r and 2r + 1.
-INLINE int slot(CHUNK, int b) { return chunk[INPUTS + cells(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
-INLINE int global_row(CHUNK, int b) { return chunk[FIRST_ROW] + slot(chunk, b) / 2; }
+INLINE int slot(Chunk chunk, int b) { return chunk[INPUTS + cells(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
+INLINE int global_row(Chunk chunk, int b) { return chunk[FIRST_ROW] + slot(chunk, b) / 2; }
 
 // Whether the step that lies `shift` before a cell was fed and belongs to the same sequence.
-INLINE bool finds(CHUNK, long cell, int shift, bool crosses_chunks) {
+INLINE bool finds(Chunk chunk, long cell, int shift, bool crosses_chunks) {
     const long source = cell - (long)shift * chunk[ROWS];
     if (shift >= 0) return age(chunk, cell) >= shift && (crosses_chunks || source >= 0);
     return source < cells(chunk) && age(chunk, source) >= -shift;
 }
 
-INLINE bool is_emitted(CHUNK, long cell) {
+INLINE bool is_emitted(Chunk chunk, long cell) {
     return cell < (long)chunk[EMITTED] * chunk[ROWS] && age(chunk, cell) >= 0.0f;
 }
 
@@ -59,7 +60,7 @@ INLINE bool any_nonzero(__global const float *row, long width) {
 
 // A product takes a shifted x as it lies in memory. This then wipes the rows of its result y (count, width), for the
 // cells from `first` on, where the read finds nothing. Rows of y have room for whole vectors.
-INLINE void clear_unfound(CHUNK, long first, long count, int shift, __global float *y, long y_pitch, long width) {
+INLINE void clear_unfound(Chunk chunk, long first, long count, int shift, __global float *y, long y_pitch, long width) {
     for (long m = 0; m < count; m++)
         if (!finds(chunk, first + m, shift, true))
             FOR_COLUMNS(j, width) store(y + m * y_pitch + j, 0.0f);

@@ -8,7 +8,7 @@
     bits ^= bits >> 16;
 
 // `t` is 0 for a mask that lasts the chunk.
-INLINE uint row_bits(CHUNK, uint name, int t, uint row) {
+INLINE uint row_bits(Chunk chunk, uint name, int t, uint row) {
     const uint seed = chunk[SEED], step = (uint)chunk[COUNTER] + t;
     uint bits = name;
     MIX_BITS(bits, seed)

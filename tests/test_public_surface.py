@@ -7,7 +7,10 @@ import argparse
 import dataclasses
 import inspect
 import re
+from importlib import metadata
 from pathlib import Path
+
+import pytest
 
 import tnn
 from tnn._cli import build_parser
@@ -94,6 +97,12 @@ def test_the_manual_lists_every_name():
     listed = (ROOT / "docs/api.md").read_text()
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in python_names()}
     assert sorted(name for name in names if not re.search(rf"[`.]{name}\b", listed)) == []
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["--version"])
+    assert capsys.readouterr().out == f"tnn {tnn.__version__}\n" == f"tnn {metadata.version('tnn')}\n"
 
 
 if __name__ == "__main__":

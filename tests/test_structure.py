@@ -1,9 +1,12 @@
-"""Imports run one way."""
+"""Imports run one way, and private parts stay private."""
 
 import ast
+import re
 from pathlib import Path
 
 import networkx as nx
+
+import tnn
 
 PACKAGE = Path(__file__).parents[1] / "tnn"
 # A part may import those on earlier lines.
@@ -48,3 +51,30 @@ def test_parts_import_only_those_below_them():
 
 def test_modules_form_no_cycle():
     assert list(nx.simple_cycles(nx.DiGraph(imports()))) == []
+
+
+def private_names(thing):
+    names = {*vars(thing), *(name for base in type(thing).__mro__ for name in vars(base))}
+    return {name for name in names if name.startswith("_") and not name.startswith("__")}
+
+
+def touched(source, names):
+    """The lines that name one of these attributes on anything but `self`, or spell it out for getattr."""
+    for node in ast.walk(ast.parse(source)):
+        is_foreign = isinstance(node, ast.Attribute) and node.attr in names and getattr(node.value, "id", "") != "self"
+        if is_foreign or (isinstance(node, ast.Constant) and node.value in names):
+            yield node.lineno
+
+
+def test_only_the_engine_touches_what_is_private_to_a_network_or_to_ranks():
+    with tnn.data_parallel() as ranks:
+        of_ranks = private_names(ranks)
+    of_network = private_names(tnn.Network("bidirectional_tagger", backend="numpy"))
+    assert list(touched("net._model\nself._model\ngetattr(ranks, '_world')", of_network | of_ranks)) == [1, 3]
+    for path in (
+        path for folder in ("tnn", "benchmarks", "examples") for path in (PACKAGE.parent / folder).rglob("*.py")
+    ):
+        names = (set() if path.parent.name == "_engine" else of_network) | (set() if path.stem == "_mpi" else of_ranks)
+        assert not list(touched(path.read_text(), names)), path
+    # The one subclass of the engine's network could reach them through `self`.
+    assert not re.search(rf"\.({'|'.join(of_network)})\b", (PACKAGE / "_network.py").read_text())

@@ -163,7 +163,8 @@ KERNEL multiply_transposed(
                 && (gradient_is_left ? any_nonzero(left + cell * left_pitch, height)
                                      : any_nonzero(right + cell * right_pitch, width)))
                 reached[used++] = cell;
-        __global const float *next_right = right + (k + deep) * right_pitch, *next_left = left + (k + deep) * left_pitch;
+        __global const float *next_right = right + (k + deep) * right_pitch;
+        __global const float *next_left = left + (k + deep) * left_pitch;
         Fetching fetching = {next_right, next_right + deep * right_pitch, next_left, next_left + deep * left_fetched,
                              k + deep < depth ? pace : 0};
         for (int start = first; start < last; start += wide) {

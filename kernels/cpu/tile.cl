@@ -55,7 +55,8 @@ INLINE int tile_rows(long left) {
 // `multiply_tile` for a number of rows that is known only at run time. Each height is compiled, so there are few.
 INLINE void multiply_any_rows(
     const int vectors, int rows, int depth, __global const float *a, long a_pitch, long a_step,
-    __global const float *panel, __global float *c, long c_pitch, bool adds, __global const float *ahead, long ahead_step
+    __global const float *panel, __global float *c, long c_pitch, bool adds,
+    __global const float *ahead, long ahead_step
 ) {
 #define OF_HEIGHT(height) \
     multiply_tile(height, vectors, rows, depth, a, a_pitch, a_step, panel, c, c_pitch, adds, ahead, ahead_step)

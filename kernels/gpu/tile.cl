@@ -41,7 +41,7 @@ INLINE void add_slabs(float sums[EACH_M][EACH_N], SLABS) {
 // y = x @ w, for the first TILE_M of `rows` and the first TILE_N of `columns`. The rows are the cells from
 // `cell` on. If x has a shift, it counts as zeros where that finds nothing.
 INLINE void multiply_tile(
-    CHUNK, long cell, int shift, long rows, long columns, long depth, __global const float *x, long x_pitch,
+    Chunk chunk, long cell, int shift, long rows, long columns, long depth, __global const float *x, long x_pitch,
     __global const float *w, long w_pitch, __global float *y, long y_pitch, SLABS
 ) {
     float sums[EACH_M][EACH_N];

@@ -135,3 +135,37 @@ def test_a_delayed_target_that_was_left_out_counts_no_loss_later():
     net = tnn.Network(config, 1, 2, backend="numpy")
     net.propagate({"x": [[[1]], [[2]]]}, outputs=["y"])
     assert net.propagate({"x": [[[3]], [[4]]], "t": [[[6]], [[0]]]})["loss"].ravel().tolist() == [0, 4]
+
+
+def with_running_loss(loss="SoftmaxCE", label="index", offset=0):
+    layers = {"out": {"type": "Affine", "dim": 2}, "loss": {"type": loss}, "sum": {"type": "Add"}}
+    wires = [("<input>.x", "out"), ("out", "<output>.logits"), ("out", "loss[1]"), ("<input>.label", "loss[2]", offset)]
+    return table(
+        {"x": 1, "label": label}, layers, *wires, ("loss", "sum[1]"), ("sum", "sum[2]", 1), ("sum", "<output>.total")
+    )
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize(("loss", "label", "shape"), [("SoftmaxCE", "index", (2, 1)), ("MSE", 2, (2, 1, 2))])
+def test_a_loop_after_the_loss_needs_no_labels_and_counts_none(loss, label, shape, offset):
+    config, x = with_running_loss(loss, label, offset), np.ones((2, 1, 1))
+    net, flagged, feed = exact(config), exact(config), {"x": x, "label": np.ones(shape)}
+    for each in net, flagged:
+        each.propagate(feed)
+    with pytest.raises(tnn.TNNError, match='lacks the input "label"'):
+        net.propagate({"x": x}, outputs=["total"])
+    unlabelled = flagged.propagate(feed, np.full((2, 1), tnn.Flag.HAS_INPUT), outputs=["logits"])
+    assert_close(net.propagate({"x": x}, outputs=["logits"]), unlabelled, 0)
+    if not offset:  # Otherwise the first of those steps lacks the label that it would have scored.
+        assert_close(net.propagate(feed), flagged.propagate(feed), 0)
+    assert net.run([{"x": x[:, 0]}], outputs=["logits"])[0]["logits"].shape == (2, 2)
+
+
+def test_what_only_other_state_needs_may_be_left_out_of_run_and_streams_but_not_of_propagate():
+    layers = {"a": {"type": "Tanh"}, "b": {"type": "GRU", "dim": 2}}
+    wires = ("<input>.x", "a"), ("<input>.z", "b"), ("a", "<output>.a"), ("b", "<output>.b")
+    net = exact(table({"x": 1, "z": 1}, layers, *wires))
+    assert_close(net.run([{"x": [[2]]}], outputs=["a"])[0], {"a": [[np.tanh(2)]]}, 1e-12)
+    assert_close(net.stream(outputs=["a"]).push({"x": [[2]]}), {"a": [[np.tanh(2)]]}, 1e-12)
+    with pytest.raises(tnn.TNNError, match='lacks the input "z"'):
+        net.propagate({"x": [[[2]]]}, outputs=["a"])

@@ -14,6 +14,15 @@ GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 40))
 OPENCL_GRAPHS = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 3))
 
 
+def network(case, seed, **options):
+    """Every other one was made for larger sizes, so its plans have room to spare."""
+    sizes = case.options["batch_size"], case.options["chunk_size"]
+    usual = [size + seed % 2 * more for size, more in zip(sizes, (3, 2), strict=True)]
+    net = tnn.Network(case.config, *usual, lookahead=case.options["lookahead"], **options)
+    net.resize(*sizes)
+    return net
+
+
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_numpy(seed):
     case = random_case(seed)
@@ -22,7 +31,7 @@ def test_numpy(seed):
         ("fused", "float64", 1e-9),
         ("fused", "float32", 1e-4),
     ]:
-        net = tnn.Network(case.config, **case.options, backend="numpy", schedule=schedule, dtype=dtype)
+        net = network(case, seed, backend="numpy", schedule=schedule, dtype=dtype)
         check_case(net, case, tolerance)
 
 
@@ -32,4 +41,4 @@ def test_opencl(seed, family, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", family)
     case = random_case(seed, steady=seed % 4 != 3)
     schedule = "dfs" if seed % 5 == 2 else "fused"
-    check_case(tnn.Network(case.config, **case.options, backend="opencl", schedule=schedule), case, 1e-4)
+    check_case(network(case, seed, backend="opencl", schedule=schedule), case, 1e-4)

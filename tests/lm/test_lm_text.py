@@ -69,7 +69,7 @@ def test_bytes_that_do_not_decode_are_refused_with_their_position(any_block_size
         (b" \n\t\n", None, "only blank lines"),
         ("plain text\n".encode("utf-16-le"), None, "NUL.*--encoding"),
         ("plain text\n".encode("utf-16-le"), "utf-16", "utf-16-le"),
-        (gzip.compress(CLEAN.encode())[:-9], None, "gzip file that is cut off"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "gzip file that is cut off"),
         (b"text", "klingon", "not a text encoding"),
         (b"text", "base64", "not a text encoding"),
     ],

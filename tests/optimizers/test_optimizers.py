@@ -76,3 +76,42 @@ def test_a_step_uses_assigned_gradients(backend):
 def test_bad_settings_are_refused(kind, options):
     with pytest.raises(tnn.TNNError, match=next(iter(options)).rstrip("s")):
         getattr(tnn, kind)(exact(CONFIG), **options)
+
+
+def saved_with(optimizer_of, path):
+    """The step after a save, for another optimiser to repeat."""
+    net = exact(CONFIG, 2, 3)
+    optimizer = optimizer_of(net)
+    step_with(net, optimizer)
+    net.save(path, optimizer)
+    return step_with(net, optimizer)
+
+
+def step_with(net, optimizer):
+    net.propagate({"ids": [[0, 1]]}, train=True)
+    net.backpropagate({"y": 1 + optimizer.steps})
+    optimizer.step()
+    return dict(net.params)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (tnn.Adam, {"betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.2, "clip_norm": 0.3}),
+        (tnn.SGD, {"momentum": 0.7, "weight_decay": 0.2, "clip_norm": 0.3}),
+    ],
+)
+def test_load_takes_the_settings_that_were_not_given(kind, settings, tmp_path):
+    path = tmp_path / "model.safetensors"
+    expected = saved_with(lambda net: kind(net, 0.1, **settings), path)
+
+    def resumed(**given):
+        net = tnn.load(path)
+        optimizer = kind(net, 9.0, **given)
+        optimizer.load(path)
+        return step_with(net, optimizer)
+
+    assert_close(resumed(), expected, 0)
+    unclipped = resumed(clip_norm=None)  # Given, although it is the default.
+    assert_close(unclipped, resumed(**settings | {"clip_norm": None}), 0)
+    assert not np.allclose(unclipped["out.bias"], expected["out.bias"])

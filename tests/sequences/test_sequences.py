@@ -1,9 +1,23 @@
 """net.run, tnn.batches and net.stream, against each sequence propagated alone."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from compare import assert_close
-from tables import END, LIVE, START, column, exact, in_chunks, one_layer, random_feed, running_sum, shift, table
+from tables import (
+    END,
+    LIVE,
+    START,
+    column,
+    exact,
+    in_chunks,
+    one_layer,
+    random_feed,
+    running_sum,
+    shift,
+    table,
+)
 
 import tnn
 
@@ -214,3 +228,21 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(tnn.TNNError, match=message):
             call()
+
+
+def test_a_push_that_a_bidirectional_stream_only_holds_copies_none_of_the_earlier_ones():
+    stream, frame = exact(running_sum(-1)).stream(), {"x": [[1.0]]}
+
+    def most_bytes_in_a_push():
+        tracemalloc.start()
+        stream.push(frame)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    stream.push(frame)
+    early = most_bytes_in_a_push()
+    for _ in range(4997):
+        stream.push(frame)
+    assert most_bytes_in_a_push() < 2 * early
+    assert stream.flush()["y"][:, 0].tolist() == list(range(5000, 0, -1))
