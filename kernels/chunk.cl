@@ -13,7 +13,6 @@
 #define KERNEL __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
 #define CHUNK __global const int *restrict chunk
 typedef __global const int *Chunk;  // For functions: Oclgrind cannot run inlined ones that say `restrict`.
-#define LANE (LANES == 1 ? 0 : (int)get_local_id(0))
 #define TEAM ((int)get_group_id(0))
 #define TEAMS ((int)get_num_groups(0))
 

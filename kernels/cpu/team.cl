@@ -1,5 +1,6 @@
 // On a CPU a team is one work-item, so nothing needs a barrier or local memory.
 
+#define LANE 0
 #define TEAM_MEMORY float *const shared = 0
 #define SHARED float *shared
 #define TEAM_BARRIER

@@ -1,5 +1,6 @@
 // On a GPU a team is a work-group of LANES items, a power of two. Every lane must reach each of these functions.
 
+#define LANE ((int)get_local_id(0))
 #define TEAM_MEMORY __local float shared[LANES]
 #define SHARED __local float *shared
 #define TEAM_BARRIER barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE)

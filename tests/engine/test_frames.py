@@ -21,7 +21,8 @@ CELL = one_layer({"type": "GRU", "dim": 5, "drop_connect": 0.3}, width=3)
 def start(model, feed, flags, state, request, counter=0):
     rows, steps = next(iter(feed.values())).shape[1::-1]
     arrays, sizes = feeds.input_arrays(feed, model.needs), model.sizes(rows, steps)
-    frame = Frame(model, request, feeds.prepare(model, arrays, flags, sizes, state, counter=counter), state)
+    prepared = feeds.prepare(model, arrays, flags, sizes, state, counter=counter)
+    frame = Frame(model, model.programs.load(request, sizes), prepared, state)
     return frame, frame.forward()
 
 

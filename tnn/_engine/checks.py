@@ -17,10 +17,17 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def number(name: str, value: Any, least: float = 0.0, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
+    if isinstance(value, bool) or not isinstance(value, Real) or not _is_within(value, least, below):
         limit = "" if below == math.inf else f" and below {below:g}"
         raise TNNError(f"{name} is {quoted(value)}. Give a finite number that is at least {least:g}{limit}.")
     return float(value)
+
+
+def _is_within(value: Real, least: float, below: float) -> bool:
+    try:
+        return least <= float(value) < below
+    except OverflowError:
+        return False
 
 
 def choice(name: str, value: Any, known: Iterable[Any]) -> Any:

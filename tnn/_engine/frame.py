@@ -34,13 +34,13 @@ class Frame:
     _memory: Memory
     _accumulates: bool | None  # What the feed on the device says.
 
-    def __init__(self, model: Model, request: Request, feed: Feed, state: State) -> None:
+    def __init__(self, model: Model, program: Program, feed: Feed, state: State) -> None:
         self.model = model
         self.feed = feed
         self._state = state
-        self._weights = self._weights_now(request.train)
+        self._weights = self._weights_now(program.request.train)
         self._is_complete = True
-        self._start(request)
+        self._start(program)
 
     def forward(self) -> dict[Key, np.ndarray]:
         """Run the chunk, once, and move the state on. Returns the outputs."""
@@ -108,9 +108,7 @@ class Frame:
                 arrays[-1][feed.padding[:steps]] = 0
         return arrays
 
-    def _start(self, request: Request) -> None:
-        program = self.model.programs.find(request, self.feed.sizes)
-        self.model.programs.note_use(program)
+    def _start(self, program: Program) -> None:
         self._last = program.forward()
         self._memory = program.memory_for(self)
         self.model.backend.write(self._memory[FEED], 0, self.feed.block)
@@ -125,8 +123,10 @@ class Frame:
         if self._state.chunks != self._chunk:
             raise TNNError("This chunk must be run again for these gradients, but its state has moved on since.")
         seedable = self.model.output_keys([*old.seedable, *outputs])
-        self._is_complete = False
-        self._start(Request(old.train, (), seedable, old.through_state or through_state))
+        request = Request(old.train, (), seedable, old.through_state or through_state)
+        program = self.model.programs.load(request, self.feed.sizes)
+        self._is_complete = False  # In case of an interrupt.
+        self._start(program)
         self._run(self._last, tuple(self.plan.forward))
         self._is_complete = True
 

@@ -183,8 +183,9 @@ class BaseNetwork:
                 )
         counters = self._train_steps, self._first_row
         prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, *counters)
+        program = model.programs.load(model.request(train, keys, arrays), self._sizes)
         self._frame = None  # The new one can then take over its memory.
-        frame = Frame(model, model.request(train, keys, arrays), prepared, self._carried)
+        frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
         self._train_steps += prepared.emitted * train
         self._frame = frame

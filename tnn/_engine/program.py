@@ -107,6 +107,13 @@ class Programs:
         self._by_last_use = [program, *(old for old in self._by_last_use if old not in outgrown)]
         return program
 
+    def load(self, request: Request, sizes: Sizes) -> Program:
+        """The same, with its scratch on the device."""
+        program = self.find(request, sizes)
+        self.note_use(program)
+        program.forward()
+        return program
+
     def note_use(self, program: Program) -> None:
         if self._by_last_use[-1] is not program:
             self._by_last_use = [*(other for other in self._by_last_use if other is not program), program]

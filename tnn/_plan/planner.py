@@ -134,7 +134,11 @@ class Planner:
             self._backwards[gradients.seeds] = differentiate(self._dataflow, gradients.seeds, through_state)
         backward = self._backwards[gradients.seeds]
         inputs, delays = backward.inputs if gradients.wrt_inputs else {}, backward.delays if gradients.wrt_state else []
-        return replace(backward, inputs=inputs, delays=delays)
+        wanted = replace(backward, inputs=inputs, delays=delays, ports={})
+        if backward.ports:
+            reached = set(backward.dataflow.ancestors([*_results(wanted), *backward.parameters]))
+            wanted.ports = {name: node for name, node in backward.ports.items() if node in reached}
+        return wanted
 
     def _needed_by(self, gradients: GradientRequest) -> list[Node]:
         """The forward pass's nodes that a backward pass reads."""
