@@ -15,6 +15,7 @@ __all__ = [
     "abs",
     "batch_mean",
     "concat",
+    "cos",
     "exp",
     "log",
     "logsumexp",
@@ -26,6 +27,7 @@ __all__ = [
     "one_hot",
     "relu",
     "sigmoid",
+    "sin",
     "softmax",
     "softplus",
     "split",
@@ -70,6 +72,16 @@ def log(x: Value) -> Value:
 def sqrt(x: Value) -> Value:
     """The square root."""
     return apply(functions.Sqrt(), x)
+
+
+def sin(x: Value) -> Value:
+    """The sine, of radians."""
+    return apply(functions.Sin(), x)
+
+
+def cos(x: Value) -> Value:
+    """The cosine, of radians."""
+    return apply(functions.Cos(), x)
 
 
 def abs(x: Value) -> Value:

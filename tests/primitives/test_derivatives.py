@@ -35,6 +35,8 @@ STEPS_IN_OPS = {
     "exp": (lambda s, a, b, i: ops.exp(a), lambda a, b: np.exp(a)),
     "log": (lambda s, a, b, i: ops.log(b), lambda a, b: np.log(b)),
     "sqrt": (lambda s, a, b, i: ops.sqrt(b), lambda a, b: np.sqrt(b)),
+    "sin": (lambda s, a, b, i: ops.sin(a), lambda a, b: np.sin(a)),
+    "cos": (lambda s, a, b, i: ops.cos(a), lambda a, b: np.cos(a)),
     "abs": (lambda s, a, b, i: ops.abs(a), lambda a, b: np.abs(a)),
     "sigmoid": (lambda s, a, b, i: ops.sigmoid(a), lambda a, b: (1 + np.tanh(a / 2)) / 2),
     "tanh": (lambda s, a, b, i: ops.tanh(a), lambda a, b: np.tanh(a)),

@@ -41,6 +41,15 @@ def test_all_six_comparisons_are_numpys(backend, tmp_path):
     assert_close(found, np.concatenate(compare_all(x[..., :36], x[..., 36:]), -1), 0)
 
 
+@pytest.mark.parametrize("backend", ["opencl", "onnx"])
+def test_sin_and_cos_hold_for_small_and_large_angles(backend, tmp_path):
+    x = np.float32(np.geomspace(1e-6, 1e6, 37) * (-1) ** np.arange(37)).reshape(1, 1, -1)
+    found = outputs_on(backend, lambda step, x: ops.concat(ops.sin(x), ops.cos(x)), x, tmp_path)
+    np.testing.assert_allclose(
+        found, np.concatenate([f(np.float64(x)) for f in (np.sin, np.cos)], -1), 1e-6, equal_nan=False
+    )
+
+
 def test_a_comparison_passes_no_gradient_and_raises_no_alarm():
     net = network(lambda step, x: x * (x == ops.max(x)) + (x != 0) + (x >= x))
     assert net.propagate({"x": [[[0, 1, 3, 2]]]}, train=True)["y"].ravel().tolist() == [1, 2, 5, 2]

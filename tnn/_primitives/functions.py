@@ -36,6 +36,16 @@ class Abs(Function):
         return (x > 0) - (x < 0)
 
 
+class Sin(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return apply(Cos(), x)
+
+
+class Cos(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return -apply(Sin(), x)
+
+
 class Sigmoid(Function):
     def slope(self, x: Value, y: Value) -> Value:
         return y * (1 - y)

@@ -72,6 +72,8 @@ FORMS: dict[type, Form] = {
     functions.Log: _plain(np.log),
     functions.Sqrt: _plain(np.sqrt),
     functions.Abs: _plain(np.abs),
+    functions.Sin: _plain(np.sin),
+    functions.Cos: _plain(np.cos),
     functions.Sigmoid: _plain(lambda x: 1 / (1 + np.exp(-x))),
     functions.Tanh: _plain(np.tanh),
     functions.Softplus: _plain(lambda x: np.logaddexp(x, 0)),

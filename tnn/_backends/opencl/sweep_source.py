@@ -174,6 +174,8 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     functions.Log: "fast_log({0})",
     functions.Sqrt: "sqrt({0})",
     functions.Abs: "fabs({0})",
+    functions.Sin: "sin({0})",
+    functions.Cos: "cos({0})",
     functions.Sigmoid: "fast_sigmoid({0})",
     functions.Tanh: "fast_tanh({0})",
     functions.Softplus: "fast_softplus({0})",

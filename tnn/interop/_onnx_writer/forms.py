@@ -133,6 +133,8 @@ FORMS: dict[type, str | Callable[..., str]] = {
     functions.Log: "Log",
     functions.Sqrt: "Sqrt",
     functions.Abs: "Abs",
+    functions.Sin: "Sin",
+    functions.Cos: "Cos",
     functions.Sigmoid: "Sigmoid",
     functions.Tanh: "Tanh",
     functions.Softplus: "Softplus",
