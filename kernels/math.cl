@@ -52,3 +52,12 @@ INLINE vec fast_softplus(vec x) {
     const vec log1p = sum == 1.0f ? small : fast_log(sum) * (small / (sum - 1.0f));  // Undoes the sum's rounding.
     return (x > 0.0f ? x : (vec)0.0f) + log1p;
 }
+
+// Sines are the driver's own. PoCL's take a path for huge angles if any lane needs it, and that ruins the small ones.
+#if V == 1
+#define BY_SIZE(function, x) function(x)
+#else
+#define IS_SMALL(x) (fabs(x) < 8388608.0f)
+#define BY_SIZE(function, x) \
+    (all(IS_SMALL(x)) ? function(x) : IS_SMALL(x) ? function(IS_SMALL(x) ? x : (vec)0.0f) : function(x))
+#endif

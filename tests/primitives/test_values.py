@@ -50,6 +50,17 @@ def test_sin_and_cos_hold_for_small_and_large_angles(backend, tmp_path):
     )
 
 
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_a_huge_angle_does_not_spoil_its_neighbours(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("TNN_KERNELS", family)
+    x = np.float32([[[1e-6, 0.001, 2, odd] * 4] for odd in (2**23, -1e30, np.nan)])
+    found = outputs_on("opencl", lambda step, x: ops.concat(ops.sin(x), ops.cos(x)), x, tmp_path)
+    with np.errstate(invalid="ignore"):
+        exact = np.concatenate([function(np.float64(x)) for function in (np.sin, np.cos)], -1)
+    assert (np.isnan(found) == np.isnan(exact)).all()
+    np.testing.assert_allclose(found[~np.isnan(exact)], exact[~np.isnan(exact)], 1e-6, equal_nan=False)
+
+
 def test_a_comparison_passes_no_gradient_and_raises_no_alarm():
     net = network(lambda step, x: x * (x == ops.max(x)) + (x != 0) + (x >= x))
     assert net.propagate({"x": [[[0, 1, 3, 2]]]}, train=True)["y"].ravel().tolist() == [1, 2, 5, 2]
