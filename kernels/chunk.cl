@@ -2,7 +2,7 @@
 //
 // A work-group is a team of LANES work-items: one on a CPU. Teams share the rows, and a team's lanes share a row's
 // columns. `chunk` points to the feed, which opens with the control integers: `FeedLayout` has the rest.
-// A cell is a step and a row, numbered t * rows + b.
+// A site is a step and a row, numbered t * rows + b.
 
 #ifdef CAN_PREFETCH
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
@@ -29,24 +29,24 @@ INLINE long cut(long total, int part, int parts) { return total * part / parts; 
 #define STEP_COUNT span.y
 #define COLUMN_TEAMS span.z
 
-INLINE long cells(Chunk chunk) { return (long)chunk[STEPS] * chunk[ROWS]; }
+INLINE long sites(Chunk chunk) { return (long)chunk[STEPS] * chunk[ROWS]; }
 
 // Steps since this row's sequence began, or -1 for padding.
-INLINE float age(Chunk chunk, long cell) { return as_float(chunk[INPUTS + cells(chunk) * chunk[FEED_PITCH] + cell]); }
+INLINE float age(Chunk chunk, long site) { return as_float(chunk[INPUTS + sites(chunk) * chunk[FEED_PITCH] + site]); }
 
-// The slot of the carried state that row b starts from. The network's row r has the slots 2r and 2r + 1.
-INLINE int slot(Chunk chunk, int b) { return chunk[INPUTS + cells(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
-INLINE int global_row(Chunk chunk, int b) { return chunk[FIRST_ROW] + slot(chunk, b) / 2; }
+// The half of the carried state that row b starts from. The network's row r has the halves 2r and 2r + 1.
+INLINE int state_half(Chunk chunk, int b) { return chunk[INPUTS + sites(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
+INLINE int global_row(Chunk chunk, int b) { return chunk[FIRST_ROW] + state_half(chunk, b) / 2; }
 
-// Whether the step that lies `shift` before a cell was fed and belongs to the same sequence.
-INLINE bool finds(Chunk chunk, long cell, int shift, bool crosses_chunks) {
-    const long source = cell - (long)shift * chunk[ROWS];
-    if (shift >= 0) return age(chunk, cell) >= shift && (crosses_chunks || source >= 0);
-    return source < cells(chunk) && age(chunk, source) >= -shift;
+// Whether the step that lies `shift` before a site was fed and belongs to the same sequence.
+INLINE bool finds(Chunk chunk, long site, int shift, bool crosses_chunks) {
+    const long source = site - (long)shift * chunk[ROWS];
+    if (shift >= 0) return age(chunk, site) >= shift && (crosses_chunks || source >= 0);
+    return source < sites(chunk) && age(chunk, source) >= -shift;
 }
 
-INLINE bool is_emitted(Chunk chunk, long cell) {
-    return cell < (long)chunk[EMITTED] * chunk[ROWS] && age(chunk, cell) >= 0.0f;
+INLINE bool is_emitted(Chunk chunk, long site) {
+    return site < (long)chunk[EMITTED] * chunk[ROWS] && age(chunk, site) >= 0.0f;
 }
 
 INLINE bool is_index(float id, long limit) { return id >= 0.0f && id < limit; }
@@ -58,7 +58,7 @@ INLINE bool any_nonzero(__global const float *row, long width) {
 }
 
 // A product takes a shifted x as it lies in memory. This then wipes the rows of its result y (count, width), for the
-// cells from `first` on, where the read finds nothing. Rows of y have room for whole vectors.
+// sites from `first` on, where the read finds nothing. Rows of y have room for whole vectors.
 INLINE void clear_unfound(Chunk chunk, long first, long count, int shift, __global float *y, long y_pitch, long width) {
     for (long m = 0; m < count; m++)
         if (!finds(chunk, first + m, shift, true))

@@ -7,7 +7,7 @@ typedef struct { long source, pitch, by_column, depth, columns, target, first_de
 // One weight's rows of an outer product: they come from the left operand's columns from `first` on.
 typedef struct { long first, rows, target, overwrites; } GradientJob;
 
-// A store with a left margin of `steps`, and where in a slot of the carried state that margin lies.
+// A store with a left margin of `steps`, and where in a half of the carried state that margin lies.
 typedef struct { long origin, pitch, width, steps, state; } CarryJob;
 
 // A parameter-shaped array. `seen` is the position of its flags of rows with a gradient, or -1.

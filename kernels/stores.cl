@@ -1,8 +1,8 @@
 // The small kernels round a plan's arithmetic. They serve both families.
 
-// Fill the stores' left margins from each row's slot or, with `saves`, its other slot from their last emitted steps.
+// Fill the stores' left margins from each row's half or, with `saves`, its other half from their last emitted steps.
 KERNEL carry(
-    CHUNK, __global float *stores, __global float *state, long slot_size, long saves,
+    CHUNK, __global float *stores, __global float *state, long half_size, long saves,
     __global const CarryJob *jobs, long count
 ) {
     const int rows = chunk[ROWS], end = saves ? chunk[EMITTED] : 0;
@@ -11,7 +11,7 @@ KERNEL carry(
         FOR_SHARE(i, job.steps * rows) {
             __global float *stored = stores + job.origin + ((end - job.steps) * rows + i) * job.pitch;
             __global float *carried =
-                state + (slot(chunk, i % rows) ^ saves) * slot_size + job.state + i / rows * job.width;
+                state + (state_half(chunk, i % rows) ^ saves) * half_size + job.state + i / rows * job.width;
             FOR_COLUMNS(j, job.width)
                 move_part((saves ? stored : carried) + j, (saves ? carried : stored) + j, job.width - j, false);
         }
@@ -35,40 +35,40 @@ KERNEL clear(CHUNK, __global float *gradients, long always, __global const Param
             FOR_SHARE(row, jobs[number].size / jobs[number].width) gradients[jobs[number].seen + row] = 0.0f;
 }
 
-// Add each cell's row of `source` to the row of the embedding's gradient that its id names. One team owns an id. It
-// links that id's cells into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
+// Add each site's row of `source` to the row of the embedding's gradient that its id names. One team owns an id. It
+// links that id's sites into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
 KERNEL scatter(
     CHUNK,
-    __global const float *source, long source_origin, long source_pitch,  // (cells, width), read
-    __global const float *ids, long ids_origin, long ids_pitch,           // (cells), read
+    __global const float *source, long source_origin, long source_pitch,  // (sites, width), read
+    __global const float *ids, long ids_origin, long ids_pitch,           // (sites), read
     __global float *gradients, long origin, long vocab, long width,       // (vocab, width), added to
     long seen,
-    __global int *links  // (vocab + cells), temporary: each id's first cell, then each cell's next one or -1
+    __global int *links  // (vocab + sites), temporary: each id's first site, then each site's next one or -1
 ) {
-#define IF_OWN_ID(id, cell) \
-    const float number = ids[ids_origin + (cell) * ids_pitch]; \
+#define IF_OWN_ID(id, site) \
+    const float number = ids[ids_origin + (site) * ids_pitch]; \
     const int id = is_index(number, vocab) ? (int)number : -1; \
     if (id >= 0 && id % TEAMS == TEAM)
     __global int *const first = links, *const next = links + vocab;
-    const int count = cells(chunk), linked = LANE == 0 ? count : 0;
-    for (int cell = 0; cell < linked; cell++) {
-        IF_OWN_ID(id, cell) first[id] = -1;
+    const int count = sites(chunk), linked = LANE == 0 ? count : 0;
+    for (int site = 0; site < linked; site++) {
+        IF_OWN_ID(id, site) first[id] = -1;
     }
-    for (int cell = linked - 1; cell >= 0; cell--) {
-        IF_OWN_ID(id, cell) {
-            next[cell] = first[id];
-            first[id] = cell;
+    for (int site = linked - 1; site >= 0; site--) {
+        IF_OWN_ID(id, site) {
+            next[site] = first[id];
+            first[id] = site;
         }
     }
     TEAM_BARRIER;
-    for (int cell = 0; cell < count; cell++) {
-        IF_OWN_ID(id, cell) {
-            if (first[id] != cell) continue;
+    for (int site = 0; site < count; site++) {
+        IF_OWN_ID(id, site) {
+            if (first[id] != site) continue;
             __global float *to = gradients + origin + id * width;
             FOR_COLUMNS(j, width) {
                 vec sum = load_part(to + j, width - j), lost = 0.0f;
                 __global const float *from = source + source_origin + j;
-                for (int i = cell; i >= 0; i = next[i])
+                for (int i = site; i >= 0; i = next[i])
                     sum = add_carefully(sum, load_part(from + i * source_pitch, width - j), &lost);
                 store_part(to + j, sum, width - j);
             }
@@ -81,7 +81,7 @@ KERNEL scatter(
 // Give every row the sum of the rows with input: at its own step or, with `over_steps`, at all.
 KERNEL sum_rows(
     CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (cells, width), read
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, width), read
     __global float *y, long y_origin, long y_pitch, long y_has_steps,        // the same, overwritten
     long width, long over_steps, long only_emitted
 ) {

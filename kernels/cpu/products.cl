@@ -46,10 +46,10 @@ OUT_OF_LINE void multiply_block(
 
 KERNEL multiply(
     CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (cells, depth), read
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, depth), read
     long shift,                                                              // x's
     __global const float *w, long w_origin,                                  // the right operand, read
-    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (cells, width), overwritten
+    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, width), overwritten
     long depth, long width,
     long w_pitch, long by_column,  // 0, if w is packed already; else as for `pack_columns`
     __global float *scratch
@@ -58,7 +58,7 @@ KERNEL multiply(
     const long top = cut(total, TEAM / COLUMN_TEAMS, TEAMS / COLUMN_TEAMS);
     const long own = cut(total, TEAM / COLUMN_TEAMS + 1, TEAMS / COLUMN_TEAMS) - top;
     // A read ahead has no memory to take past the last step fed.
-    const long rows = clamp(cells(chunk) + shift * chunk[ROWS] - before - top, 0L, own);
+    const long rows = clamp(sites(chunk) + shift * chunk[ROWS] - before - top, 0L, own);
     x += x_origin + (x_has_steps * before + top - shift * chunk[ROWS]) * x_pitch;
     y += y_origin + (y_has_steps * before + top) * y_pitch;
     w += w_origin;
@@ -95,9 +95,9 @@ INLINE void copy_row(__global const float *from, __global float *to, int count) 
         for (int j = 0; j < count; j += V) store(to + min(j, count - V), load(from + min(j, count - V)));
 }
 
-// While tiles work on one block of cells, they fetch the next block: one range of memory, and then perhaps another.
+// While tiles work on one block of sites, they fetch the next block: one range of memory, and then perhaps another.
 // Each turn of a tile's inner loop moves on by `pace` floats, so that the fetching ends about when the block does.
-// Say that a cell has 512 + 128 floats and a block has 100 tiles, each with one turn a cell: the pace is 7.
+// Say that a site has 512 + 128 floats and a block has 100 tiles, each with one turn a site: the pace is 7.
 typedef struct { __global const float *next, *end, *then, *then_end; long pace; } Fetching;
 
 INLINE void fetched(Fetching *fetching, int turns) {
@@ -108,7 +108,7 @@ INLINE void fetched(Fetching *fetching, int turns) {
     fetching->end = fetching->then = fetching->then_end;
 }
 
-// c (height, columns) = strip.T @ panels, or += with `adds`, over `depth` cells.
+// c (height, columns) = strip.T @ panels, or += with `adds`, over `depth` sites.
 OUT_OF_LINE void multiply_strip(
     int height, int columns, int depth, __global const float *strip, __global const float *panels,
     __global float *c, long c_pitch, bool adds, __global float *edge, Fetching *fetching
@@ -129,17 +129,17 @@ OUT_OF_LINE void multiply_strip(
 }
 
 // The gradients of weights: left.T @ right. One of the two is a gradient, and the other an x that may be shifted.
-// It leaves out the cells whose gradient is all zeros, and those where the read of x finds nothing.
+// It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL multiply_transposed(
     CHUNK, SPAN,
-    __global const float *left, long left_origin, long left_pitch, long height,    // (cells, height), read
-    __global const float *right, long right_origin, long right_pitch, long width,  // (cells, width), read
+    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, height), read
+    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, width), read
     long gradient_is_left, long shift,
     __global float *gradients,  // (rows, width) for each job, added to or overwritten
     __global const GradientJob *jobs, long count,
     __global float *scratch
 ) {
-    const long depth = cells(chunk), moved = shift * chunk[ROWS];
+    const long depth = sites(chunk), moved = shift * chunk[ROWS];
     const long top = cut(height, TEAM / COLUMN_TEAMS, TEAMS / COLUMN_TEAMS);
     const long bottom = cut(height, TEAM / COLUMN_TEAMS + 1, TEAMS / COLUMN_TEAMS);
     left += left_origin - (gradient_is_left ? 0 : moved * left_pitch);
@@ -158,11 +158,11 @@ KERNEL multiply_transposed(
     for (long k = 0; k < depth; k += deep) {
         long reached[BLOCK_DEPTH];
         int used = 0;
-        for (long cell = k; cell < min(k + deep, depth); cell++)
-            if ((!shift || finds(chunk, cell, shift, true))
-                && (gradient_is_left ? any_nonzero(left + cell * left_pitch, height)
-                                     : any_nonzero(right + cell * right_pitch, width)))
-                reached[used++] = cell;
+        for (long site = k; site < min(k + deep, depth); site++)
+            if ((!shift || finds(chunk, site, shift, true))
+                && (gradient_is_left ? any_nonzero(left + site * left_pitch, height)
+                                     : any_nonzero(right + site * right_pitch, width)))
+                reached[used++] = site;
         __global const float *next_right = right + (k + deep) * right_pitch;
         __global const float *next_left = left + (k + deep) * left_pitch;
         Fetching fetching = {next_right, next_right + deep * right_pitch, next_left, next_left + deep * left_fetched,

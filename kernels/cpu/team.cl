@@ -24,15 +24,15 @@ INLINE float team_max(vec x, SHARED) {
     return most + nan_or_zero;
 }
 
-// Sums over all cells. Teams share the columns, and take the cells in blocks that the prefetcher can follow.
-#define BLOCK_CELLS 16
+// Sums over all sites. Teams share the columns, and take the sites in blocks that the prefetcher can follow.
+#define BLOCK_SITES 16
 #define FOR_SUMS(width) \
-    for (long block = 0; block < cells(chunk); block += BLOCK_CELLS) \
+    for (long block = 0; block < sites(chunk); block += BLOCK_SITES) \
         for (int start = V * cut((width + V - 1) / V, TEAM, TEAMS), \
                  end = V * cut((width + V - 1) / V, TEAM + 1, TEAMS); start < end; start += V)
 #define FOR_TERMS(width) \
-    for (long cell = block, t = block / rows, b = block % rows; cell < min(block + BLOCK_CELLS, cells(chunk)); \
-         cell++, b = b + 1 < rows ? b + 1 : 0, t += b == 0)
+    for (long site = block, t = block / rows, b = block % rows; site < min(block + BLOCK_SITES, sites(chunk)); \
+         site++, b = b + 1 < rows ? b + 1 : 0, t += b == 0)
 
 // to[start ...] += a block's sum. A row's last vector is moved back to end with it, so its first lanes are repeats.
 INLINE void add_sum(__global float *to, __global float *lost, bool is_first, vec sum, int start, int width, SHARED) {

@@ -16,10 +16,10 @@ KERNEL pack(
 
 KERNEL multiply(
     CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (cells, depth), read
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, depth), read
     long shift,                                                              // x's
     __global const float *w, long w_origin,                                  // packed, read
-    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (cells, width), overwritten
+    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, width), overwritten
     long depth, long width
 ) {
     TILE_MEMORY;
@@ -36,27 +36,27 @@ INLINE float4 unless_unreached(float4 x, __global const float *gradient, long wi
     return all(isfinite(x)) || any_nonzero(gradient, width) ? x : (float4)0.0f;
 }
 
-#define CELLS_IN_A_PART (64 * TILE_K)  // A long sum is taken in parts, so that rounding does not pile up.
+#define SITES_IN_A_PART (64 * TILE_K)  // A long sum is taken in parts, so that rounding does not pile up.
 
 // The gradients of weights: left.T @ right. One of the two is a gradient, and the other an x that may be shifted.
-// It leaves out the cells whose gradient is all zeros, and those where the read of x finds nothing.
+// It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL multiply_transposed(
     CHUNK, SPAN,
-    __global const float *left, long left_origin, long left_pitch, long height,    // (cells, height), read
-    __global const float *right, long right_origin, long right_pitch, long width,  // (cells, width), read
+    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, height), read
+    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, width), read
     long gradient_is_left, long shift,
     __global float *gradients,  // (rows, width) for each job, added to or overwritten
     __global const GradientJob *jobs, long count
 ) {
     TILE_MEMORY;
     const long top = (long)(TEAM / COLUMN_TEAMS) * TILE_M, first = TEAM % COLUMN_TEAMS * TILE_N;
-    const long depth = cells(chunk), moved = shift * chunk[ROWS];
+    const long depth = sites(chunk), moved = shift * chunk[ROWS];
     left += left_origin - (gradient_is_left ? 0 : moved * left_pitch);
     right += right_origin - (gradient_is_left ? moved * right_pitch : 0);
     __global const float *gradient = gradient_is_left ? left : right;
     const long pitch = gradient_is_left ? left_pitch : right_pitch, size = gradient_is_left ? height : width;
 
-#define COUNTS(cell) (cell < depth && (!shift || finds(chunk, cell, shift, true)))
+#define COUNTS(site) (site < depth && (!shift || finds(chunk, site, shift, true)))
     float sums[EACH_M][EACH_N], part[EACH_M][EACH_N];
     FOR_SUMS_OF_LANE(i, j) sums[i][j] = part[i][j] = 0.0f;
     for (long start = 0; start < depth; start += TILE_K) {
@@ -72,7 +72,7 @@ KERNEL multiply_transposed(
             put_four(slab_b + at, 1, unless_unreached(four, gradient + k * pitch, size));
         }
         add_slabs(part, slab_a, slab_b);
-        if ((start + TILE_K) % CELLS_IN_A_PART == 0 || start + TILE_K >= depth)
+        if ((start + TILE_K) % SITES_IN_A_PART == 0 || start + TILE_K >= depth)
             FOR_SUMS_OF_LANE(i, j) {
                 sums[i][j] += part[i][j];
                 part[i][j] = 0.0f;

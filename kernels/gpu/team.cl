@@ -25,15 +25,15 @@ INLINE float team_reduce(float x, bool is_max, SHARED) {
 INLINE float team_sum(float x, SHARED) { return team_reduce(x, false, shared); }
 INLINE float team_max(float x, SHARED) { return team_reduce(x, true, shared); }
 
-// Sums over all cells, a block at a time. A team takes FAN neighbouring columns, and its lanes share their terms.
-#define BLOCK_CELLS (256 * (LANES / FAN))
+// Sums over all sites, a block at a time. A team takes FAN neighbouring columns, and its lanes share their terms.
+#define BLOCK_SITES (256 * (LANES / FAN))
 #define FOR_SUMS(width) \
-    for (long block = 0; block < cells(chunk); block += BLOCK_CELLS) \
+    for (long block = 0; block < sites(chunk); block += BLOCK_SITES) \
         for (int base = TEAM * FAN, start = base + LANE % FAN; base < width; base += TEAMS * FAN, start += TEAMS * FAN)
 #define FOR_TERMS(width) \
-    for (long cell = block + LANE / FAN, t = (uint)cell / rows, b = (uint)cell % rows; \
-         start < width && cell < min(block + BLOCK_CELLS, cells(chunk)); \
-         cell += LANES / FAN, t = (uint)cell / rows, b = (uint)cell % rows)
+    for (long site = block + LANE / FAN, t = (uint)site / rows, b = (uint)site % rows; \
+         start < width && site < min(block + BLOCK_SITES, sites(chunk)); \
+         site += LANES / FAN, t = (uint)site / rows, b = (uint)site % rows)
 
 // to[start] += a block's sum, over the lanes that share this column.
 INLINE void add_sum(__global float *to, __global float *lost, bool is_first, float sum, int start, int width, SHARED) {

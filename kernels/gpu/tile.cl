@@ -38,10 +38,10 @@ INLINE void add_slabs(float sums[EACH_M][EACH_N], SLABS) {
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-// y = x @ w, for the first TILE_M of `rows` and the first TILE_N of `columns`. The rows are the cells from
-// `cell` on. If x has a shift, it counts as zeros where that finds nothing.
+// y = x @ w, for the first TILE_M of `rows` and the first TILE_N of `columns`. The rows are the sites from
+// `site` on. If x has a shift, it counts as zeros where that finds nothing.
 INLINE void multiply_tile(
-    Chunk chunk, long cell, int shift, long rows, long columns, long depth, __global const float *x, long x_pitch,
+    Chunk chunk, long site, int shift, long rows, long columns, long depth, __global const float *x, long x_pitch,
     __global const float *w, long w_pitch, __global float *y, long y_pitch, SLABS
 ) {
     float sums[EACH_M][EACH_N];
@@ -49,7 +49,7 @@ INLINE void multiply_tile(
     for (long start = 0; start < depth; start += TILE_K) {
         for (int at = 4 * LANE; at < TILE_M * TILE_K; at += 4 * LANES) {
             const int m = at / TILE_K, k = at % TILE_K;
-            const bool is_there = m < rows && (!shift || finds(chunk, cell + m, shift, true));
+            const bool is_there = m < rows && (!shift || finds(chunk, site + m, shift, true));
             const float4 four = load_four(x + m * x_pitch + start + k, is_there ? depth - start - k : 0);
             put_four(slab_a + k * SLAB_M + m, SLAB_M, four);
         }

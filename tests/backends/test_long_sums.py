@@ -7,7 +7,7 @@ from tables import table
 
 import tnn
 
-CELLS = 2**21
+SITES = 2**21
 LAYERS = {
     "embed": {"type": "Embedding", "vocab": 2, "dim": 2},
     "affine": {"type": "Affine", "dim": 2},
@@ -22,20 +22,20 @@ CONFIG = table(
 )
 
 
-@pytest.mark.parametrize("rows", [1, 2048, CELLS])
+@pytest.mark.parametrize("rows", [1, 2048, SITES])
 @pytest.mark.parametrize(("backend", "family"), [("numpy", ""), ("opencl", "cpu"), ("opencl", "gpu")])
 def test_pools_and_gradients(backend, family, rows, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", family)
-    x = (np.random.default_rng(0).normal(size=(CELLS // rows, rows, 2)) + 100).astype(np.float32)
-    net = tnn.Network(CONFIG, rows, CELLS // rows, backend=backend)
+    x = (np.random.default_rng(0).normal(size=(SITES // rows, rows, 2)) + 100).astype(np.float32)
+    net = tnn.Network(CONFIG, rows, SITES // rows, backend=backend)
     outputs = net.propagate({"x": x, "ids": np.ones(x.shape[:2], int)}, train=True)
     net.backpropagate({"embed": 0.1, "affine": 0.1})
 
     x = x.astype(np.float64)
     assert_close(outputs["norm"], (x - x.mean((0, 1))) / x.std((0, 1)), 1e-5)
     assert_close(outputs["mean"], np.broadcast_to(x.mean(1, keepdims=True), x.shape), 1e-6)
-    assert_close(net.grads["affine.bias"], [0.1 * CELLS] * 2, 1e-5)
-    assert_close(net.grads["embed.weight"], [[0, 0], [0.1 * CELLS] * 2], 1e-6)
+    assert_close(net.grads["affine.bias"], [0.1 * SITES] * 2, 1e-5)
+    assert_close(net.grads["embed.weight"], [[0, 0], [0.1 * SITES] * 2], 1e-6)
     assert_close(net.grads["affine.weight"], [0.1 * x.sum((0, 1))] * 2, 1e-4)
 
 

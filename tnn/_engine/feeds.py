@@ -29,7 +29,7 @@ class Feed:
     steps: int
     emitted: int
     chosen: ChosenRows  # Which of the state's rows it is for,
-    slots: np.ndarray  # and where they start from.
+    halves: np.ndarray  # and where they start from.
     ages: np.ndarray  # (steps, rows)
     next_ages: np.ndarray
     padding: np.ndarray | None  # (steps, rows), or None if there is none
@@ -55,8 +55,8 @@ def prepare(
     """`counter` and `first_row` say which random masks to draw."""
     needs, layout = model.needs, model.layout.feed
     flags = None if flags is None else numbers("flags", flags)
-    first_ages, slots = state.marks(chosen)
-    rows = len(slots)
+    first_ages, halves = state.marks(chosen)
+    rows = len(halves)
     steps = _count_steps(arrays, flags, rows, needs, sizes)
     emitted = min(steps, sizes.chunk)
 
@@ -74,21 +74,21 @@ def prepare(
         next_ages = np.where(ends[emitted - 1], 0, ages[emitted - 1] + 1)
 
     block = np.zeros(layout.size(rows, steps), model.backend.dtype)
-    ages_start, slots_start = layout.ages(rows, steps), layout.slots(rows, steps)
+    ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
     control = [steps, emitted, counter & 0xFFFFFFFF, first_row, model.seed_hash, 0, rows, layout.pitch]  # See Control.
     block.view(np.uint32)[: len(control)] = control
-    block[ages_start:slots_start] = ages.ravel()
-    block[slots_start:].view(np.int32)[:rows] = slots
-    cells = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
+    block[ages_start:halves_start] = ages.ravel()
+    block[halves_start:].view(np.int32)[:rows] = halves
+    sites = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
     if LABELLED in layout.columns and needs.has_labels(arrays):
-        cells[:, :, layout.columns[LABELLED].start] = 1 if labelled is None else labelled
+        sites[:, :, layout.columns[LABELLED].start] = 1 if labelled is None else labelled
     for key, limits in needs.limits.items():
         ids = _indices(key, arrays[key], padding, labelled, limits) if key in arrays else -1
-        cells[:, :, layout.columns[key].start] = ids
+        sites[:, :, layout.columns[key].start] = ids
     for key, array in arrays.items():
         if key not in needs.limits:
-            cells[:, :, layout.columns[key]] = array if padding is None else np.where(padding[:, :, None], 0, array)
-    return Feed(block, list(arrays), sizes, rows, steps, emitted, chosen, slots, ages, next_ages, padding)
+            sites[:, :, layout.columns[key]] = array if padding is None else np.where(padding[:, :, None], 0, array)
+    return Feed(block, list(arrays), sizes, rows, steps, emitted, chosen, halves, ages, next_ages, padding)
 
 
 def _count_steps(arrays: Arrays, flags: np.ndarray | None, rows: int, needs: InputNeeds, sizes: Sizes) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from tnn._backends.interface import Buffer
 from tnn._engine.feeds import Feed
 from tnn._engine.model import Model
-from tnn._engine.program import Memory, Pass, Program
+from tnn._engine.program import Memory, Program, Runnable
 from tnn._engine.state import State, within_sequence
 from tnn._errors import TNNError
 from tnn._plan import GradientRequest, Request
@@ -30,7 +30,7 @@ class Frame:
     """Any number can be alive at once. One's memory is free again when it is dropped."""
 
     program: Program
-    _last: Pass
+    _last: Runnable
     _memory: Memory
     _accumulates: bool | None  # What the feed on the device says.
 
@@ -45,11 +45,11 @@ class Frame:
     def forward(self) -> dict[Key, np.ndarray]:
         """Run the chunk, once, and move the state on. Returns the outputs."""
         feed, state = self.feed, self._state
-        if self.program.request.train:
+        if self.program.request.train and self.model.weights.statistics:
             self.model.weights.statistics_version.advance()
         self._chunk = state.chunks = state.chunks + 1
         self._run(self._last, self._last.commands)
-        state.move_on(feed.chosen, feed.next_ages, feed.slots)
+        state.move_on(feed.chosen, feed.next_ages, feed.halves)
         outputs = self._last.plan.outputs
         return dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
 
@@ -140,7 +140,7 @@ class Frame:
         shared = {PARAMETERS: weights.values, GRADIENTS: weights.gradients, STATE: self._state.buffer}
         return shared | self._memory | self.program.scratch
 
-    def _run(self, loaded: Pass, commands: tuple[Command, ...]) -> None:
+    def _run(self, loaded: Runnable, commands: tuple[Command, ...]) -> None:
         feed = self.feed
         loaded.executable.run(commands, self._buffers(), feed.rows, feed.steps, self.model.weights.version.number)
 

@@ -46,7 +46,7 @@ def memory_problem(
         for port, width in wiring.widths.items()
     }
     own = {f"the store {quoted(store.name)}": store.size for store in (plan.stores if plan else ())}
-    shared = {"the feed": layout.feed.size(rows, steps), "the carried state": 2 * sizes.rows * layout.state.slot_size}
+    shared = {"the feed": layout.feed.size(rows, steps), "the carried state": 2 * sizes.rows * layout.state.half_size}
     stores = ports | own | shared
     name = max(stores, key=stores.__getitem__)
     working = sum(plan.spaces.values()) if plan else ports.get(name, 0)

@@ -18,7 +18,7 @@ Memory = dict[str, Buffer]  # By space.
 _LOADED_AT_ONCE = 4
 
 
-class Pass(NamedTuple):
+class Runnable(NamedTuple):
     """Some of a plan's commands, ready to run."""
 
     plan: Plan
@@ -38,27 +38,27 @@ class Program:
         self.scratch: Memory = {}
         self._backend, self._loop_kernels, self._check = backend, loop_kernels, check
         self._scratch_sizes: dict[str, int] = {}
-        self._passes: dict[GradientRequest | None, Pass] = {}
+        self._runnables: dict[GradientRequest | None, Runnable] = {}
         self._spare: tuple[Memory, weakref.ref[object]] | None = None  # The last frame's memory, and that frame.
 
-    def forward(self) -> Pass:
-        if None not in self._passes:
+    def forward(self) -> Runnable:
+        if None not in self._runnables:
             plan = self.planner.plan()
             self._make_room(plan)
             executable = self._backend.load(plan, list(plan.phases), self._loop_kernels)
             if self.planner.likeliest:
-                self._passes[self.planner.likeliest] = Pass(plan, executable, tuple(plan.backward))
-            self._passes[None] = Pass(plan, executable, (*plan.forward, *plan.commit))
-        return self._passes[None]
+                self._runnables[self.planner.likeliest] = Runnable(plan, executable, tuple(plan.backward))
+            self._runnables[None] = Runnable(plan, executable, (*plan.forward, *plan.commit))
+        return self._runnables[None]
 
-    def backward(self, gradients: GradientRequest) -> Pass:
+    def backward(self, gradients: GradientRequest) -> Runnable:
         self.forward()
-        if gradients not in self._passes:
+        if gradients not in self._runnables:
             plan = self.planner.plan(gradients)
             self._make_room(plan)
             executable = self._backend.load(plan, ["backward"], self._loop_kernels)
-            self._passes[gradients] = Pass(plan, executable, tuple(plan.backward))
-        return self._passes[gradients]
+            self._runnables[gradients] = Runnable(plan, executable, tuple(plan.backward))
+        return self._runnables[gradients]
 
     def memory_for(self, frame: object) -> Memory:
         """The feed and what a backward pass will need. A frame takes over the last one's, if that has been dropped."""
@@ -73,7 +73,7 @@ class Program:
 
     def unload(self) -> None:
         """Give the device's memory back. The plans stay, and frames keep their own."""
-        self._passes, self._spare = {}, None
+        self._runnables, self._spare = {}, None
         self._scratch_sizes, self.scratch = {}, {}
 
     def _make_room(self, plan: Plan) -> None:

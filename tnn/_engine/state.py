@@ -20,27 +20,27 @@ class State:
 
     def __init__(self, layout: StateLayout, backend: Backend, rows: int) -> None:
         self.layout = layout
-        self.buffer = backend.allocate(2 * rows * layout.slot_size)
+        self.buffer = backend.allocate(2 * rows * layout.half_size)
         self.chunks = 0  # How many have been started from it.
         self._backend = backend
-        # Each row's age and slot. One assignment changes both, so an interrupt cannot part them.
+        # Each row's age and half. One assignment changes both, so an interrupt cannot part them.
         self._marks = np.zeros((2, rows), np.int64)
         self._marks[1] = 2 * np.arange(rows)
 
     def marks(self, rows: ChosenRows) -> np.ndarray:
-        """A copy of these rows' ages and slots."""
+        """A copy of these rows' ages and halves."""
         return self._marks[:, rows].copy()
 
-    def move_on(self, rows: ChosenRows, ages: np.ndarray, slots: np.ndarray) -> None:
-        """A chunk that started from these slots has written the others."""
-        self._marks[:, rows] = np.minimum(ages, self.layout.longest), slots ^ 1
+    def move_on(self, rows: ChosenRows, ages: np.ndarray, halves: np.ndarray) -> None:
+        """A chunk that started from these halves has written the others."""
+        self._marks[:, rows] = np.minimum(ages, self.layout.longest), halves ^ 1
 
     def reset(self, rows: ChosenRows) -> None:
         self._marks[0, rows] = 0
 
     def get(self, rows: ChosenRows) -> dict[str, np.ndarray]:
-        ages, slots = self.marks(rows)
-        chosen = self._read(slots)[slots - slots.min()]
+        ages, halves = self.marks(rows)
+        chosen = self._read(halves)[halves - halves.min()]
         state = {AGE: ages[None, :, None].astype(self._backend.dtype)}
         for name, store in self.layout.stores.items():
             history = chosen[:, store.offset : store.offset + store.size].reshape(-1, store.steps, store.width)
@@ -48,18 +48,18 @@ class State:
         return state
 
     def set(self, state: Any, rows: ChosenRows) -> None:
-        slots = self.marks(rows)[1]
-        arrays = self._checked(state, len(slots))
-        span = self._read(slots)
+        halves = self.marks(rows)[1]
+        arrays = self._checked(state, len(halves))
+        span = self._read(halves)
         for name, store in self.layout.stores.items():
-            by_row = arrays[name].swapaxes(0, 1).reshape(len(slots), -1)
-            span[slots - slots.min(), store.offset : store.offset + store.size] = by_row
-        self._backend.write(self.buffer, int(slots.min()) * self.layout.slot_size, span)
+            by_row = arrays[name].swapaxes(0, 1).reshape(len(halves), -1)
+            span[halves - halves.min(), store.offset : store.offset + store.size] = by_row
+        self._backend.write(self.buffer, int(halves.min()) * self.layout.half_size, span)
         self._marks[0, rows] = arrays[AGE].reshape(-1)
 
-    def _read(self, slots: np.ndarray) -> np.ndarray:
-        """All slots from the first of these to the last."""
-        first, count, size = int(slots.min()), int(np.ptp(slots)) + 1, self.layout.slot_size
+    def _read(self, halves: np.ndarray) -> np.ndarray:
+        """All halves from the first of these to the last."""
+        first, count, size = int(halves.min()), int(np.ptp(halves)) + 1, self.layout.half_size
         return self._backend.read([(self.buffer, first * size, count * size)])[0].reshape(count, size)
 
     def _checked(self, state: Any, rows: int) -> dict[str, np.ndarray]:

@@ -109,7 +109,7 @@ def _memory(net: BaseNetwork, plans: dict[bool, Plan]) -> list[str]:
     floats = [
         ("parameters", parameters.size, "SGD with momentum adds as much again, Adam twice as much"),
         ("gradients", parameters.gradients_size, ""),
-        ("feed and state", layout.feed.size(*capacity) + 2 * capacity.rows * layout.state.slot_size, ""),
+        ("feed and state", layout.feed.size(*capacity) + 2 * capacity.rows * layout.state.half_size, ""),
     ]
     for training, plan in plans.items():
         apart = show_bytes(sum(store.size for store in plan.stores) * net.dtype.itemsize)

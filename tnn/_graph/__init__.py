@@ -5,9 +5,8 @@ from typing import Any
 from tnn._config.plain import Origin
 from tnn._errors import ConfigError
 from tnn._graph.loops import check_loops, refuse_sums_over_time
-from tnn._graph.nesting import remove_junctions
 from tnn._graph.parameters import resolve_parameters
-from tnn._graph.reading import read_table
+from tnn._graph.reading import read_table, remove_junctions
 from tnn._graph.widths import infer_widths
 from tnn._graph.wiring import Wiring
 

@@ -1,7 +1,7 @@
-"""Reads a table's layers and connections, looking up every name."""
+"""Reads a table's layers and connections, looking up every name, and lays nested graphs flat."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tnn._config.connections import INPUT, OUTPUT, End, check_name, parse_connection, show
@@ -182,3 +182,30 @@ def _complete_inputs(wiring: Wiring, layer: Layer) -> None:
         source, offset = Port(layer.name, layer.type.loops[key]), -1 if layer.reverse else 1
         written = f"the cell's own loop, {show([str(source), str(target), offset])},"
         wiring.connections[target] = Connection(source, target, offset, None, written)
+
+
+def remove_junctions(wiring: Wiring) -> bool:
+    """Join the connections on either side of a nested Graph's port, where one will do. Say if there were any ports."""
+    junctions = {Port(name, "y"): Port(name, "x") for name, layer in wiring.layers.items() if layer.junction}
+
+    def shorten(connection: Connection) -> Connection:
+        passed = set()  # Junctions alone can form a loop.
+        while connection.source in junctions and connection.source not in passed:
+            passed.add(connection.source)
+            before = wiring.connections[junctions[connection.source]]
+            # A detour through a step outside the sequence finds nothing, even if it would lead back in.
+            if before.offset * connection.offset < 0:
+                break
+            if before.offset and connection.offset and (before.fallback or connection.fallback):
+                break
+            fallback = connection.fallback if connection.offset else before.fallback
+            offset = before.offset + connection.offset
+            connection = replace(connection, source=before.source, offset=offset, fallback=fallback)
+        while connection.fallback in junctions and not wiring.connections[junctions[connection.fallback]].offset:
+            connection = replace(connection, fallback=wiring.connections[junctions[connection.fallback]].source)
+        return connection
+
+    wiring.connections = {target: shorten(connection) for target, connection in wiring.connections.items()}
+    for port in junctions.keys() - {edge.source for edge in wiring.edges()}:
+        del wiring.layers[port.layer], wiring.connections[junctions[port]], wiring.widths[port]
+    return bool(junctions)

@@ -66,8 +66,8 @@ def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) 
     return stages
 
 
-def _sweeps(stager: Stager, tasks: list[Task], place: InLoop | None = None) -> list[Stage]:
-    stage = stager.sweeps(tasks, place)
+def _sweeps(stager: Stager, tasks: list[Task], in_loop: InLoop | None = None) -> list[Stage]:
+    stage = stager.sweeps(tasks, in_loop)
     return [stage] if stage.sweeps else []
 
 

@@ -40,7 +40,7 @@ INPUTS = aligned(len(Control))  # Where the feed's inputs begin.
 
 
 class SideBySide(Generic[Name]):
-    """Arrays that share each cell's pitch, so that any number of steps and rows is one block to upload."""
+    """Arrays that share each site's pitch, so that any number of steps and rows is one block to upload."""
 
     def __init__(self, space: str, widths: Mapping[Name, int], start: int = 0) -> None:
         self.start, total = start, sum(widths.values())
@@ -56,7 +56,7 @@ class SideBySide(Generic[Name]):
 
 
 class FeedLayout(SideBySide[Key]):
-    """After the control integers come the inputs, then each cell's age, and then each row's slot, as an integer.
+    """After the control integers come the inputs, then each site's age, and then each row's half, as an integer.
 
     An age is the steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
     """
@@ -69,15 +69,15 @@ class FeedLayout(SideBySide[Key]):
     def ages(self, rows: int, steps: int) -> int:
         return INPUTS + steps * rows * self.pitch
 
-    def slots(self, rows: int, steps: int) -> int:
+    def halves(self, rows: int, steps: int) -> int:
         return self.ages(rows, steps) + steps * rows
 
     def size(self, rows: int, steps: int) -> int:
-        return self.slots(rows, steps) + rows
+        return self.halves(rows, steps) + rows
 
 
 class StateLayout:
-    """One row's carried state is a *slot*, with the last steps of each delayed port. Row r has slots 2r and 2r + 1.
+    """Row r's carried state has two *halves*, numbered 2r and 2r + 1. Each holds the last steps of every delayed port.
 
     A chunk reads one of the two and writes the other, so that it can be run again for a backward pass.
     """
@@ -94,11 +94,11 @@ class StateLayout:
         if (label_delay := max((wiring.feeding(layer)[-1].offset for layer in label_readers), default=0)) > 0:
             shapes[LABELLED] = label_delay, 1
         shapes |= {tap: (shapes[str(port)][0], 2) for port, tap in junctions.items() if str(port) in shapes}
-        slot = Space(STATE)
+        half = Space(STATE)
         self.stores = {
-            name: slot.add(Store(f"state {name}", width, 1, steps)) for name, (steps, width) in shapes.items()
+            name: half.add(Store(f"state {name}", width, 1, steps)) for name, (steps, width) in shapes.items()
         }
-        self.slot_size = slot.size
+        self.half_size = half.size
         self.longest = max((store.steps for store in self.stores.values()), default=0)
 
 

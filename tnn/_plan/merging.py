@@ -13,8 +13,8 @@ Siblings = dict[Node, Band]
 
 
 def merge_products(dataflow: Dataflow, roots: list[Node]) -> Dataflow:
-    families = _sibling_products(dataflow, dataflow.ancestors(roots))
-    if not families:
+    siblings_of = _sibling_products(dataflow, dataflow.ancestors(roots))
+    if not siblings_of:
         return dataflow
     builder = Builder(push_slices=dataflow.builder.push_slices)
     new: dict[Node, Node] = {}
@@ -23,7 +23,7 @@ def merge_products(dataflow: Dataflow, roots: list[Node]) -> Dataflow:
             continue
         builder.owner = node.owner
         args = [new[argument] for argument in node.args]
-        if siblings := families.get(node):
+        if siblings := siblings_of.get(node):
             merged, start = builder.make(MatMul(Matrix(tuple(siblings.values()))), *args), 0
             for sibling in siblings:
                 new[sibling] = slice_of(merged, start, sibling.width)
@@ -57,5 +57,5 @@ def _sibling_products(dataflow: Dataflow, live: list[Node]) -> dict[Node, Siblin
         (x,), parameter = product.args, band.parameter
         # One product of each parameter: a launch must not write a tied weight's gradient twice.
         found[x, group_of[x] is group_of[product], parameter.learned, band.mask is None][parameter.name] = product
-    families = [{product: bands[product] for product in family.values()} for family in found.values()]
-    return {product: family for family in families if len(family) > 1 for product in family}
+    sets = [{product: bands[product] for product in alike.values()} for alike in found.values()]
+    return {product: siblings for siblings in sets if len(siblings) > 1 for product in siblings}

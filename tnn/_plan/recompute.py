@@ -26,7 +26,7 @@ class Draft:
 
     sweep: Sweep
     tasks: set[Node]  # The nodes that get their stores from it.
-    place: InLoop | None = None
+    in_loop: InLoop | None = None
     can_store: bool = True  # Column sums cannot.
     loaded: set[Node] = field(default_factory=set)
     also_stores: list[Node] = field(default_factory=list)
@@ -72,20 +72,20 @@ class StoreOrRecompute:
     def _visit(self, node: Node, draft: Draft, nodes: dict[Node, None]) -> None:
         if node in nodes:
             return
-        if node not in draft.tasks and self._is_loaded(node, draft.place):
+        if node not in draft.tasks and self._is_loaded(node, draft.in_loop):
             draft.loaded.add(node)
         elif node.primitive.work is not Work.REGROUP:
             for argument in node.args:
                 self._visit(argument, draft, nodes)
         nodes[node] = None
 
-    def _is_loaded(self, node: Node, place: InLoop | None) -> bool:
+    def _is_loaded(self, node: Node, in_loop: InLoop | None) -> bool:
         if node in self._in_memory or node.primitive.work is Work.VIEW:
             return True
         first = self._first_had_by.get(node)
         if first is None or node.width == 1 or not node.args:
             return False
-        if place and first.place and place.loop is first.place.loop and place.lag != first.place.lag:
+        if in_loop and first.in_loop and in_loop.loop is first.in_loop.loop and in_loop.lag != first.in_loop.lag:
             return False  # At another lag of the same loop, that step may not be written yet.
         if node not in self.stored:
             is_written_anyway = any(written is node for written, _ in first.sweep.writes)

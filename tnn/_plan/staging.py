@@ -59,7 +59,7 @@ class Stager:
         view = self._views[node] = self._new_store(node).view()
         return view
 
-    def sweeps(self, tasks: list[Task], place: InLoop | None = None) -> Sweeps:
+    def sweeps(self, tasks: list[Task], in_loop: InLoop | None = None) -> Sweeps:
         """One stage for pointwise tasks and row reductions, given in an order that they can run in."""
         level: dict[Task, int] = {}
         groups: dict[tuple[int, int], list[Task]] = defaultdict(list)
@@ -74,11 +74,11 @@ class Stager:
             )
             if task.work is not Work.PIECES:
                 groups[level[task], task.sweep_width].append(task)
-        stage = Sweeps([], lag=place.lag if place else 0)
+        stage = Sweeps([], lag=in_loop.lag if in_loop else 0)
         for (_, width), group in sorted(groups.items()):
             writes = [(task.node, self._target(task)) for task in group]
             stage.sweeps.append(Sweep(width, writes))
-            self.drafts.append(Draft(stage.sweeps[-1], {task.node for task in group if not task.into}, place))
+            self.drafts.append(Draft(stage.sweeps[-1], {task.node for task in group if not task.into}, in_loop))
         return stage
 
     def column_sums(self, tasks: list[Task]) -> list[Stage]:

@@ -21,7 +21,7 @@ class Store:
     """Room for a time-major array (left + steps, rows, width) whose rows are `pitch` floats apart.
 
     A feed with fewer rows lies closer together: step 0 stays where it is, and step t, row b is `t * rows fed + b`
-    pitches further on. That number is a *cell*. A parameter is one step that always has all its rows.
+    pitches further on. That number is a *site*. A parameter is one step that always has all its rows.
     """
 
     name: str  # Only for showing.

@@ -2,12 +2,14 @@
 
 import gc
 import importlib.util
+import io
 import math
 import time
 import warnings
+from pathlib import Path
 
+from tnn._model_file.atomic import write_atomically
 from tnn._mpi import Job
-from tnn.lm._curves import plot_curves
 from tnn.lm._position import Position
 from tnn.lm._run_folder import Record, RunFolder, series
 from tnn.lm._scoring import perplexity
@@ -87,3 +89,23 @@ def summary(record: Record, unit: str) -> str:
     if "tokens_per_second" in record:
         parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
     return "  ".join(parts)
+
+
+def plot_curves(records: list[Record], path: Path) -> None:
+    """The picture of a run's losses and learning rate. It needs matplotlib."""
+    from matplotlib.figure import Figure  # not pyplot, which keeps global state and looks for a display
+
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    losses, rates = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    losses.plot(*series(records, "train_loss"), ".-", markersize=3, linewidth=1, label="training")
+    if series(records, "valid_loss")[0]:
+        losses.plot(*series(records, "valid_loss"), "o-", label="validation")
+    losses.set_ylabel("loss (nats per token)")
+    losses.legend()
+    rates.plot(*series(records, "lr"), ".-", markersize=3, drawstyle="steps-pre", color="grey")
+    rates.set(xlabel="step", ylabel="learning rate", ylim=(0, 1.1 * max(series(records, "lr")[1], default=0) or 1))
+    for axes in (losses, rates):
+        axes.grid(alpha=0.3)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    write_atomically(path, picture.getvalue())

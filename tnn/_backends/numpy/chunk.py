@@ -10,7 +10,7 @@ from tnn._plan.stores import FEED, Store, View
 from tnn._primitives.parameters import Mask
 
 
-class Chunk:
+class ChunkMemory:
     """Arrays are (steps, rows, columns), for a span of steps."""
 
     def __init__(self, layout: FeedLayout, buffers: Mapping[str, np.ndarray], rows: int, steps: int) -> None:
@@ -18,9 +18,9 @@ class Chunk:
         feed = buffers[FEED]
         self.control = feed.view(np.int32)
         self.ages = feed[layout.ages(rows, steps) :][: steps * rows].reshape(steps, rows, 1)
-        self.slots = feed[layout.slots(rows, steps) :].view(np.int32)[:rows]
+        self.halves = feed[layout.halves(rows, steps) :].view(np.int32)[:rows]
 
-    def cells(self, view: View, span: range) -> np.ndarray:
+    def sites(self, view: View, span: range) -> np.ndarray:
         """The memory itself, whatever the view's shift. Steps below 0 are the left margin."""
         store = view.store
         buffer, first = self.buffers[store.space], 0 if store.transient else span.start
@@ -31,8 +31,8 @@ class Chunk:
 
     def read(self, view: View, span: range) -> np.ndarray:
         if not view.shift:
-            return self.cells(view, span)
-        whole = self.cells(view, range(-view.store.left, self.steps))
+            return self.sites(view, span)
+        whole = self.sites(view, range(-view.store.left, self.steps))
         steps = np.clip(np.array(span) - view.shift + view.store.left, 0, len(whole) - 1)
         return np.where(self.found(view.shift, span, view.crosses_chunks), whole[steps], 0)
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tnn._backends.interface import Executable
-from tnn._backends.numpy.chunk import Chunk
+from tnn._backends.numpy.chunk import ChunkMemory
 from tnn._backends.numpy.forms import FORMS, Place
 from tnn._plan import commands
 from tnn._plan.commands import Block, Command, Plan, Sweep, require_complete, unrolled
@@ -34,13 +34,13 @@ class NumpyExecutable(Executable):
     def run(
         self, commands: tuple[Command, ...], buffers: Mapping[str, np.ndarray], rows: int, steps: int, version: int
     ) -> None:
-        chunk = Chunk(self._layout.feed, buffers, rows, steps)
+        chunk = ChunkMemory(self._layout.feed, buffers, rows, steps)
         for command in commands:
             for stage, span in unrolled(command, steps):
                 self._host.launches += 1
                 STAGES[type(stage)](self, stage, chunk, span)
 
-    def _evaluate(self, sweep: Sweep, chunk: Chunk, span: range) -> dict[Node, np.ndarray]:
+    def _evaluate(self, sweep: Sweep, chunk: ChunkMemory, span: range) -> dict[Node, np.ndarray]:
         results = {node: chunk.read(view, span) for node, view in sweep.loads.items()}
         for node in sweep.computed():
             args = [] if node.primitive.work is Work.REGROUP else [results[argument] for argument in node.args]
@@ -50,30 +50,30 @@ class NumpyExecutable(Executable):
             results[node] = result if result.shape == shape else np.broadcast_to(result, shape)
         return results
 
-    def _sweeps(self, stage: commands.Sweeps, chunk: Chunk, span: range) -> None:
+    def _sweeps(self, stage: commands.Sweeps, chunk: ChunkMemory, span: range) -> None:
         for sweep in stage.sweeps:
             results = self._evaluate(sweep, chunk, span)
             for node, view in sweep.writes:
-                chunk.cells(view, span)[:] = results[node]
+                chunk.sites(view, span)[:] = results[node]
 
-    def _column_sums(self, stage: commands.ColumnSums, chunk: Chunk, span: range) -> None:
+    def _column_sums(self, stage: commands.ColumnSums, chunk: ChunkMemory, span: range) -> None:
         for sweep in stage.sweeps:
             results = self._evaluate(sweep, chunk, span)
             for node, view in sweep.writes:
                 chunk.parameter(view.store)[0, view.column :][: view.width] += results[node].sum((0, 1), np.float64)
 
-    def _product(self, stage: commands.Product, chunk: Chunk, span: range) -> None:
+    def _product(self, stage: commands.Product, chunk: ChunkMemory, span: range) -> None:
         blocks = [_rows_of(block, chunk) for block in stage.blocks]
         weight = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
         y = chunk.read(stage.x, span).reshape(-1, stage.x.width) @ (weight if stage.matrix.transposed else weight.T)
-        chunk.cells(stage.y, span)[:] = y.reshape(len(span), -1, stage.y.width)
+        chunk.sites(stage.y, span)[:] = y.reshape(len(span), -1, stage.y.width)
 
-    def _sum_rows(self, stage: commands.SumRows, chunk: Chunk, span: range) -> None:
+    def _sum_rows(self, stage: commands.SumRows, chunk: ChunkMemory, span: range) -> None:
         counted = chunk.emitted(span) if stage.only_emitted else chunk.found(0, span)
         terms = np.where(counted, chunk.read(stage.x, span), 0)
-        chunk.cells(stage.y, span)[:] = terms.sum((0, 1) if stage.over_steps else 1, np.float64, keepdims=True)
+        chunk.sites(stage.y, span)[:] = terms.sum((0, 1) if stage.over_steps else 1, np.float64, keepdims=True)
 
-    def _outer_products(self, stage: commands.OuterProducts, chunk: Chunk, span: range) -> None:
+    def _outer_products(self, stage: commands.OuterProducts, chunk: ChunkMemory, span: range) -> None:
         reached = (chunk.read(stage.gradient, span) != 0).any(-1)
         left, right = chunk.read(stage.left, span)[reached], chunk.read(stage.right, span)[reached]
         gradient = left[:_TERMS_AT_ONCE].T @ right[:_TERMS_AT_ONCE]
@@ -86,7 +86,7 @@ class NumpyExecutable(Executable):
             _rows_of(block, chunk)[:] += gradient[: block.rows]
             gradient = gradient[block.rows :]
 
-    def _scatter(self, stage: commands.Scatter, chunk: Chunk, span: range) -> None:
+    def _scatter(self, stage: commands.Scatter, chunk: ChunkMemory, span: range) -> None:
         ids = chunk.read(stage.ids, span)[:, :, 0]
         valid = (ids >= 0) & (ids < stage.target.rows)
         seen, positions = np.unique(ids[valid].astype(int), return_inverse=True)
@@ -94,32 +94,32 @@ class NumpyExecutable(Executable):
         np.add.at(sums, positions, chunk.read(stage.gradient, span)[valid].astype(np.float64))
         chunk.parameter(stage.target)[seen] += sums
 
-    def _drop_weights(self, stage: commands.DropWeights, chunk: Chunk, span: range) -> None:
+    def _drop_weights(self, stage: commands.DropWeights, chunk: ChunkMemory, span: range) -> None:
         mask = chunk.draw(stage.mask, 0, np.arange(stage.source.rows)[:, None], stage.source.width)
         target = chunk.parameter(stage.target)
         target[:] = mask.astype(target.dtype) * chunk.parameter(stage.source) + (target if stage.adds else 0)
 
-    def _clear(self, stage: commands.Clear, chunk: Chunk, span: range) -> None:
+    def _clear(self, stage: commands.Clear, chunk: ChunkMemory, span: range) -> None:
         if stage.always or not chunk.control[Control.ACCUMULATE]:
             for store, _ in stage.stores:
                 chunk.parameter(store)[:] = 0
 
-    def _carry(self, stage: commands.Carry, chunk: Chunk, span: range) -> None:
-        slots = chunk.buffers[STATE].reshape(-1, self._layout.state.slot_size)
+    def _carry(self, stage: commands.Carry, chunk: ChunkMemory, span: range) -> None:
+        halves = chunk.buffers[STATE].reshape(-1, self._layout.state.half_size)
         end = chunk.control[Control.EMITTED] if stage.saves else 0
         for store, state in stage.pairs:
-            margin = chunk.cells(store.view(), range(end - state.steps, end)).swapaxes(0, 1)
-            carried = chunk.slots ^ stage.saves, slice(state.offset, state.offset + state.size)
+            margin = chunk.sites(store.view(), range(end - state.steps, end)).swapaxes(0, 1)
+            carried = chunk.halves ^ stage.saves, slice(state.offset, state.offset + state.size)
             if stage.saves:
-                slots[carried] = margin.reshape(chunk.rows, -1)
+                halves[carried] = margin.reshape(chunk.rows, -1)
             else:
-                margin[:] = slots[carried].reshape(margin.shape)
+                margin[:] = halves[carried].reshape(margin.shape)
 
-    def _assign(self, stage: commands.Assign, chunk: Chunk, span: range) -> None:
+    def _assign(self, stage: commands.Assign, chunk: ChunkMemory, span: range) -> None:
         chunk.parameter(stage.target)[:] = chunk.read(stage.source, span)[0, 0]
 
 
-def _rows_of(block: Block, chunk: Chunk) -> np.ndarray:
+def _rows_of(block: Block, chunk: ChunkMemory) -> np.ndarray:
     return chunk.parameter(block.store)[block.first_row : block.first_row + block.rows]
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._backends.numpy.chunk import Chunk
+from tnn._backends.numpy.chunk import ChunkMemory
 from tnn._plan.layout import Control
 from tnn._plan.stores import View
 from tnn._primitives import arithmetic, functions, parameters, reductions, slicing, time
@@ -15,7 +15,7 @@ from tnn._primitives.node import Node
 class Place(NamedTuple):
     """Where a node is computed."""
 
-    chunk: Chunk
+    chunk: ChunkMemory
     span: range
     operand: View | None
 
@@ -49,7 +49,7 @@ def _gather(primitive: parameters.Gather, place: Place, ids: np.ndarray) -> np.n
 
 def _draw_mask(primitive: parameters.DrawMask, place: Place, ids: np.ndarray | None = None) -> np.ndarray:
     chunk = place.chunk
-    rows = chunk.control[Control.FIRST_ROW] + chunk.slots[:, None] // 2 if ids is None else ids.astype(int)
+    rows = chunk.control[Control.FIRST_ROW] + chunk.halves[:, None] // 2 if ids is None else ids.astype(int)
     return chunk.draw(primitive.mask, np.array(place.span)[:, None, None], rows, primitive.width)
 
 

@@ -9,7 +9,7 @@ import pyopencl as cl
 from tnn._backends.interface import Buffer, Executable
 from tnn._backends.opencl.calls import PACKED, TEMPORARY, Call
 from tnn._backends.opencl.families import Family
-from tnn._backends.opencl.launches import Bound, Launch, bind
+from tnn._backends.opencl.launches import BoundKernel, Launch, bind
 from tnn._backends.opencl.translation import Translation
 from tnn._plan.commands import Command, Plan
 
@@ -45,7 +45,7 @@ class _Kernels:
             PACKED: device.allocate(translation.products.packed_size),
             TEMPORARY: device.allocate(translation.temporaries),
         }
-        self._bound: dict[Call, Bound] = {}
+        self._bound: dict[Call, BoundKernel] = {}
         self._buffers: dict[str, Buffer] = {}  # What the kernels' arguments point to now.
 
     def launches(self, commands: Sequence[Command], rows: int, steps: int) -> tuple[list[Launch], list[Launch]]:

@@ -12,7 +12,7 @@ from tnn._plan.commands import ColumnSums, Loop, Product, Stage, Sweeps
 from tnn._plan.stores import FEED, View, aligned
 from tnn._primitives.node import Axis
 
-_CELL = "const long cell = (long)t * rows + b;"
+_SITE = "const long site = (long)t * rows + b;"
 
 
 class Generator:
@@ -82,8 +82,8 @@ class Generator:
         across = ceil_div(sweep.width, width)
         row = SweepSource(sweep, operands, 1).along_row("n", f"min(n + TILE_N, {sweep.width})")
         tile = [
-            _CELL,
-            f"multiply_tile(chunk, cell, {product.x.shift}, rows - top, {sweep.width} - n, {product.x.width},",
+            _SITE,
+            f"multiply_tile(chunk, site, {product.x.shift}, rows - top, {sweep.width} - n, {product.x.width},",
             f"    {_pitched(product.x, operands)}, {self._packed(product, operands)} + gate,",
             f"    PACKED_PITCH({product.y.width}), gate + {_pitched(product.y, operands)}, slab_a, slab_b);",
         ]
@@ -92,12 +92,12 @@ class Generator:
             f"const int t = FIRST_STEP, top = TEAM / {across} * TILE_M, n = TEAM % {across} * TILE_N;",
             *block(f"for (int gate = n, b = top; gate < {product.y.width}; gate += {sweep.width})", tile),
             "TEAM_BARRIER;",
-            *block("for (int b = top; b < min(top + TILE_M, rows); b++)", [_CELL, *row]),
+            *block("for (int b = top; b < min(top + TILE_M, rows); b++)", [_SITE, *row]),
         ]
         return _call(lines, operands, lambda rows, steps: Grid(across * ceil_div(rows, height)))
 
     def _row(self, stage: Sweeps, operands: Operands) -> list[str]:
-        lines = [_CELL]
+        lines = [_SITE]
         for number, sweep in enumerate(stage.sweeps):
             source = SweepSource(sweep, operands, self.family.tiles.v)
             if number:
@@ -112,12 +112,12 @@ class Generator:
         rows = f"t - {x.shift} < steps ? last - top : 0" if x.shift < 0 else "last - top"
         lines = [
             "const int b = top;",
-            _CELL,
+            _SITE,
             f"multiply_own_rows({rows}, {x.width}, {product.y.width}, {_pitched(x, operands)},",
             f"    {self._packed(product, operands)}, {y}, {self._to_fetch(loop, product, operands)});",
         ]
         if x.shift:
-            lines.append(f"clear_unfound(chunk, cell, last - top, {x.shift}, {y}, {product.y.width});")
+            lines.append(f"clear_unfound(chunk, site, last - top, {x.shift}, {y}, {product.y.width});")
         return [*lines, "TEAM_BARRIER;"]
 
     def _to_fetch(self, loop: Loop, product: Product, operands: Operands) -> str:

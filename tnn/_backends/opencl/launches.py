@@ -29,7 +29,7 @@ class DoesNotFit(Exception):
     """A kernel needs more work-items or local memory than the device has for it."""
 
 
-class Bound:
+class BoundKernel:
     """A call's own kernel object. It sets an argument again only when that changes."""
 
     def __init__(self, context: cl.Context, kernel: cl.Kernel, signature: dict[str, str], call: Call) -> None:
@@ -72,20 +72,20 @@ class Bound:
 
 
 class Launch(NamedTuple):
-    bound: Bound
+    bound: BoundKernel
     size: tuple[int]
     lanes: tuple[int]
     span: bytes
 
     @staticmethod
-    def of(bound: Bound, call: Call, tiles: Tiles, rows: int, steps: range) -> "Launch":
+    def of(bound: BoundKernel, call: Call, tiles: Tiles, rows: int, steps: range) -> "Launch":
         teams, across = call.grid(rows, len(steps))
         return Launch(
             bound, (teams * tiles.lanes,), (tiles.lanes,), struct.pack("4i", steps.start, len(steps), across, 0)
         )
 
 
-def bind(context: cl.Context, family: Family, calls: Sequence[Call]) -> dict[Call, Bound]:
+def bind(context: cl.Context, family: Family, calls: Sequence[Call]) -> dict[Call, BoundKernel]:
     generated = dict.fromkeys(call.kernel for call in calls if call.generated)
     names = {source: f"generated{number}" for number, source in enumerate(generated)}
     sources = {
@@ -96,7 +96,7 @@ def bind(context: cl.Context, family: Family, calls: Sequence[Call]) -> dict[Cal
     for call in calls:
         source, name = sources[call.generated], names.get(call.kernel, call.kernel)
         kernel = _kernel(context, family.tiles, compiled(context, family.tiles, source), name)
-        bound[call] = Bound(context, kernel, _signatures(source)[name], call)
+        bound[call] = BoundKernel(context, kernel, _signatures(source)[name], call)
     return bound
 
 

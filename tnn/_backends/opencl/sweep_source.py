@@ -3,7 +3,7 @@
 Source holds widths and pitches, but no names, positions or numbers of rows: those come at run time, from the table `at`
 and the feed. So equal layers share a kernel, and nothing that a user wrote reaches the compiler.
 
-A sweep's source may use the step `t`, the row `b`, and `cell`, which is t * rows + b.
+A sweep's source may use the step `t`, the row `b`, and `site`, which is t * rows + b.
 """
 
 from collections.abc import Callable, Hashable
@@ -51,9 +51,9 @@ class Operands:
         return f"{self.pointer(view.store, view.store.space, view.origin - view.column)} + {view.column}"
 
     def row(self, view: View) -> str:
-        """Its address for this cell."""
-        cell = "(long)b" if view.store.transient else f"(cell - {view.shift}L * rows)" if view.shift else "cell"
-        return f"{self.start(view)} + {cell} * {view.store.pitch}"
+        """Its address for this site."""
+        site = "(long)b" if view.store.transient else f"(site - {view.shift}L * rows)" if view.shift else "site"
+        return f"{self.start(view)} + {site} * {view.store.pitch}"
 
 
 class Reduction(NamedTuple):
@@ -86,7 +86,7 @@ class SweepSource:
                 (self.setup if node.width == 1 else self.body).append(f"const vec {self.names[node]} = {expression};")
 
     def along_row(self, first: str = "0", last: str | None = None) -> list[str]:
-        """The whole sweep of one cell, or of some of its columns."""
+        """The whole sweep of one site, or of some of its columns."""
         setup, body, finish = list(self.setup), list(self.body), list(self.finish)
         for number, (node, view) in enumerate(self.sweep.writes):
             setup.append(f"__global float *const to{number} = {self.operands.row(view)};")
@@ -120,7 +120,7 @@ class SweepSource:
 
     def _loaded(self, node: Node, primitive: object) -> str:
         view = self.sweep.loads[node]
-        found = f"finds(chunk, cell, {view.shift}, {int(view.crosses_chunks)})" if view.shift else None
+        found = f"finds(chunk, site, {view.shift}, {int(view.crosses_chunks)})" if view.shift else None
         return self._load(node, self.operands.row(view), found)
 
     def _vector(self, node: Node, primitive: parameters.Vector) -> str:
@@ -186,8 +186,8 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     parameters.Gather: SweepSource._gather,
     parameters.OneHot: SweepSource._one_hot,
     parameters.DrawMask: SweepSource._draw_mask,
-    time.Found: lambda source, node, primitive: f"(float)finds(chunk, cell, {primitive.offset}, true)",
-    time.Emitted: "(float)is_emitted(chunk, cell)",
+    time.Found: lambda source, node, primitive: f"(float)finds(chunk, site, {primitive.offset}, true)",
+    time.Emitted: "(float)is_emitted(chunk, site)",
     time.PortCopy: "{0}",
 }
 

@@ -156,10 +156,10 @@ class Translation:
         family, layout, by_space = self.family, self._plan.layout.state, defaultdict(list)
         for store, state in stage.pairs:
             by_space[store.space].append([store.view().origin, store.pitch, store.width, state.steps, state.offset])
-        args = {"chunk": FEED, "state": STATE, "slot_size": layout.slot_size, "saves": stage.saves}
+        args = {"chunk": FEED, "state": STATE, "half_size": layout.half_size, "saves": stage.saves}
 
         def grid(rows: int, steps: int) -> Grid:
-            return family.teams(layout.longest * rows, layout.slot_size * rows)
+            return family.teams(layout.longest * rows, layout.half_size * rows)
 
         return [Call("carry", args | {"stores": space} | jobs(own), grid) for space, own in by_space.items()]
 
