@@ -127,6 +127,20 @@ def test_every_backend_and_schedule_draws_the_same_masks(backend, schedule, fami
         assert_close(net.grads, plain.grads)
 
 
+@pytest.mark.parametrize(("backend", "family"), [("numpy", "cpu"), ("opencl", "cpu"), ("opencl", "gpu")])
+def test_a_gradient_has_the_dropped_weights_of_a_product_that_was_not_computed(backend, family, monkeypatch):
+    monkeypatch.setenv("TNN_KERNELS", family)
+    rng = np.random.default_rng(0)
+    net, plain = tnn.Network(EVERY_MASK, 3, 5, backend=backend), exact(EVERY_MASK, 3, 5, schedule="dfs")
+    for _ in range(2):
+        feed, seeds = random_feed(net, rng, 6, 3), {"y": rng.normal(size=(5, 3, 3))}
+        net.propagate(feed, train=True, outputs=[])
+        plain.propagate(feed, train=True)
+        for each in net, plain:
+            each.backpropagate(seeds)
+        assert_close(net.grads, plain.grads)
+
+
 def test_gradients_under_masks_match_finite_differences():
     rng = np.random.default_rng(0)
     randomise(net := exact(EVERY_MASK, 3, 5), rng)

@@ -168,8 +168,7 @@ class Planner:
         if pairs := [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]:
             plan.forward.append(Carry(pairs, saves=False))
             plan.commit.append(Carry(pairs, saves=True))
-        for (name, mask), store in stager.dropped.items():
-            plan.forward.append(DropWeights(layout.parameters.values[name], mask, store, adds=False))
+        plan.forward += _dropping(stager)
         for command in commands:
             (plan.commit if isinstance(command, Assign) else plan.forward).append(command)
 
@@ -201,7 +200,7 @@ class Planner:
         forward = self._forward
         plan = replace(
             forward,
-            backward=_with_gradients_cleared(commands, stager),
+            backward=[*_dropping(stager), *_with_gradients_cleared(commands, stager)],
             seeds=seeds,
             input_gradients={key: stager.view(node) for key, node in backward.inputs.items()},
             delay_gradients=[(shift, stager.view(node)) for shift, node in backward.delays],
@@ -253,6 +252,13 @@ class Planner:
 def _results(backward: Backward) -> list[Node]:
     """The nodes that are read from outside a backward pass, or that `dfs` promises a store."""
     return [*backward.ports.values(), *backward.inputs.values(), *(node for _, node in backward.delays)]
+
+
+def _dropping(stager: Stager) -> list[Command]:
+    """Fill the dropped weights that are new to this direction. A gradient can need a product that no output did."""
+    values = stager.layout.parameters.values
+    new = [(key, store) for key, store in stager.dropped.items() if store in stager.stores]
+    return [DropWeights(values[name], mask, store, adds=False) for (name, mask), store in new]
 
 
 def _with_gradients_cleared(commands: list[Command], stager: Stager) -> list[Command]:

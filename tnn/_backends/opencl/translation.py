@@ -37,8 +37,9 @@ class Translation:
                 self._translate(command)
             # Dropped weights are new in every chunk, and another chunk's may be packed between the two directions.
             if packing := self.products.take_dropped_packing():
-                drops = [n for n, command in enumerate(phase) if isinstance(command, DropWeights) and not command.adds]
-                self._before[phase[max(drops, default=-1) + 1]] = packing
+                preparations = commands.Carry | commands.Clear | DropWeights
+                first_work = next(command for command in phase if not isinstance(command, preparations))
+                self._before[first_work] = packing
         self.packing = self.products.take_parameter_packing()
 
     @property
