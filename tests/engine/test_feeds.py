@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compare import assert_close
+from own_types import forget_own_types  # noqa: F401
 from tables import LIVE, column, exact, random_feed, table
 
 import tnn
@@ -159,6 +160,31 @@ def test_a_loop_after_the_loss_needs_no_labels_and_counts_none(loss, label, shap
     if not offset:  # Otherwise the first of those steps lacks the label that it would have scored.
         assert_close(net.propagate(feed), flagged.propagate(feed), 0)
     assert net.run([{"x": x[:, 0]}], outputs=["logits"])[0]["logits"].shape == (2, 2)
+
+
+def test_a_labels_fallback_is_not_carried_and_so_may_be_left_out():
+    wires = [("<input>.x", "mse.x"), ("<input>.t", "mse.target", 1, {"fallback": "<input>.first"})]
+    wires += [("mse", "<output>.loss"), ("<input>.x", "<output>.y")]
+    net = exact(table({"x": 1, "t": 1, "first": 1}, {"mse": {"type": "MSE"}}, *wires))
+    net.propagate({"x": [[[1]]], "t": [[[5]]]}, outputs=["y"])
+    assert net.propagate({"x": [[[2]]], "t": [[[0]]], "first": [[[0]]]})["loss"].item() == 9
+
+
+def test_a_label_that_the_state_also_reads_as_a_number_must_be_fed():
+    tnn.layer("IsSet", indices=["ids"])(lambda step, ids: ids > 0)
+    config = with_running_loss()
+    config["layers"]["set"] = {"type": "IsSet"}
+    config["connections"] = [*config["connections"], ("<input>.label", "set"), ("set", "sum[3]")]
+    with pytest.raises(tnn.TNNError, match='lacks the input "label"'):
+        exact(config).propagate({"x": [[[1]]]}, outputs=["logits"])
+
+
+def test_a_label_that_is_fed_is_not_dropped_for_want_of_another():
+    config = with_running_loss()
+    config["inputs"]["late"], config["layers"]["other"] = "index", {"type": "SoftmaxCE"}
+    config["connections"] = [*config["connections"], ("out", "other[1]"), ("<input>.late", "other[2]", 1)]
+    with pytest.raises(tnn.TNNError, match='lacks the input "label"'):
+        exact(config).propagate({"x": [[[1]]], "late": [[0]]}, outputs=["logits"])
 
 
 def test_what_only_other_state_needs_may_be_left_out_of_run_and_streams_but_not_of_propagate():

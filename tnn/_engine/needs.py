@@ -43,16 +43,14 @@ class InputNeeds:
         # A delay keeps a port's steps for the next chunk, so what lies behind it counts in every chunk.
         delays = [edge for edge in wiring.edges() if edge.offset > 0]
         of_labels = [edge for edge in delays if edge.source.layer == INPUT and edge.target in self._label_ports]
-        others = [edge.target for edge in delays if edge not in of_labels]
-        self._of_state = [
-            key
-            for key in self._inputs_behind(others, through_labels=False)
-            if not (key in self.limits and self.limits[key].is_only_a_label)  # Left out, it is -1, which is no label.
-        ]
-        # Labels that reach the state may be left out, but then no loss counts: the flags cannot tell losses apart.
-        self._carried_labels = [k for k in self._inputs_behind(e.target for e in delays) if k not in self._of_state]
-        self._labels_of_carried_losses = set(self._inputs_behind(self._label_ports & self._ports_behind(others)))
-        self._labels_of_carried_losses -= set(self._of_state)
+        carried = [edge.target for edge in delays if edge not in of_labels]
+        self._of_state_without_labels = self._inputs_behind(carried, through_labels=False)
+        self._of_state = self._inputs_behind(carried)
+        # Without one of these labels no loss counts, since the flags cannot tell losses apart.
+        self._carried_labels = [edge.source.key for edge in of_labels]
+        self._carried_labels += [key for key in self._of_state if key not in self._of_state_without_labels]
+        if self._has_loss(carried):
+            self._of_state += self._carried_labels
         self._of_statistics = self._inputs_behind(
             Port(layer.name, key)
             for layer in wiring.layers.values()
@@ -64,17 +62,21 @@ class InputNeeds:
         """The inputs that these outputs depend on."""
         if outputs not in self._of_outputs:
             ports = [Port(OUTPUT, key) for key in outputs]
-            has_loss = not self._label_ports.isdisjoint(self._ports_behind(ports))
-            self._of_outputs[outputs] = self._inputs_behind(ports) + (self._carried_labels if has_loss else [])
+            labels = self._carried_labels if self._has_loss(ports) else []
+            self._of_outputs[outputs] = self._inputs_behind(ports) + labels
         return self._of_outputs[outputs]
 
     def of_later_chunks(self, train: bool, fed: Collection[Key]) -> list[Key]:
         """The inputs that the carried state and the running statistics depend on."""
-        counts_a_loss = not self._labels_of_carried_losses.isdisjoint(fed)
-        return self._of_state + (self._of_statistics if train else []) + (self._carried_labels if counts_a_loss else [])
+        is_labelled = any(key in fed for key in self._carried_labels)
+        of_state = self._of_state if is_labelled else self._of_state_without_labels
+        return of_state + (self._of_statistics if train else [])
 
     def has_labels(self, fed: Collection[Key]) -> bool:
         return all(key in fed for key in self._carried_labels)
+
+    def _has_loss(self, targets: Iterable[Port]) -> bool:
+        return not self._label_ports.isdisjoint(self._ports_behind(targets))
 
     def _index_limits(self) -> dict[Key, IndexLimits]:
         limits = {key: IndexLimits() for key, width in self.wiring.inputs.items() if width == INDEX}
