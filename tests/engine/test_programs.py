@@ -125,6 +125,17 @@ def test_run_takes_memory_for_the_steps_that_there_are(planned):
     assert planned[0][1] == (1, 1024)
 
 
+def test_a_huge_call_gives_its_memory_back_at_the_next_small_one(planned, monkeypatch):
+    monkeypatch.setattr(program, "_WORTH_GIVING_BACK", 1000)
+    net, used = exact(CELL, 2, 4), []
+    for steps in [4, 500] * 2 + [4]:
+        net.resize(2, steps)
+        net.propagate({"x": np.ones((steps, 2, 3))})
+        used.append(frame_of(net).program)
+    assert [(each.capacity.steps, bool(each.scratch)) for each in used[-2:]] == [(512, False), (4, True)]
+    assert len(planned) == 2
+
+
 def test_room_is_not_rounded_up_beyond_the_memory():
     net = exact(one_layer({"type": "Tanh"}, width=1000), 1, 64)
     model_of(net).backend.largest_buffer = 8 * 1008 * 100

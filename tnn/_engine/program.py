@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from math import prod
 from typing import NamedTuple
 
 from tnn._backends.interface import Backend, Buffer, Executable
@@ -16,6 +17,7 @@ from tnn._plan.stores import FEED
 Memory = dict[str, Buffer]  # By space.
 
 _LOADED_AT_ONCE = 4
+_WORTH_GIVING_BACK = 16 << 20  # floats
 
 
 class Runnable(NamedTuple):
@@ -34,7 +36,9 @@ class Program:
     ) -> None:
         self.request = request
         self.planner = planner
-        self.capacity = planner.plan().capacity
+        plan = planner.plan()
+        self.capacity = plan.capacity
+        self.floats = sum((plan.scratch | plan.kept).values()) + plan.layout.feed.size(*self.capacity)
         self.scratch: Memory = {}
         self._backend, self._loop_kernels, self._check = backend, loop_kernels, check
         self._scratch_sizes: dict[str, int] = {}
@@ -95,7 +99,8 @@ class Programs:
     def find(self, request: Request, sizes: Sizes) -> Program:
         """A program with room for these sizes. Results do not depend on how much room there is to spare."""
         for program in reversed(self._by_last_use):
-            if program.request == request and program.capacity.holds(sizes.capacity):
+            fits = program.request == request and program.capacity.holds(sizes.capacity)
+            if fits and not self._is_wasteful(program, sizes):
                 return program
         rounded = Capacity(*map(_rounded_up, sizes.capacity, self._usual))
         program = self._new(request, sizes, rounded)
@@ -103,13 +108,18 @@ class Programs:
             self._wiring, self._layout, sizes, self._backend, program.planner.plan()
         ):
             program = self._new(request, sizes, sizes.capacity)
-        outgrown = [old for old in self._by_last_use if old.request == request and program.capacity.holds(old.capacity)]
-        self._by_last_use = [program, *(old for old in self._by_last_use if old not in outgrown)]
+        for outgrown in self._by_last_use:
+            if outgrown.request == request and program.capacity.holds(outgrown.capacity):
+                outgrown.unload()
+        self._by_last_use.insert(0, program)
         return program
 
     def load(self, request: Request, sizes: Sizes) -> Program:
         """The same, with its scratch on the device."""
         program = self.find(request, sizes)
+        for other in self._by_last_use:
+            if other.scratch and self._is_wasteful(other, sizes):
+                other.unload()
         self.note_use(program)
         program.forward()
         return program
@@ -119,6 +129,12 @@ class Programs:
             self._by_last_use = [*(other for other in self._by_last_use if other is not program), program]
             for other in self._by_last_use[:-_LOADED_AT_ONCE]:
                 other.unload()
+
+    def _is_wasteful(self, program: Program, sizes: Sizes) -> bool:
+        """One huge call must not hold its memory for good. Rounding alone gives less than four times the room."""
+        return program.floats > _WORTH_GIVING_BACK and prod(program.capacity) > 4 * max(
+            prod(sizes.capacity), prod(self._usual)
+        )
 
     def _new(self, request: Request, sizes: Sizes, capacity: Capacity) -> Program:
         wiring, layout, backend, options = self._wiring, self._layout, self._backend, self._options
