@@ -20,6 +20,7 @@ class Optimizer(ABC):
 
     _type: ClassVar[str]  # As a model file names it.
     _given: frozenset[str]
+    _copied_norm: float | None = None  # A copy's `grad_norm`, until its own first step.
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         optimizer = super().__new__(cls)
@@ -51,11 +52,11 @@ class Optimizer(ABC):
     @property
     def grad_norm(self) -> float:
         """The norm of the gradient that the last `step` used, before clipping. Reading it waits for the device."""
-        return self._updater.gradient_norm()
+        return self._updater.gradient_norm() if self._copied_norm is None else self._copied_norm
 
     def step(self) -> None:
         """Update the parameters from `net.grads`."""
-        self._steps += 1
+        self._steps, self._copied_norm = self._steps + 1, None
         self._model.weights.version.advance()
         self._updater.step(self._update())
 
@@ -72,7 +73,8 @@ class Optimizer(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle brings the weights with it, so take it together with the network."""
         moments = {slot: dict(arrays) for slot, arrays in self._slots.items()}
-        return {name: value for name, value in vars(self).items() if name != "_updater"} | {"_slots": moments}
+        attributes = {name: value for name, value in vars(self).items() if name != "_updater"}
+        return attributes | {"_slots": moments, "_copied_norm": self.grad_norm}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)

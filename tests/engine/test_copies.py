@@ -45,11 +45,13 @@ def test_a_twin_trains_on_as_the_original_does(twin_of, backend, make):
     train(net, net.optimizer, 0)
     twin = twin_of(net)
     assert (type(twin), repr(twin), twin.optimizer.steps) == (tnn.Network, repr(net), 1)
+    assert twin.optimizer.grad_norm == net.optimizer.grad_norm > 0
     with pytest.raises(tnn.TNNError, match="Call propagate first"):
         twin.backpropagate({"y": 1})
     ahead = [train(twin, twin.optimizer, seed) for seed in (1, 2)]
     for seed, found in zip((1, 2), ahead, strict=True):
         assert_close(found, train(net, net.optimizer, seed), 0)
+    assert twin.optimizer.grad_norm == net.optimizer.grad_norm
 
 
 @WAYS

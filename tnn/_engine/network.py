@@ -250,6 +250,8 @@ class BaseNetwork:
         mine, theirs = ({(each.parameter.name, each.parameter.shape) for each in own} for own in owned)
         for name, shape in sorted(mine ^ theirs):
             raise TNNError(f"Only one of the networks has {quoted(name)} of shape {shape}. Blend two of one config.")
+        if share == 0:
+            return
         for own, others in (self.params, other.params), (self.statistics, other.statistics):
             for name in own:
                 own[name] = others[name] if share == 1 else (1 - share) * own[name] + share * others[name]
