@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from tnn._errors import ConfigError
 from tnn._primitives import arithmetic, functions, parameters, reductions, slicing
 from tnn._primitives.types import size
-from tnn._primitives.value import Operand, Value, apply, node_of
+from tnn._primitives.value import Operand, Value, apply, node_of, value_of
 
 __all__ = [
     "abs",
@@ -145,7 +145,7 @@ def normalize(x: Value, eps: float = 1e-5) -> Value:
 
 def batch_mean(x: Value) -> Value:
     """For every row, the mean of this step's rows that have input."""
-    one = Value(node_of(x).builder.make(arithmetic.Constant(1.0)))
+    one = value_of(node_of(x).builder.make(arithmetic.Constant(1.0)))
     return apply(reductions.StepSum(), x) / maximum(apply(reductions.StepSum(), one), 1.0)
 
 
@@ -158,7 +158,7 @@ def one_hot(ids: Value, width: int) -> Value:
 
 def concat(*parts: Value) -> Value:
     """The parts side by side."""
-    return Value(slicing.concat_of([node_of(part) for part in parts]))
+    return value_of(slicing.concat_of([node_of(part) for part in parts]))
 
 
 def split(x: Value, parts: int | Sequence[int]) -> list[Value]:

@@ -97,11 +97,11 @@ def test_the_truth_of_two_values_being_equal_is_their_identity_with_a_warning():
         (lambda step, x: ops.concat(x, 1), "gives a int"),
         *[
             (lambda step, x, *, call=call: call(x), "NumPy's functions")
-            for call in (np.sum, np.mean, np.max, np.asarray, np.flip, np.sort, np.ones_like, np.cumsum)
+            for call in (np.sum, np.mean, np.max, np.flip, np.sort, np.ones_like, np.cumsum)
         ],
         (lambda step, x: np.dot(x, x), "NumPy's functions"),
         (lambda step, x: np.where(x > 0, x, 0), "NumPy's functions"),
-        (lambda step, x: np.mean([x, x]), "NumPy's functions"),
+        (lambda step, x: np.concatenate([x, x]), "NumPy's functions"),
         (lambda step, x: step.linear(x, "w", x.width / 2), r"2\.0\. Give a whole number"),
         (lambda step, x: step.vector("v", 4, np.ones(3)), "Give one number, or 4 of them"),
         (lambda step, x: step.vector("v", 4, np.nan), "Give one number, or 4 of them"),
@@ -110,6 +110,28 @@ def test_the_truth_of_two_values_being_equal_is_their_identity_with_a_warning():
 def test_nothing_else_is_done_quietly(define, message):
     with pytest.raises(tnn.ConfigError, match=message):
         network(define)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda parts: np.mean(parts, axis=0),
+        lambda parts: np.prod(parts, axis=0),
+        lambda parts: np.dot([0.25, 0.75], parts),
+        lambda parts: np.roll(parts, 1, axis=0)[0],
+    ],
+)
+def test_numpy_combines_a_list_of_values_with_a_warning(combine):
+    x = np.array([1.0, -2, 3, 4])
+    with pytest.warns(UserWarning, match="one element"):
+        found = network(lambda step, x: combine(ops.split(x, 2))).propagate({"x": [[x]]})["y"]
+    assert_close(found[0, 0], combine(np.split(x, 2)), 0)
+
+
+def test_a_value_made_twice_is_one_object():
+    answers = []
+    network(lambda step, x: answers.append((ops.tanh(x) is ops.tanh(x), x[:] is x, x + 1 is x + 2)) or x)
+    assert answers == [(True, True, False)]
 
 
 def test_a_value_kept_from_another_run_of_the_definition_is_refused():

@@ -12,7 +12,7 @@ from tnn._graph.initializers import Initializer
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Parameter
 from tnn._primitives.types import Key, Width, columns
-from tnn._primitives.value import Value, node_of
+from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Declaration, Step
 
@@ -77,7 +77,7 @@ class Layer:
         """Run the layer's definition."""
         step = Step(builder, self.dim, training, declare)
         try:
-            result = self.type.define(step, *map(Value, inputs), **self.options)
+            result = self.type.define(step, *map(value_of, inputs), **self.options)
             returned = result if isinstance(result, list | tuple) else [result]
             outputs = [node_of(value) for value in returned if isinstance(value, Value)]
         except ConfigError as error:

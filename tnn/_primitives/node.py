@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
-from typing import ClassVar, NamedTuple, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 from tnn._errors import ConfigError
 from tnn._primitives.types import LARGEST_SIZE, Shape, Type
@@ -118,7 +118,7 @@ def require_forms(backend: str, table: Collection[type], needs: Callable[[type[P
 class Node:
     """One array of its type for each step and row. Nodes are equal only if they are the same object."""
 
-    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "width")
+    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "value", "width")
 
     def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...]) -> None:
         types = [arg.type for arg in args]
@@ -129,6 +129,7 @@ class Node:
         self.width: int = self.type.width
         self.owner = builder.owner  # The layer whose definition first made it.
         self.number = len(builder.nodes)  # Arguments always have lower numbers.
+        self.value: Any = None  # See `value_of`.
 
     def __repr__(self) -> str:
         return f"{self.owner}:{self.primitive.name}{self.number}"

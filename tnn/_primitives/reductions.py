@@ -4,7 +4,7 @@ from tnn._primitives.arithmetic import Where, chain, compute, widen
 from tnn._primitives.node import Axis, Node, Primitive, Work
 from tnn._primitives.time import Emitted, Found
 from tnn._primitives.types import Shape, Type
-from tnn._primitives.value import Value, apply, node_of
+from tnn._primitives.value import apply, node_of, value_of
 
 
 class RowReduction(Primitive, listed=False):
@@ -21,7 +21,7 @@ class RowSum(RowReduction):
 
 class RowMax(RowReduction):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        winners = 1 - (Value(y) > Value(y.args[0]))
+        winners = 1 - (value_of(y) > value_of(y.args[0]))
         return chain(gradient, node_of(winners / apply(RowSum(), winners)))
 
 

@@ -49,11 +49,19 @@ class Value:
     def __iter__(self) -> NoReturn:
         raise ConfigError("a value's columns cannot be looped over. Use tnn.ops.sum, tnn.ops.max or tnn.ops.split.")
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise ConfigError("NumPy's functions do not work on a layer's values. Use those in tnn.ops.")
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        """For a list of values, as in `np.sum([a, b], axis=0)`."""
+        warnings.warn(
+            "NumPy takes a layer's value for one element, and does not see its columns. Use Python's operators, "
+            "`sum([a, b])` or tnn.ops.",
+            stacklevel=2,
+        )
+        element = np.empty((), object)
+        element[()] = self
+        return element
 
     def __array_function__(self, *_: Any) -> NoReturn:
-        self.__array__()
+        raise ConfigError("NumPy's functions do not work on a layer's values. Use those in tnn.ops.")
 
     def __add__(self, other: Operand) -> Value:
         return apply(Add(), self, other)
@@ -106,7 +114,7 @@ class Value:
         start, stop, _ = columns.indices(self.width)
         if stop <= start:
             raise ConfigError(f"the slice [{columns.start}:{columns.stop}] of {self.width} columns is empty.")
-        return Value(slice_of(self._node, start, stop - start))
+        return value_of(slice_of(self._node, start, stop - start))
 
     def _equality(self, other: Any, negated: bool) -> Value:
         if isinstance(other, Value):
@@ -146,6 +154,13 @@ def _equal(left: Value, right: Any, negated: bool) -> Value:
     return 1 - equal if negated else equal
 
 
+def value_of(node: Node) -> Value:
+    """A node has one value, so that `is` tells whether two are the same."""
+    value: Value = Value(node) if node.value is None else node.value
+    node.value = value
+    return value
+
+
 def node_of(value: Value) -> Node:
     if not isinstance(value, Value):
         raise ConfigError(f"it gives a {type(value).__name__} where one of the layer's values belongs.")
@@ -159,4 +174,4 @@ def apply(primitive: Primitive, *operands: Operand) -> Value:
     if others and (len(others) == len(nodes) or not all(isinstance(other, Real | np.bool_) for other in others)):
         given = ", ".join("Value" if isinstance(node, Node) else type(node).__name__ for node in nodes)
         raise ConfigError(f"{primitive.name} takes a layer's values, and numbers beside them, but got {given}.")
-    return Value(compute(primitive, *nodes))
+    return value_of(compute(primitive, *nodes))

@@ -9,7 +9,7 @@ from tnn import ops
 from tnn._errors import ConfigError
 from tnn._primitives.arithmetic import widen
 from tnn._primitives.slicing import Regroup
-from tnn._primitives.value import Value, apply, node_of
+from tnn._primitives.value import Value, apply, node_of, value_of
 from tnn.layers._options import Size
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
@@ -22,7 +22,7 @@ _MOST_AXES = 16
 def repeat(step: Step, x: Value) -> Value:
     if x.width != 1:
         raise ConfigError(f"it widens a width of 1, but gets {x.width}. To repeat a vector, wire it into a Concat.")
-    return Value(widen(node_of(x), step.dim))
+    return value_of(widen(node_of(x), step.dim))
 
 
 @layer("Concat")

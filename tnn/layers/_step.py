@@ -12,7 +12,7 @@ from tnn._primitives.arithmetic import Constant
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.parameters import Band, DrawMask, Gather, Mask, MatMul, Matrix, NewStatistic, Parameter, Vector
 from tnn._primitives.types import LARGEST_SIZE, size
-from tnn._primitives.value import Value, apply, node_of
+from tnn._primitives.value import Value, apply, node_of, value_of
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,13 @@ class Step:
 
     def constant(self, value: float, width: int = 1) -> Value:
         """`value` in every column."""
-        return Value(self._builder.make(Constant(float(value), size("a constant's width", width))))
+        return value_of(self._builder.make(Constant(float(value), size("a constant's width", width))))
 
     def dropout(self, x: Value, rate: float, *, locked: bool = False) -> Value:
         """In training, `x` with each element dropped at this rate and the rest scaled up."""
         self._masks += 1
         mask = self._mask(f"#{self._masks}", rate, locked)
-        return x * Value(self._builder.make(DrawMask(mask, x.width))) if mask else x
+        return x * value_of(self._builder.make(DrawMask(mask, x.width))) if mask else x
 
     def _mask(self, name: str, rate: float, locked: bool) -> Mask | None:
         if not 0 <= rate < 1:
@@ -100,7 +100,7 @@ class Step:
         return self._declare(declaration)
 
     def _vector(self, declaration: Declaration) -> Value:
-        return Value(self._builder.make(Vector(self._parameter(declaration), 0, declaration.shape[0])))
+        return value_of(self._builder.make(Vector(self._parameter(declaration), 0, declaration.shape[0])))
 
     def _gate_bias(self, name: str, width: int, added: Sequence[float]) -> Value:
         return self._vector(Declaration(name, (width,), "vector", fan_in=width, added=tuple(added)))
