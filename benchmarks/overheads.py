@@ -25,7 +25,7 @@ print(time.perf_counter() - start)
 """
 # A chain of Affine and Tanh layers, with every tenth an LSTM.
 _PLAN = """
-import sys, time
+import gc, sys, time
 import tnn
 plan_for = getattr(tnn._engine, "plan_for", None) or tnn.Network._plan_for  # The second is release 1.0's.
 schedule, layers, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -37,6 +37,7 @@ config = {
     "connections": list(zip(["<input>.x", *names], [*names, "<output>.y"])),
 }
 tnn.Network({"inputs": {}, "layers": {}, "connections": []}, backend="numpy")  # What loads on first use is no planning.
+gc.collect()  # Nor is the collection that the imports have made due.
 start = time.perf_counter()
 plan_for(tnn.Network(config, 1, steps, backend="numpy", schedule=schedule), train=True)
 print(time.perf_counter() - start)

@@ -20,7 +20,8 @@ class DeviceError(TNNError):
 
 def printable(name: object) -> str:
     """A user's text with its control characters escaped, so that it cannot drive a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(name))
+    text = str(name)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quoted(name: object) -> str:

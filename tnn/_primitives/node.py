@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 from tnn._errors import ConfigError
@@ -115,17 +116,21 @@ def require_forms(backend: str, table: Collection[type], needs: Callable[[type[P
         raise NotImplementedError(f"{backend} has no form of {', '.join(lacking)}. Add it to the table.")
 
 
+@lru_cache(maxsize=1024)
+def _type_of(primitive: Primitive, *args: Type) -> Type:
+    return Type(primitive.shape(*args), primitive.bound(*args), primitive.rate(*args))
+
+
 class Node:
     """One array of its type for each step and row. Nodes are equal only if they are the same object."""
 
     __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "value", "width")
 
     def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...]) -> None:
-        types = [arg.type for arg in args]
         self.builder = builder
         self.primitive = primitive
         self.args = args
-        self.type: Type = Type(primitive.shape(*types), primitive.bound(*types), primitive.rate(*types))
+        self.type: Type = _type_of(primitive, *[arg.type for arg in args])
         self.width: int = self.type.width
         self.owner = builder.owner  # The layer whose definition first made it.
         self.number = len(builder.nodes)  # Arguments always have lower numbers.
