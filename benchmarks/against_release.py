@@ -18,20 +18,22 @@ ROWS |= {name: ("infer", work) for name, work in INFERENCE.items()}
 
 
 def measurements(sources, names, rounds):
-    """Each row's name, with its seconds and its peak bytes, if those were taken, for each source."""
+    """Each row's name, with each source's seconds in each round, and its peak bytes if those were taken."""
     for name in (name for name in ROWS if name in names):
         task, work = ROWS[name]
         results = race(task, {source: ("tnn", work, source) for source in sources}, rounds=rounds, seconds=0.1)
         check_agreement(name, results)
-        yield name, [results[source].seconds for source in sources], [results[source].peak_bytes for source in sources]
+        seconds = [list(map(statistics.median, results[source].turns)) for source in sources]
+        yield name, seconds, [results[source].peak_bytes for source in sources]
     times = defaultdict(lambda: defaultdict(list))
-    for source in sources * max(rounds // 8, 1):
-        for case, seconds in overheads.start_up(5, source).items() if "startup" in names else ():
+    for source in sources * max(rounds // 8, 1) if "startup" in names else ():
+        for case, seconds in overheads.start_up(5, source).items():
             times[case][source].append(seconds)
-        for case in overheads.PLANNING if "planning" in names else ():
+    for case in overheads.PLANNING if "planning" in names else ():
+        for source in sources * max(rounds // 3, 1):
             times["planning {} {} x {}".format(*case)][source].append(overheads.planning(*case, source))
     for case, own in times.items():
-        yield case, [statistics.median(own[source]) for source in sources], []
+        yield case, [own[source] for source in sources], []
 
 
 def main():
@@ -51,14 +53,11 @@ def main():
         heading(f"Against {args.commit}", "Row", "Then ms", "Now ms", "Now / then", "Peak MB, then and now")
         slower = []
         for name, (then, now), peaks in measurements(sources, args.only, args.rounds):
-            row(
-                name,
-                f"{then * 1e3:.3f}",
-                f"{now * 1e3:.3f}",
-                f"{now / then:.2f}",
-                ", ".join(f"{peak / 1e6:.0f}" for peak in peaks),
-            )
-            slower += [name] if not now <= args.most * then else []
+            # The machine's speed drifts, so each turn is compared with the one beside it.
+            ratio = statistics.median(new / old for old, new in zip(then, now, strict=True))
+            milliseconds = (f"{statistics.median(seconds) * 1e3:.3f}" for seconds in (then, now))
+            row(name, *milliseconds, f"{ratio:.2f}", ", ".join(f"{peak / 1e6:.0f}" for peak in peaks))
+            slower += [name] if not ratio <= args.most else []
     if slower:
         sys.exit(f"Slower than allowed: {', '.join(slower)}")
 

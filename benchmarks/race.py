@@ -21,12 +21,12 @@ TOLERANCE = 1e-4  # of the largest value
 class Result:
     description: str
     first_results: np.ndarray
-    times: list[float] = field(default_factory=list)
+    turns: list[list[float]] = field(default_factory=list)  # The times of each turn's steps.
     peak_bytes: int = 0
 
     @property
     def seconds(self):
-        return statistics.median(self.times)
+        return statistics.median(seconds for turn in self.turns for seconds in turn)
 
 
 def race(task, entries, *, rounds, seconds, gpu=False):
@@ -47,7 +47,7 @@ def race(task, entries, *, rounds, seconds, gpu=False):
         for _ in range(rounds):
             for label in order:
                 times, results[label].peak_bytes = _take_turn(*workers[label], seconds)
-                results[label].times += times
+                results[label].turns.append(times)
             order = order[1:] + order[:1]
     return results
 
