@@ -116,9 +116,11 @@ def require_forms(backend: str, table: Collection[type], needs: Callable[[type[P
         raise NotImplementedError(f"{backend} has no form of {', '.join(lacking)}. Add it to the table.")
 
 
-@lru_cache(maxsize=1024)
 def _type_of(primitive: Primitive, *args: Type) -> Type:
     return Type(primitive.shape(*args), primitive.bound(*args), primitive.rate(*args))
+
+
+_known_type_of = lru_cache(maxsize=1024)(_type_of)
 
 
 class Node:
@@ -130,7 +132,8 @@ class Node:
         self.builder = builder
         self.primitive = primitive
         self.args = args
-        self.type: Type = _type_of(primitive, *[arg.type for arg in args])
+        # A leaf may name a node, and the cache would then keep its whole graph alive.
+        self.type: Type = _known_type_of(primitive, *[arg.type for arg in args]) if args else _type_of(primitive)
         self.width: int = self.type.width
         self.owner = builder.owner  # The layer whose definition first made it.
         self.number = len(builder.nodes)  # Arguments always have lower numbers.
