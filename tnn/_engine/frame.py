@@ -63,6 +63,7 @@ class Frame:
     ) -> Gradients:
         """Put the parameters' gradients in the model. A seed is for an output, or for a port of the state left."""
         if self._weights != self._weights_now(self.program.request.train):
+            self.model.backend.read([])  # If the device is out of reach, as after a fork, that is the thing to say.
             raise TNNError(
                 "The weights have changed since this chunk was propagated, so its gradient would be that of neither "
                 "the old nor the new ones. Call backpropagate before optimizer.step(), or propagate again."
