@@ -8,7 +8,8 @@ typedef struct { long source, pitch, by_column, depth, columns, target, first_de
 typedef struct { long first, rows, target, overwrites; } GradientJob;
 
 // A store with a left margin of `steps`, and where in a half of the carried state that margin lies.
-typedef struct { long origin, pitch, width, steps, state; } CarryJob;
+// It has room for `ring` steps with the margin, and any later ones go round.
+typedef struct { long origin, pitch, width, steps, state, ring; } CarryJob;
 
 // A parameter-shaped array. `seen` is the position of its flags of rows with a gradient, or -1.
 typedef struct { long origin, size, width, seen; float lr_scale, unused; } ParameterJob;

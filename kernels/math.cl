@@ -31,10 +31,15 @@ INLINE vec fast_exp(vec x) {
 
 INLINE vec fast_sigmoid(vec x) { return 1.0f / (1.0f + fast_exp(-x)); }
 
-INLINE vec fast_tanh(vec x) {
+// exp(x) - 1 up to 40, with no cancellation near 0.
+INLINE vec moderate_expm1(vec x) {
     uvec power;
-    const vec rest = reduced_expm1(limited(x + x, -40.0f, 40.0f), &power), scale = as_vec(power + (127u << 23));
-    const vec grown = scale * rest + (scale - 1.0f);  // exp(2x) - 1, with no cancellation near 0.
+    const vec rest = reduced_expm1(limited(x, -40.0f, 40.0f), &power), scale = as_vec(power + (127u << 23));
+    return scale * rest + (scale - 1.0f);
+}
+
+INLINE vec fast_tanh(vec x) {
+    const vec grown = moderate_expm1(x + x);
     return grown / (grown + 2.0f);
 }
 
@@ -47,10 +52,26 @@ INLINE vec fast_log(vec x) {
     return x >= FLT_MIN ? (x < INFINITY ? y : x) : (x >= 0.0f ? (vec)(-INFINITY) : (vec)NAN);
 }
 
-INLINE vec fast_softplus(vec x) {
-    const vec small = fast_exp(-fabs(x)), sum = 1.0f + small;
-    const vec log1p = sum == 1.0f ? small : fast_log(sum) * (small / (sum - 1.0f));  // Undoes the sum's rounding.
-    return (x > 0.0f ? x : (vec)0.0f) + log1p;
+INLINE vec fast_log1p(vec x) {
+    const vec sum = 1.0f + x;
+    return (sum == 1.0f) | (x == INFINITY) ? x : fast_log(sum) * (x / (sum - 1.0f));  // Undoes the sum's rounding.
+}
+
+INLINE vec fast_softplus(vec x) { return (x > 0.0f ? x : (vec)0.0f) + fast_log1p(fast_exp(-fabs(x))); }
+
+INLINE vec fast_expm1(vec x) { return x > 40.0f ? fast_exp(x) : moderate_expm1(x); }
+
+// Two fitted polynomials: of erf(x) / x in x * x up to 1, and of log(1 - erf(x)) from there to 4, where erf is 1.
+INLINE vec fast_erf(vec x) {
+    const vec size = limited(fabs(x), 0.0f, 4.0f), square = size * size;
+    vec near = (square * 8.006266467e-05f - 8.053592218e-04f) * square + 5.192942539e-03f;
+    near = (near * square - 2.685606291e-02f) * square + 1.128363451e-01f;
+    near = (near * square - 3.761262976e-01f) * square + 1.128379166e+00f;
+    vec far = (size * -1.973574187e-05f + 4.174034513e-04f) * size - 4.081835133e-03f;
+    far = (far * size + 2.486682355e-02f) * size - 1.078613984e-01f;
+    far = (far * size - 6.337538112e-01f) * size - 1.129299949e+00f;
+    far = far * size + 1.269898760e-04f;
+    return copysign(size < 1.0f ? size * near : 1.0f - fast_exp(far), x);
 }
 
 // Sines are the driver's own. PoCL's take a path for huge angles if any lane needs it, and that ruins the small ones.

@@ -1,4 +1,4 @@
-// Random masks are a hash of the mask's name, the seed, the step, the row and the column.
+// Masks and noise are a hash of their name, the seed, the step, the row and the column.
 // tnn/_backends/numpy/chunk.py must draw the same.
 
 #define MIX_BITS(bits, more) \
@@ -21,4 +21,16 @@ INLINE vec draw_mask(uint row, ivec columns, uint threshold, float gain) {
     uvec bits = (uvec)row;
     MIX_BITS(bits, as_uvec(columns))
     return (bits >> 8) >= threshold ? (vec)gain : (vec)0.0f;
+}
+
+// Between 0 and 1, and never either.
+INLINE vec draw_uniform(uint row, ivec columns) {
+    uvec bits = (uvec)row;
+    MIX_BITS(bits, as_uvec(columns))
+    return (to_vec(bits >> 9) + 0.5f) * 0x1p-23f;
+}
+
+// By Box and Muller's method, from this column's bits and the next one's.
+INLINE vec draw_normal(uint row, ivec columns) {
+    return sqrt(-2.0f * fast_log(draw_uniform(row, columns))) * cos(6.283185307f * draw_uniform(row, columns + 1));
 }

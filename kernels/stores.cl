@@ -9,7 +9,7 @@ KERNEL carry(
     for (int number = 0; number < count; number++) {
         const CarryJob job = jobs[number];
         FOR_SHARE(i, job.steps * rows) {
-            __global float *stored = stores + job.origin + ((end - job.steps) * rows + i) * job.pitch;
+            __global float *stored = stores + job.origin + ((end % job.ring - job.steps) * rows + i) * job.pitch;
             __global float *carried =
                 state + (state_half(chunk, i % rows) ^ saves) * half_size + job.state + i / rows * job.width;
             FOR_COLUMNS(j, job.width)

@@ -71,12 +71,18 @@ INLINE void add_carefully_to(__global float *to, __global float *lost, bool is_f
     store(lost, carried);
 }
 
-// Lane i is the sum of from[table[i * terms + k]] over k < terms, for the first `count` lanes.
-INLINE vec load_regrouped(__global const float *from, __global const long *table, int terms, int count) {
+// The same as `load_part` and `store_part`, for floats that lie `stride` apart.
+INLINE vec load_strided(__global const float *from, int stride, int count) {
+    if (stride == 1) return load_part(from, count);
     lanes x = {(vec)0.0f};
-    for (int i = 0; i < count; i++)
-        for (int k = 0; k < terms; k++) x.lane[i] += from[table[i * terms + k]];
+    for (int i = 0; i < count; i++) x.lane[i] = from[i * stride];
     return x.all;
+}
+
+INLINE void store_strided(__global float *to, int stride, vec x, int count) {
+    if (stride == 1) { store_part(to, x, count); return; }
+    lanes parts = {x};
+    for (int i = 0; i < count; i++) to[i * stride] = parts.lane[i];
 }
 
 // Unlike fmax, these give NaN if either is.

@@ -44,27 +44,11 @@ OUT_OF_LINE void multiply_block(
     }
 }
 
-KERNEL multiply(
-    CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, depth), read
-    long shift,                                                              // x's
-    __global const float *w, long w_origin,                                  // the right operand, read
-    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, width), overwritten
-    long depth, long width,
-    long w_pitch, long by_column,  // 0, if w is packed already; else as for `pack_columns`
-    __global float *scratch
+// y (rows, first to last) = x (rows, depth) @ w.
+INLINE void multiply_part(
+    long rows, int first, int last, long depth, __global const float *x, long x_pitch, __global const float *w,
+    long w_pitch, bool by_column, __global float *y, long y_pitch, __global float *scratch
 ) {
-    const long total = (long)STEP_COUNT * chunk[ROWS], before = (long)FIRST_STEP * chunk[ROWS];
-    const long top = cut(total, TEAM / COLUMN_TEAMS, TEAMS / COLUMN_TEAMS);
-    const long own = cut(total, TEAM / COLUMN_TEAMS + 1, TEAMS / COLUMN_TEAMS) - top;
-    // A read ahead has no memory to take past the last step fed.
-    const long rows = clamp(sites(chunk) + shift * chunk[ROWS] - before - top, 0L, own);
-    x += x_origin + (x_has_steps * before + top - shift * chunk[ROWS]) * x_pitch;
-    y += y_origin + (y_has_steps * before + top) * y_pitch;
-    w += w_origin;
-    scratch += (long)TEAM * SCRATCH;
-    int first, last;
-    own_columns(width, COLUMN_TEAMS, &first, &last);
     // With few rows, fetching the weights takes as long as using them: use one panel while the next arrives.
     const bool streams = !w_pitch && rows <= 8 * TILE_ROWS;
     const int deep = even_part(depth, streams ? 4 * BLOCK_DEPTH : BLOCK_DEPTH);
@@ -85,7 +69,33 @@ KERNEL multiply(
             multiply_block(rows, right - left, used, x + k, x_pitch, panels, panel_size, y + left, y_pitch, k > 0,
                            streams ? next_panel : panels, streams ? 16 : 0);
         }
-    if (shift) clear_unfound(chunk, before + top, own, shift, y + first, y_pitch, last - first);
+}
+
+// x and y are cut into groups * repeats parts, and each group has its own right operand.
+KERNEL multiply(
+    CHUNK, SPAN,
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, parts, depth), read
+    long shift,                                                              // x's
+    __global const float *w, long w_origin, long group_size,                 // the right operands, read
+    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, parts, width), overwritten
+    long depth, long width, long groups, long repeats,
+    long w_pitch, long by_column,  // 0, if w is packed already; else as for `pack_columns`
+    __global float *scratch
+) {
+    const long total = (long)STEP_COUNT * chunk[ROWS], before = (long)FIRST_STEP * chunk[ROWS];
+    const long top = cut(total, TEAM / COLUMN_TEAMS, TEAMS / COLUMN_TEAMS);
+    const long own = cut(total, TEAM / COLUMN_TEAMS + 1, TEAMS / COLUMN_TEAMS) - top;
+    // A read ahead has no memory to take past the last step fed.
+    const long rows = clamp(sites(chunk) + shift * chunk[ROWS] - before - top, 0L, own);
+    x += x_origin + (x_has_steps * before + top - shift * chunk[ROWS]) * x_pitch;
+    y += y_origin + (y_has_steps * before + top) * y_pitch;
+    int first, last;
+    own_columns(width, COLUMN_TEAMS, &first, &last);
+    for (long part = 0; part < groups * repeats; part++, x += depth, y += width) {
+        multiply_part(rows, first, last, depth, x, x_pitch, w + w_origin + part / repeats * group_size, w_pitch,
+                      by_column, y, y_pitch, scratch + (long)TEAM * SCRATCH);
+        if (shift) clear_unfound(chunk, before + top, own, shift, y + first, y_pitch, last - first);
+    }
 }
 
 INLINE void copy_row(__global const float *from, __global float *to, int count) {
@@ -132,10 +142,10 @@ OUT_OF_LINE void multiply_strip(
 // It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL multiply_transposed(
     CHUNK, SPAN,
-    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, height), read
-    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, width), read
-    long gradient_is_left, long shift,
-    __global float *gradients,  // (rows, width) for each job, added to or overwritten
+    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, parts, height), read
+    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, parts, width), read
+    long gradient_is_left, long shift, long groups, long repeats,
+    __global float *gradients,  // (groups, rows, width) for each job, added to or overwritten
     __global const GradientJob *jobs, long count,
     __global float *scratch
 ) {
@@ -155,7 +165,10 @@ KERNEL multiply_transposed(
     const long tiles = max((bottom - top) / TILE_ROWS * own_panels - 2, 1L);
     const long pace = min((left_fetched + right_pitch) / tiles + 1, 16L);
 
-    for (long k = 0; k < depth; k += deep) {
+    const long blocks = (depth + deep - 1) / deep;
+    for (long turn = 0; turn < groups * repeats * blocks; turn++) {
+        const long part = turn / blocks, k = turn % blocks * deep;
+        if (part && !k) left += height, right += width;
         long reached[BLOCK_DEPTH];
         int used = 0;
         for (long site = k; site < min(k + deep, depth); site++)
@@ -183,8 +196,9 @@ KERNEL multiply_transposed(
                         copy_row(left + reached[i] * left_pitch + base, strip + i * STRIP, strip_width);
                     }
                     multiply_strip(strip_width, columns, used, strip, panels,
-                                   gradients + job.target + (base - job.first) * width + start, width,
-                                   k || !job.overwrites || chunk[ACCUMULATE], edge, &fetching);
+                                   gradients + job.target + (part / repeats * height + base - job.first) * width + start,
+                                   width, k || part % repeats || !job.overwrites || chunk[ACCUMULATE], edge,
+                                   &fetching);
                 }
             }
         }

@@ -24,14 +24,14 @@ INLINE float team_max(vec x, SHARED) {
     return most + nan_or_zero;
 }
 
-// Sums over all sites. Teams share the columns, and take the sites in blocks that the prefetcher can follow.
+// Sums over the first `terms` sites. Teams share the columns, and take blocks that the prefetcher can follow.
 #define BLOCK_SITES 16
 #define FOR_SUMS(width) \
-    for (long block = 0; block < sites(chunk); block += BLOCK_SITES) \
+    for (long block = 0; block < terms; block += BLOCK_SITES) \
         for (int start = V * cut((width + V - 1) / V, TEAM, TEAMS), \
                  end = V * cut((width + V - 1) / V, TEAM + 1, TEAMS); start < end; start += V)
 #define FOR_TERMS(width) \
-    for (long site = block, t = block / rows, b = block % rows; site < min(block + BLOCK_SITES, sites(chunk)); \
+    for (long site = block, t = block / rows, b = block % rows; site < min(block + BLOCK_SITES, terms); \
          site++, b = b + 1 < rows ? b + 1 : 0, t += b == 0)
 
 // to[start ...] += a block's sum. A row's last vector is moved back to end with it, so its first lanes are repeats.

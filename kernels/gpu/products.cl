@@ -14,21 +14,23 @@ KERNEL pack(
     }
 }
 
+// x and y are cut into groups * repeats parts, and each group has its own right operand.
 KERNEL multiply(
     CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, depth), read
+    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, parts, depth), read
     long shift,                                                              // x's
-    __global const float *w, long w_origin,                                  // packed, read
-    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, width), overwritten
-    long depth, long width
+    __global const float *w, long w_origin, long group_size,                 // packed, read
+    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, parts, width), overwritten
+    long depth, long width, long groups, long repeats
 ) {
     TILE_MEMORY;
-    const long m = (long)(TEAM / COLUMN_TEAMS) * TILE_M, n = TEAM % COLUMN_TEAMS * TILE_N;
+    const int part = TEAM % (int)(groups * repeats), tile = TEAM / (int)(groups * repeats);
+    const long m = (long)(tile / COLUMN_TEAMS) * TILE_M, n = tile % COLUMN_TEAMS * TILE_N;
     const long before = (long)FIRST_STEP * chunk[ROWS];
-    x += x_origin + (x_has_steps * before + m - shift * chunk[ROWS]) * x_pitch;
-    y += y_origin + (y_has_steps * before + m) * y_pitch + n;
+    x += x_origin + (x_has_steps * before + m - shift * chunk[ROWS]) * x_pitch + part * depth;
+    y += y_origin + (y_has_steps * before + m) * y_pitch + part * width + n;
     multiply_tile(chunk, before + m, shift, (long)STEP_COUNT * chunk[ROWS] - m, width - n, depth, x, x_pitch,
-                  w + w_origin + n, PACKED_PITCH(width), y, y_pitch, slab_a, slab_b);
+                  w + w_origin + part / repeats * group_size + n, PACKED_PITCH(width), y, y_pitch, slab_a, slab_b);
 }
 
 // A row whose gradient is all zeros adds nothing as long as it is finite, so only the others need looking into.
@@ -42,24 +44,27 @@ INLINE float4 unless_unreached(float4 x, __global const float *gradient, long wi
 // It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL multiply_transposed(
     CHUNK, SPAN,
-    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, height), read
-    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, width), read
-    long gradient_is_left, long shift,
-    __global float *gradients,  // (rows, width) for each job, added to or overwritten
+    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, parts, height), read
+    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, parts, width), read
+    long gradient_is_left, long shift, long groups, long repeats,
+    __global float *gradients,  // (groups, rows, width) for each job, added to or overwritten
     __global const GradientJob *jobs, long count
 ) {
     TILE_MEMORY;
-    const long top = (long)(TEAM / COLUMN_TEAMS) * TILE_M, first = TEAM % COLUMN_TEAMS * TILE_N;
+    const int group = TEAM % (int)groups, tile = TEAM / (int)groups;
+    const long top = (long)(tile / COLUMN_TEAMS) * TILE_M, first = tile % COLUMN_TEAMS * TILE_N;
     const long depth = sites(chunk), moved = shift * chunk[ROWS];
-    left += left_origin - (gradient_is_left ? 0 : moved * left_pitch);
-    right += right_origin - (gradient_is_left ? moved * right_pitch : 0);
-    __global const float *gradient = gradient_is_left ? left : right;
+    left += left_origin + group * repeats * height - (gradient_is_left ? 0 : moved * left_pitch);
+    right += right_origin + group * repeats * width - (gradient_is_left ? moved * right_pitch : 0);
     const long pitch = gradient_is_left ? left_pitch : right_pitch, size = gradient_is_left ? height : width;
 
 #define COUNTS(site) (site < depth && (!shift || finds(chunk, site, shift, true)))
     float sums[EACH_M][EACH_N], part[EACH_M][EACH_N];
     FOR_SUMS_OF_LANE(i, j) sums[i][j] = part[i][j] = 0.0f;
-    for (long start = 0; start < depth; start += TILE_K) {
+    const long slabs = (depth + TILE_K - 1) / TILE_K;
+    for (long turn = 0, start = 0; turn < repeats * slabs; turn++, start += TILE_K) {
+        if (start >= depth) start = 0, left += height, right += width;
+        __global const float *gradient = gradient_is_left ? left : right;
         for (int at = 4 * LANE; at < TILE_K * TILE_M; at += 4 * LANES) {
             const long k = start + at / TILE_M, m = top + at % TILE_M;
             const float4 four = load_four(left + k * left_pitch + m, COUNTS(k) ? height - m : 0);
@@ -84,7 +89,7 @@ KERNEL multiply_transposed(
         const bool adds = !job.overwrites || chunk[ACCUMULATE];
         FOR_SUMS_OF_LANE(i, j) {
             const long m = top + ROW_OF_SUM(i) - job.first, n = first + COLUMN_OF_SUM(j);
-            __global float *to = gradients + job.target + m * width + n;
+            __global float *to = gradients + job.target + (group * height + m) * width + n;
             if (m >= 0 && m < job.rows && n < width) *to = sums[i][j] + (adds ? *to : 0.0f);
         }
     }

@@ -16,8 +16,8 @@ from tnn._cli import main
 from tnn._engine import plan_for
 from tnn._plan import allocation, planner
 from tnn._plan.commands import Carry, Clear, Loop
-from tnn._primitives.arithmetic import Maximum, Multiply, compute
-from tnn._primitives.functions import Abs, Log, Tanh
+from tnn._primitives.arithmetic import Log, Maximum, Multiply, compute
+from tnn._primitives.functions import Abs, Tanh
 
 AFFINE = {"type": "Affine", "dim": 3}
 CELL = one_layer({"type": "LSTM", "dim": 3}, width=2)
@@ -87,8 +87,8 @@ def test_a_faulty_pass_is_named(monkeypatch):
 def test_a_misordered_loop_is_named(monkeypatch):
     schedule = planner.schedule_fused
 
-    def misorder(tasks, stager):
-        return [Loop(c.direction, c.stages[::-1]) if isinstance(c, Loop) else c for c in schedule(tasks, stager)]
+    def misorder(*arguments):
+        return [Loop(c.direction, c.stages[::-1]) if isinstance(c, Loop) else c for c in schedule(*arguments)]
 
     monkeypatch.setattr(planner, "schedule_fused", misorder)
     found = failure(check(chain(first=AFFINE, cell={"type": "RNN", "dim": 3})), "every read")
@@ -222,7 +222,7 @@ def test_the_command_exits_with_0_1_or_2(monkeypatch, capsys):
     command = ["check", "lstm_lm", "--set", "hidden=3", "--set", "layers=1", "--chunk-size", "3", "--backend", "numpy"]
     assert main(command) == 0
     assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
-    monkeypatch.setattr(Log, "slope", lambda self, x, y: 1 + 0 * x)
+    monkeypatch.setattr(Log, "derivative", lambda self, gradient, y, position: gradient)
     assert main(command) == 1
     assert 'layer "ce" (SoftmaxCE)' in capsys.readouterr().out
     assert main([*command, "--set", "hiden=3"]) == 2

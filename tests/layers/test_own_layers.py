@@ -143,7 +143,7 @@ MISTAKES = {
     "must return one value": lambda step, x: None,
     "one value of this step for each output": lambda step, x: (x, x),
     "add got widths 4 and 2": lambda step, x: x + x[:2],
-    "plain slice": lambda step, x: x[0],
+    "tnn.ops.take": lambda step, x: x[[0, 1]],
     "is empty": lambda step, x: x[4:],
     "cannot be split into 3": lambda step, x: ops.split(x, 3)[0],
     "needs the option dim": lambda step, x: step.linear(x, "w", step.dim),
@@ -151,7 +151,7 @@ MISTAKES = {
     "Use letters, digits": lambda step, x: step.vector("a.b", 4),
     "raised TypeError": lambda step, x: np.tanh(x),
     "raised NameError": lambda step, x: undefined,  # noqa: F821
-    "but got Value, ndarray": lambda step, x: x * np.ones(4),
+    "but got Value, ndarray": lambda step, x: x * np.ones(4, complex),
     "not an index port": lambda step, x: ops.one_hot(x[:1], 3),
     "outside 0 to 1": lambda step, x: step.dropout(x, 1.5),
     "only outside training": lambda step, x: x if step.training else x * step.vector("v", 4),

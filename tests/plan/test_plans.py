@@ -160,12 +160,14 @@ COSTS = {
     "shrink_stores": lambda plan: sum(store.size for store in plan.stores),
     "share_stores": lambda plan: sum(plan.spaces.values()),
     "recompute": lambda plan: sum(plan.kept.values()),
+    "scan": lambda plan: sum(plan.kept.values()),
 }
 
 
 @pytest.mark.parametrize("name", COSTS)
 def test_each_pass_does_its_work_and_can_be_switched_off(name):
     config = tnn.load_config("lstm_lm" if name == "push_slices" else "wired_lstm", vocab=7, hidden=4)
+    config = one_layer({"type": "Mamba"}, 32) if name == "scan" else config
     assert COSTS[name](plan_of(config)) < COSTS[name](plan_of(config, disable=[name]))
 
 

@@ -9,7 +9,7 @@ from tnn._backends.numpy import executable as numpy_executable
 from tnn._backends.numpy import forms as numpy_forms
 from tnn._backends.opencl import sweep_source, translation
 from tnn._plan import commands
-from tnn._primitives import arithmetic, functions, node, parameters, reductions
+from tnn._primitives import arithmetic, functions, node, parameters
 from tnn._primitives.node import PRIMITIVES, Axis, Builder, Primitive, Work
 from tnn._primitives.time import Input
 from tnn._primitives.types import Type
@@ -37,9 +37,13 @@ def test_every_table_is_complete():
     [
         (arithmetic.Pointwise, {}, "derivative"),
         (functions.Function, {}, "slope"),
-        (Primitive, {"crosses": Axis.NONE, "derivative": print}, "shape"),
-        (Primitive, {"shape": print, "derivative": print}, "crosses"),
-        (parameters.ReadsParameters, {"crosses": Axis.NONE, "shape": print, "derivative": print}, "parameter_gradient"),
+        (Primitive, {"crosses": Axis.NONE, "derivative": print}, "columns"),
+        (Primitive, {"columns": print, "derivative": print}, "crosses"),
+        (
+            parameters.ReadsParameters,
+            {"crosses": Axis.NONE, "columns": print, "derivative": print},
+            "parameter_gradient",
+        ),
     ],
 )
 def test_a_primitive_that_lacks_a_rule_cannot_be_defined(base, rules, lacking):
@@ -78,12 +82,12 @@ def test_types_follow_from_the_arguments():
     builder = Builder()
     matrix, column, slow, few, many = (
         builder.make(Input(kind, key))
-        for key, kind in enumerate([Type((2, 3)), Type((2, 1)), Type((1,), rate=3), Type((1,), 5), Type((1,), 9)])
+        for key, kind in enumerate([Type(6), Type(1), Type(1, rate=3), Type(1, 5), Type(1, 9)])
     )
     one = builder.make(arithmetic.Constant(1.0))
-    assert builder.make(arithmetic.Add(), column, matrix).type == Type((2, 3))
+    assert builder.make(arithmetic.Add(), column, matrix).type == Type(6)
     assert builder.make(arithmetic.Add(), one, slow).type.rate == 3
-    assert [builder.make(kind(), one).type.rate for kind in (functions.Exp, reductions.StepSum)] == [None, 1]
+    assert [builder.make(kind(), one).type.rate for kind in (functions.Exp, arithmetic.Copy)] == [None, 1]
     assert builder.make(arithmetic.Where(), one, few, many).type.bound == 9
     assert not builder.make(arithmetic.Add(), few, many).type.is_index
     with pytest.raises(ConfigError, match="rates 1 and 3"):

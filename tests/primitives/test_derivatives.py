@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from compare import assert_close
 from own_types import forget_own_types  # noqa: F401
 from tables import LIVE, START, exact, randomise, table
@@ -18,6 +19,10 @@ FLAGS = np.array([[LIVE, LIVE, LIVE], [LIVE, LIVE | START, LIVE], [LIVE, LIVE, 0
 
 def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def in_torch(function, x):
+    return function(torch.from_numpy(x)).numpy()
 
 
 def along_row(function):
@@ -58,6 +63,23 @@ STEPS_IN_OPS = {
         lambda s, a, b, i: ops.concat(a[:3], *ops.split(b, [1, 3])[::-1], a[1:3]),
         lambda a, b: np.concatenate([a[..., :3], b[..., 1:], b[..., :1], a[..., 1:3]], -1),
     ),
+    "expm1": (lambda s, a, b, i: ops.expm1(a), lambda a, b: np.exp(a) - 1),
+    "log1p": (lambda s, a, b, i: ops.log1p(b), lambda a, b: np.log(1 + b)),
+    "erf": (lambda s, a, b, i: ops.erf(a), lambda a, b: in_torch(torch.erf, a)),
+    "gelu": (lambda s, a, b, i: ops.gelu(a), lambda a, b: in_torch(torch.nn.functional.gelu, a)),
+    "silu": (lambda s, a, b, i: ops.silu(a), lambda a, b: in_torch(torch.nn.functional.silu, a)),
+    "power": (lambda s, a, b, i: b**a + a**3 + b**-2 + 2**a + a**0, lambda a, b: b**a + a**3 + b**-2 + 2**a + 1),
+    "log_softmax": (lambda s, a, b, i: ops.log_softmax(a), lambda a, b: np.log(softmax(a))),
+    "min_along_an_axis": (
+        lambda s, a, b, i: ops.min(a.reshape(2, 2), 0),
+        lambda a, b: np.minimum(a[..., :2], a[..., 2:]),
+    ),
+    "cumsum": (lambda s, a, b, i: ops.cumsum(a), lambda a, b: a.cumsum(-1)),
+    "take": (lambda s, a, b, i: ops.take(a, [3, 0, 0, -1, 0]), lambda a, b: a[..., [3, 0, 0, 3, 0]]),
+    "stack": (lambda s, a, b, i: ops.stack(a, b, axis=1), lambda a, b: np.stack([a, b], -1).reshape(STEPS, ROWS, -1)),
+    "computed_weights": (lambda s, a, b, i: a @ ops.exp(s.parameter("w", (WIDTH, 3))), None),
+    "timeless_beside_a_shift": (lambda s, a, b, i: s.linear(s.vector("v", 2), "w", WIDTH) * s.delay(a, 1), None),
+    "window": (lambda s, a, b, i: s.window(a, 3) * b, None),
     "batch_mean": (lambda s, a, b, i: ops.batch_mean(a) * b, None),
     "one_hot": (lambda s, a, b, i: ops.one_hot(i, WIDTH) * a, None),
     "linear": (lambda s, a, b, i: s.linear(a, "w", 3) * s.linear(b, "w", 3), None),
@@ -69,7 +91,7 @@ STEPS_IN_OPS = {
 }
 # Primitives that only built-in layers and connections reach: (the layer, its input's offset).
 BUILT_IN = {
-    "regroup": ({"type": "Mean", "shape": [2, 2], "axis": 1}, 0),
+    "mean_along_an_axis": ({"type": "Mean", "shape": [2, 2], "axis": 1}, 0),
     "pool_over_the_chunk": ({"type": "BatchNorm", "over": "chunk"}, -1),
     "widen": (
         {
@@ -152,7 +174,7 @@ def test_every_derivative_and_public_op_is_exercised(monkeypatch):
     def note(owner, name):
         function = getattr(owner, name)
         wanted.add((owner, name))
-        monkeypatch.setattr(owner, name, lambda *args: used.add((owner, name)) or function(*args), raising=False)
+        monkeypatch.setattr(owner, name, lambda *a, **k: used.add((owner, name)) or function(*a, **k), raising=False)
 
     for primitive in PRIMITIVES:
         if not issubclass(primitive, NoDerivative | Chain):  # Only a backward pass has chains.

@@ -21,6 +21,7 @@ from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._made_up import made_up_feed
 from tnn._plan import PASSES, GradientRequest
+from tnn._primitives.dataflow import ends
 from tnn._text_table import counted, listing
 
 # From a subject and the passes to switch off, to what is wrong.
@@ -140,7 +141,9 @@ def _made_up(
     net: BaseNetwork, arrays: dict[str, np.ndarray], rows: int | None, chunk: int | None, seed: int
 ) -> Subject:
     if chunk is None:
-        chunk = min(_STEPS + 2 * max((abs(edge.offset) for edge in model_of(net).wiring.edges()), default=0), _LONGEST)
+        wiring = model_of(net).wiring
+        offsets = [edge.offset for edge in wiring.edges()] + [k for r in wiring.own_reads() for k in ends(r.offsets)]
+        chunk = min(_STEPS + 2 * max(map(abs, offsets), default=0), _LONGEST)
     sized = BaseNetwork(net.config, _ROWS if rows is None else rows, chunk, seed=seed, backend="numpy")
     steps = sized.chunk_size + sized.lookahead
     flags = np.full((steps, sized.batch_size), int(Flag.HAS_INPUT | Flag.HAS_LABEL))

@@ -11,7 +11,7 @@ from tnn._backends.numpy import NumpyBackend
 from tnn._backends.numpy.forms import Place, evaluate
 from tnn._check.subject import Subject
 from tnn._engine import model_of
-from tnn._primitives import arithmetic, functions, reductions
+from tnn._primitives import arithmetic, axes, functions, reductions
 from tnn._primitives.node import Node
 from tnn._primitives.types import Key
 
@@ -23,6 +23,12 @@ _ROUNDING = 16 * np.finfo(np.float64).eps
 def _held_max(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     winners = x == x.max(-1, keepdims=True)
     return lambda x: np.where(winners, x, 0).sum(-1, keepdims=True) / winners.sum(-1, keepdims=True)
+
+
+def _held_max_by(fold: axes.FoldMax, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    columns = fold.pattern.table()[0]
+    winners, by_column = x == y[:, :, columns], np.argsort(columns).reshape(fold.width, -1)
+    return lambda x: np.where(winners, x, 0)[:, :, by_column].sum(-1) / winners[:, :, by_column].sum(-1)
 
 
 # From a primitive's first arguments to the smooth function that it is there. A stopped value becomes a constant,
@@ -47,6 +53,8 @@ class _Holding:
             if isinstance(node.primitive, arithmetic.StopGradient | arithmetic.Comparison):
                 result = np.array(evaluate(node, place, args))
                 self._held[key] = lambda *_: result
+            elif isinstance(node.primitive, axes.FoldMax):
+                self._held[key] = _held_max_by(node.primitive, args[0], evaluate(node, place, args))
             elif hold := _HELD.get(type(node.primitive)):
                 self._held[key] = hold(*map(np.array, args))
             else:

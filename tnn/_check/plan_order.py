@@ -10,7 +10,8 @@ import numpy as np
 
 from tnn._plan import commands
 from tnn._plan.commands import Command, Plan, Stage, unrolled
-from tnn._plan.stores import GRADIENTS, Store, View
+from tnn._plan.stores import GRADIENTS, Store, View, segment_of, segments
+from tnn._primitives.reductions import SegmentSum
 
 _STEP_BITS = 32
 _LONGEST_COMMAND = 120
@@ -38,6 +39,7 @@ class _Shadow:
         self.numbers = {store: number for number, store in enumerate(plan.stores, 1)}
         drops = [stage for stage in (*plan.forward, *plan.backward) if isinstance(stage, commands.DropWeights)]
         self.timeless = {store for drop in drops for store in (drop.source, drop.target)}
+        self.timeless.update(store for store in plan.stores if store.timeless)
         self.sums: dict[Store, str] = {}  # The gradients that a backward pass has "begun", "added to" or "used".
         self.place: object = ""
 
@@ -67,7 +69,11 @@ class _Shadow:
 
     def _stage(self, stage: Stage, span: range) -> None:
         reads = self._reads(stage, span)
-        if type(stage) is commands.Sweeps:
+        if isinstance(stage, commands.Checkpoint):
+            for view, steps in reads:
+                self._read(view, steps)
+            self._write(*self._copied(stage, span)[stage.saves])
+        elif type(stage) is commands.Sweeps:
             # Steps may run in any order, so another step's value must be there before the stage starts.
             for sweep in stage.sweeps:
                 for view, steps in self._steps_read(sweep.reads(), span):
@@ -75,8 +81,8 @@ class _Shadow:
             for sweep in stage.sweeps:
                 for view, steps in self._steps_read(sweep.reads(), span):
                     self._read(view, steps)
-                for _, view in sweep.writes:
-                    self._write(view, span)
+                for node, view in sweep.writes:
+                    self._write(view, segment_of(span.start) if isinstance(node.primitive, SegmentSum) else span)
         else:
             for view, steps in reads:
                 self._read(view, steps)
@@ -89,10 +95,25 @@ class _Shadow:
     def _reads(self, stage: Stage, span: range) -> list[tuple[View, range]]:
         match stage:
             case commands.Carry():
-                return [(view, range(-view.store.left, self.steps)) for view in stage.reads()]
+                return [(view, self._carried(view.store)) for view in stage.reads()]
+            case commands.Checkpoint():
+                return [self._copied(stage, span)[not stage.saves]]
+            case commands.ColumnSums() if stage.of_segments:
+                span = range(segments(self.steps))
             case commands.SumRows() if stage.over_steps:
                 span = range(self.steps)
         return list(self._steps_read(stage.reads(), span))
+
+    def _carried(self, store: Store) -> range:
+        """The steps that the next chunk may start from."""
+        first = self.steps - self.plan.layout.lookahead - store.left if store.rolls else -store.left
+        return range(max(first, -store.left), self.steps)
+
+    def _copied(self, stage: commands.Checkpoint, span: range) -> list[tuple[View, range]]:
+        """The state's step, unless that lies outside the chunk and its margin, and the checkpoint's."""
+        before = span.start - stage.state.shift
+        is_there = -stage.state.store.left <= before < self.steps
+        return [(stage.state, range(before, before + is_there)), (stage.saved, segment_of(span.start))]
 
     def _steps_read(self, views: list[View], span: range) -> Iterator[tuple[View, range]]:
         for view in views:
@@ -108,7 +129,7 @@ class _Shadow:
                 if state not in (None, "begun"):
                     self._fail(f"wipes out what was added to {store.name}")
                 self.sums[store] = "added to" if overwrites else "begun"
-            elif store.space == GRADIENTS or isinstance(stage, commands.OuterProducts):
+            elif store.space == GRADIENTS or isinstance(stage, commands.OuterProducts | commands.ColumnSums):
                 if state in (None, "used"):
                     self._fail(f"adds to {store.name} {'after it was read' if state else 'before it is cleared'}")
                 self.sums[store] = "added to"
@@ -120,20 +141,23 @@ class _Shadow:
         store = view.store
         steps = range(1) if store in self.timeless else steps
         flat = self.memory[store.space][store.offset : store.offset + store.size]
-        first, count = (0, 1) if store.transient else (store.left + steps.start, len(steps))
+        first, count = store.left + store.slot(steps.start), 1 if store.transient else len(steps)
         if len(flat) < store.size or first < 0 or first + count > store.shape[0] or count < len(steps):
             self._fail(f"uses steps {steps[0]} to {steps[-1]} of {store.name}, which has no room for them")
         cells = flat.reshape(-1, store.rows, store.pitch)[first : first + count, :, view.column :][:, :, : view.width]
         return cells, (self.numbers[store] << _STEP_BITS) + store.left + np.array(steps)[:, None, None]
 
     def _write(self, view: View, steps: range) -> None:
-        if steps and view.store in self.numbers:
-            cells, tags = self._cells(view, steps)
+        for run in _runs(view.store, steps) if view.store in self.numbers else ():
+            cells, tags = self._cells(view, run)
             cells[:] = tags
 
     def _read(self, view: View, steps: range) -> None:
-        if not steps or view.store not in self.numbers:  # The feed, seeds, state and parameters are always there.
-            return
+        # The feed, seeds, state and parameters are always there.
+        for run in _runs(view.store, steps) if view.store in self.numbers else ():
+            self._read_run(view, run)
+
+    def _read_run(self, view: View, steps: range) -> None:
         cells, tags = self._cells(view, steps)
         if (wrong := cells != tags).any():
             where = tuple(np.argwhere(wrong)[0])
@@ -149,3 +173,8 @@ class _Shadow:
     def _fail(self, problem: str) -> None:
         place = str(self.place)
         raise _Fault(f"`{place if len(place) <= _LONGEST_COMMAND else place[:_LONGEST_COMMAND] + '...'}` {problem}")
+
+
+def _runs(store: Store, steps: range) -> list[range]:
+    """The steps, in runs that lie one after another in the store."""
+    return [range(step, step + 1) for step in steps] if store.rolls else [steps] * bool(steps)

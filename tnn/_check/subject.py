@@ -68,6 +68,7 @@ class Subject:
                 connections.append([f"{INPUT}.{key}", str(Port("layer", key))])
             connections += [[str(Port("layer", key)), f"{OUTPUT}.{key}"] for key in layer.outputs]
             entry = {**layer.options, "type": layer.type.name, "dim": layer.dim}
+            entry |= {"reverse": True} if layer.reverse else {}
             config = {"inputs": inputs, "layers": {"layer": entry}, "connections": connections}
             arrays = {f"layer.{name}": self.arrays[parameter.name] for name, parameter in layer.parameters.items()}
             yield layer, Subject(config, arrays, feed, self.flags, len(self.flags), self.seed)

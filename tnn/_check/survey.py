@@ -39,7 +39,7 @@ class _Watching:
 
     def __call__(self, node: Node, place: Place, args: list[np.ndarray]) -> Any:
         result, kind = evaluate(node, place, args), type(node.primitive)
-        if kind is Where or (kind in _FLAT and (kind is not Maximum or _is_relu(node))):
+        if node.type.rate and (kind is Where or (kind in _FLAT and (kind is not Maximum or _is_relu(node)))):
             found = args[0] != 0 if kind is Where else _FLAT[kind](result)
             self.seen[node][place.span] = found[place.chunk.found(0, place.span)[:, :, 0]]
         return result
@@ -118,6 +118,7 @@ class Survey:
     def reach(self) -> list[str]:
         """The gradient's norm at the ports that cross time, when only the objective's last step is seeded."""
         crossing = {str(edge.source) for edge in self.wiring.edges() if edge.offset}
+        crossing.update(read.tap for read in self.wiring.own_reads())
         views = {name: view for name, view in frame_of(self._net).plan.port_gradients.items() if name in crossing}
         steps = [step for key in self._seeds for step in np.flatnonzero(self.outputs[key].any((1, 2)))]
         if not views or not steps:

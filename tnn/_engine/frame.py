@@ -15,7 +15,9 @@ from tnn._plan import GradientRequest, Request
 from tnn._plan.commands import Command, Plan
 from tnn._plan.layout import Control
 from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, View
-from tnn._primitives.time import Carried, SeedKey
+from tnn._primitives.axes import Window
+from tnn._primitives.node import Node
+from tnn._primitives.time import Carried, PortCopy, SeedKey, Shift
 from tnn._primitives.types import INDEX, Key, columns
 
 
@@ -171,14 +173,25 @@ class Frame:
         feed, layout, dtype = self.feed, self.model.layout.state, self.model.backend.dtype
         stores = {port: layout.stores[port] for port in layout.ports}
         gradients = {port: np.zeros((store.steps, feed.rows, store.width), dtype) for port, store in stores.items()}
-        delays = self.plan.delay_gradients
-        read = self.read((view for _, view in delays), min(feed.steps, layout.longest))
-        for (shift, _), gradient in zip(delays, read, strict=True):
-            if isinstance(shift.tap, str) and shift.tap in gradients:
-                early = gradient[: shift.offset]
-                found = feed.ages[: len(early), :, None] >= shift.offset
-                gradients[shift.tap][-shift.offset :][: len(early)] += np.where(found, early, 0)
+        for read, view in self.plan.delay_gradients:
+            tap, columns_read, offsets = _what_is_read(read)
+            if tap not in gradients:
+                continue
+            (early,) = self.read([view], min(feed.steps, offsets.max()))
+            for offset in map(int, np.unique(offsets[offsets > 0])):
+                places, count = offsets == offset, min(offset, len(early))
+                found = np.where(feed.ages[:count, :, None] >= offset, early[:count, :, places], 0)
+                np.add.at(gradients[tap][-offset:][:count].T, columns_read[places], found.T)
         for key, seed in seeds.items():
             if isinstance(key, Carried):
                 gradients[key.tap][feed.emitted :] += within_sequence(seed, feed.next_ages)[: -feed.emitted]
         return gradients
+
+
+def _what_is_read(read: Node) -> tuple[object, np.ndarray, np.ndarray]:
+    """The tap of a shift or a window and, for each of its columns, the tap's column and how many steps back."""
+    if isinstance(read.primitive, Shift):
+        return read.primitive.tap, np.arange(read.width), np.full(read.width, read.primitive.offset)
+    tapped = read.args[0].primitive
+    assert isinstance(read.primitive, Window) and isinstance(tapped, PortCopy)
+    return tapped.port, *read.primitive.pattern.table()

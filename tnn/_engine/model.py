@@ -52,8 +52,8 @@ class Model:
         self.outputs = wiring.outputs
         self.losses = wiring.losses
         self.needs = InputNeeds(wiring)
-        self.layout = Layout(wiring)
         self.lookahead = wiring.lookahead if options.lookahead is None else options.lookahead
+        self.layout = Layout(wiring, self.lookahead)
         self.needs_whole_sequences = wiring.has_backward_loop and options.lookahead is None
         self.seed_hash = hash_name(options.seed)
         self.backend = open_backend(options.backend, options.device, options.dtype)

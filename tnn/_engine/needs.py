@@ -44,6 +44,9 @@ class InputNeeds:
         delays = [edge for edge in wiring.edges() if edge.offset > 0]
         of_labels = [edge for edge in delays if edge.source.layer == INPUT and edge.target in self._label_ports]
         carried = [edge.target for edge in delays if edge not in of_labels]
+        for layer in wiring.layers.values():
+            if any(read.offsets[-1] > 0 for read in layer.own_reads or ()):
+                carried += [Port(layer.name, key) for key in layer.inputs]
         self._of_state_without_labels = self._inputs_behind(carried, through_labels=False)
         self._of_state = self._inputs_behind(carried)
         # Without one of these labels no loss counts, since the flags cannot tell losses apart.

@@ -62,7 +62,7 @@ class BaseNetwork:
         self._carried = model.new_state(sizes.rows)
         self._frame: Frame | None = None
         self._outputs_may_change = outputs_may_change  # Then all the state must stay right, not only these outputs'.
-        self._train_steps = self._first_row = 0
+        self._train_steps = self._noise_steps = self._first_row = 0
 
     @property
     def config(self) -> dict[str, Any]:
@@ -181,13 +181,14 @@ class BaseNetwork:
                 raise TNNError(
                     f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
                 )
-        counters = self._train_steps, self._first_row
+        counters = self._train_steps if train else self._noise_steps, self._first_row
         prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, *counters)
         program = model.programs.load(model.request(train, keys, arrays), self._sizes)
         self._frame = None  # The new one can then take over its memory.
         frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
         self._train_steps += prepared.emitted * train
+        self._noise_steps += prepared.emitted * (not train)
         self._frame = frame
         return results
 

@@ -11,21 +11,31 @@ def summary(command: Command, brief: bool = False) -> str:
         case Loop():
             text = f"loop {'forward' if command.direction > 0 else 'backward'} in time"
             weights = [name for stage in command.stages if isinstance(stage, plan.Product) for name in _weights(stage)]
+            if isinstance(command, plan.ScanLoop):
+                text = f"scan {text[5:]}" + f", in {command.parts} parts for each row" * (command.parts > 1)
+                text += ", replaying each segment" * bool(command.replay)
             if brief:
                 return f"{text}, in one kernel where the sizes suit the device"
             return f"{text}, {counted(len(command.stages), 'stage')}{': ' * bool(weights)}{listing(weights, 4)}"
         case AtStep():
             return f"layer {command.layer}"
         case plan.Product():
-            return f"product {command.x.width} -> {command.y.width}: {listing(_weights(command), 4)}"
+            return f"product {_parts(command)}{command.depth} -> {command.width}: {listing(_weights(command), 4)}"
         case plan.OuterProducts():
-            return f"weight gradient {command.left.width} x {command.right.width}: {listing(_weights(command), 4)}"
+            height, width = (view.width // command.parts.number for view in (command.left, command.right))
+            return f"weight gradient {_parts(command)}{height} x {width}: {listing(_weights(command), 4)}"
+        case plan.Checkpoint():
+            return f"{'save' if command.saves else 'load'} a checkpoint: {command.state.store.name}"
         case plan.ColumnSums():
             return f"vector gradients: {_written(command)}"
         case plan.Sweeps():
             owners = (node.owner for sweep in command.sweeps for node in sweep.computed() if node.args)
             sources = (view.store.owner for view in command.reads())
-            return f"pointwise: {names}" if (names := listing(owners)) else f"copy: {listing(sources, 4)}"
+            return (
+                f"pointwise{', once' * command.once}: {names}"
+                if (names := listing(owners))
+                else f"copy: {listing(sources, 4)}"
+            )
         case plan.Scatter():
             return f"embedding gradient: {_written(command)}"
         case plan.SumRows():
@@ -44,11 +54,15 @@ def summary(command: Command, brief: bool = False) -> str:
 def operations(command: Command, steps: int, rows: int) -> int:
     """The floating-point operations in a command's matrix products."""
     per_row = sum(
-        stage.x.width * stage.y.width if isinstance(stage, plan.Product) else stage.left.width * stage.right.width
+        sum(block.size for block in stage.blocks) * stage.parts.repeats
         for stage in stages_of(command)
         if isinstance(stage, plan.Product | plan.OuterProducts)
     )
     return 2 * per_row * rows * (1 if isinstance(command, AtStep) and command.step is not None else steps)
+
+
+def _parts(stage: plan.Product | plan.OuterProducts) -> str:
+    return f"in {stage.parts.number} parts of " * (stage.parts.number > 1)
 
 
 def _weights(stage: plan.Product | plan.OuterProducts) -> list[str]:

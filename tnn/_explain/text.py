@@ -9,6 +9,7 @@ from tnn._explain.commands import summary
 from tnn._explain.order import reading_order
 from tnn._graph.wiring import Layer, Port, Wiring
 from tnn._plan.commands import AtStep, Loop, Plan
+from tnn._plan.stores import Store
 from tnn._text_table import counted, listing, paragraph, table
 
 
@@ -37,8 +38,7 @@ def describe(net: BaseNetwork, origin: str, train: bool = True) -> str:
 def list_plan(plan: Plan) -> str:
     """Every store and command."""
     stores = [
-        (s.name, " x ".join(map(str, s.shape)), s.left or "", f"{s.space}+{s.offset}" + ", one step" * s.transient)
-        for s in plan.stores
+        (s.name, " x ".join(map(str, s.shape)), s.left or "", f"{s.space}+{s.offset}{_kind(s)}") for s in plan.stores
     ]
     lines = ["Plan", *table(["store", "steps x rows x width", "left margin", "place, in floats"], stores, [2])]
     for choice, nodes in ("stored", plan.stored), ("recomputed", plan.recomputed):
@@ -51,6 +51,10 @@ def list_plan(plan: Plan) -> str:
             for stage in command.stages if isinstance(command, Loop) else ():
                 lines += paragraph(f"(lag {stage.lag}) " * bool(stage.lag) + str(stage), "    | ", "    |     ")
     return "\n".join(lines)
+
+
+def _kind(store: Store) -> str:
+    return ", one step" * store.transient + ", a ring" * store.rolls + ", timeless" * store.timeless
 
 
 def _layer(wiring: Wiring, layer: Layer) -> tuple[str, str, str, str]:
@@ -90,9 +94,12 @@ def _time(net: BaseNetwork) -> list[str]:
         ("loop", f"{'forward' if direction > 0 else 'backward'} in time through {listing(members, 30)}")
         for members, direction in wiring.loops
     ] or [("loops", "none")]
-    delays = wiring.longest_delays()
-    margins = (f"{port} {delay.offset:,}" for port, delay in sorted(delays.items(), key=lambda item: str(item[0])))
+    delays = wiring.carried()
+    margins = (f"{tap} {steps:,}" for tap, (steps, _) in delays.items())
     rows.append(("left margins", f"{listing(margins, 30)} (steps carried between chunks)" if delays else "none"))
+    states = {read.tap: read.shape for read in wiring.own_reads() if "#" not in read.tap}
+    if states:
+        rows.append(("own state", listing((f"{tap} {' x '.join(map(str, s))}" for tap, s in states.items()), 30)))
     ahead = f"{counted(net.lookahead, 'step')}, the right margin of every store" if net.lookahead else "none"
     if wiring.has_backward_loop:
         ahead += ". A backward loop starts at the last step fed, so outputs depend on the chunk"

@@ -5,6 +5,7 @@ from typing import Any
 from tnn._config.plain import Origin
 from tnn._errors import ConfigError
 from tnn._graph.loops import check_loops, refuse_sums_over_time
+from tnn._graph.own_loops import check_own_reads
 from tnn._graph.parameters import resolve_parameters
 from tnn._graph.reading import read_table, remove_junctions
 from tnn._graph.widths import infer_widths
@@ -21,6 +22,8 @@ def wire(table: dict[str, Any], origin: Origin | None = None) -> Wiring:
         resolve_parameters(wiring)
         if remove_junctions(wiring):
             check_loops(wiring)
+        if wiring.own_reads():
+            check_own_reads(wiring)
     except ConfigError as error:
         raise ConfigError((origin or Origin()).explain(str(error))) from error.__cause__
     return wiring

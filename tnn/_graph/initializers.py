@@ -9,21 +9,24 @@ import numpy as np
 
 from tnn._errors import ConfigError, quoted, suggest
 from tnn.layers._options import NotNegative, convert
-from tnn.layers._step import Declaration
+from tnn.layers._step import Declaration, Draw
 
 _RANDOM = ("uniform", "normal", "orthogonal")
 
 
 @dataclass(frozen=True)
 class Initializer:
-    kind: str  # "constant", or one of _RANDOM
+    kind: str  # "constant", "own", or one of _RANDOM
     scale: float | tuple[float, ...] | None = None
+    function: Draw | None = None  # A definition's own way to draw it.
 
     def draw(self, declaration: Declaration, name: str, seed: int) -> np.ndarray:
         """The float32 value, which depends on the seed and the name alone."""
         shape, spread = declaration.shape, 1 / math.sqrt(declaration.fan_in)
         digest = hashlib.sha256(f"{seed} {name}".encode(errors="surrogatepass")).digest()
         random = np.random.default_rng(int.from_bytes(digest))
+        if self.function:
+            return _drawn(self.function, random, name, shape)
         if self.kind == "uniform":
             # An embedding's rows are inputs, so they get unit length; a product keeps PyTorch's smaller bound.
             spread *= math.sqrt(3) if declaration.role == "embedding" else 1
@@ -39,7 +42,8 @@ class Initializer:
             value, spread = np.ascontiguousarray(q if rows >= width else q.T, np.float32).reshape(shape), 1
         else:
             value = np.ones(shape, np.float32)
-        value *= np.asarray(spread if self.scale is None else self.scale, np.float32)
+        scale = np.asarray(spread if self.scale is None else self.scale, np.float32)
+        value *= scale.reshape(shape) if scale.ndim else scale
         if declaration.added:
             value += np.repeat(np.array(declaration.added, np.float32), shape[0] // len(declaration.added))
         return value
@@ -49,10 +53,7 @@ def choose_initializers(init: Any, declarations: dict[str, Declaration]) -> dict
     """Apply a layer's `init` option to its parameters."""
     learned = {name: declared for name, declared in declarations.items() if declared.role != "statistic"}
     matrices = [name for name, declared in learned.items() if declared.role != "vector"]
-    chosen = {
-        name: Initializer("uniform") if name in matrices else Initializer("constant", declared.value)
-        for name, declared in declarations.items()
-    }
+    chosen = {name: _default(declared) for name, declared in declarations.items()}
     if isinstance(init, dict) and "type" not in init:
         for name, own in init.items():
             # A Graph hands its init to layers with no parameters too.
@@ -66,6 +67,24 @@ def choose_initializers(init: Any, declarations: dict[str, Declaration]) -> dict
         with_biases = initializer.scale is not None and initializer.kind != "orthogonal"
         chosen |= dict.fromkeys(matrices + biases * with_biases if matrices else learned, initializer)
     return chosen
+
+
+def _default(declared: Declaration) -> Initializer:
+    if callable(declared.init):
+        return Initializer("own", function=declared.init)
+    if declared.role in ("matrix", "embedding"):
+        return _parse("uniform" if declared.init is None else declared.init)
+    return Initializer("constant", declared.value)
+
+
+def _drawn(function: Draw, random: np.random.Generator, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.array(np.broadcast_to(function(random, shape), shape), np.float32, order="C")
+    except Exception as error:
+        raise ConfigError(
+            f"The initialiser of {quoted(name)} raised {quoted(error)}. It must take a NumPy generator and the shape "
+            f"{shape}, and return numbers of that shape."
+        ) from error
 
 
 def _parse(init: Any) -> Initializer:

@@ -18,7 +18,9 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
         raise ConfigError(f"layer {quoted(name)} {problem}. {suggest_type(type_name, [*TYPES, 'Graph'])}")
     kind = TYPES[type_name]
     owner = f"layer {quoted(name)} ({type_name})"
-    refuse_unknown(entry, [*kind.options, *(key for key in COMMON_OPTIONS if key != "reverse" or kind.loops)], owner)
+    # Whether it reads other steps, and so takes `reverse`, shows only when its definition runs.
+    known = [*kind.options, *(key for key in COMMON_OPTIONS if key != "reverse" or kind.loops)]
+    refuse_unknown({key: value for key, value in entry.items() if key != "reverse"}, known, owner)
     entry = inherited | entry
     options = {key: option(entry, key, *declared, owner) for key, declared in kind.options.items()}
     ties = entry.get("params") or {}
@@ -33,7 +35,7 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
         kind.inputs or (),
         kind.outputs(options),
         dim=option(entry, "dim", Size, None, owner),
-        reverse=option(entry, "reverse", bool, False, owner),
+        reverse=option(entry, "reverse", bool, None, owner),
         ties=ties,
         init=entry.get("init"),
         frozen=option(entry, "frozen", bool, False, owner),

@@ -8,7 +8,6 @@ from tnn._config.connections import INPUT, OUTPUT, show
 from tnn._errors import ConfigError, printable
 from tnn._graph.cycles import blocking_cycle, find_groups, relax
 from tnn._graph.wiring import Edge, Wiring
-from tnn._primitives.node import Axis
 
 _MOST_HOPS = 30  # In a message.
 
@@ -39,7 +38,7 @@ def check_loops(wiring: Wiring) -> None:
 
 def refuse_sums_over_time(wiring: Wiring) -> None:
     for layer in (wiring.layers[name] for members, _ in wiring.loops for name in members):
-        if Axis.TIME in layer.crosses:
+        if layer.pools_the_chunk:
             raise ConfigError(f'{layer} is in a loop, where later steps are not known yet. Remove over = "chunk".')
 
 

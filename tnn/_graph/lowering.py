@@ -5,7 +5,7 @@ from functools import partial, reduce
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError
 from tnn._graph.wiring import Connection, Layer, Port, Wiring
-from tnn._primitives.arithmetic import Constant, Greater, Multiply, Where, Widen, compute
+from tnn._primitives.arithmetic import Constant, Greater, Multiply, Where, Widen, at_every_step, compute
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.parameters import Parameter
@@ -40,7 +40,7 @@ class _Lowering:
             self._lower_layer(layer)
         self.builder.owner = OUTPUT
         for key in self.wiring.outputs:
-            self.dataflow.outputs[key] = self._read(self.wiring.connections[Port(OUTPUT, key)])
+            self.dataflow.outputs[key] = at_every_step(self._read(self.wiring.connections[Port(OUTPUT, key)]))
         return self.dataflow
 
     def _lower_layer(self, layer: Layer) -> None:
@@ -51,7 +51,8 @@ class _Lowering:
 
         feeding = self.wiring.feeding(layer)
         inputs = [self._read(connection) for connection in feeding]
-        outputs, updates, _ = layer.apply(self.builder, inputs, self.training, declare)
+        outputs, updates, _, own_reads = layer.apply(self.builder, inputs, self.training, declare)
+        self.dataflow.taps.update(own_reads.taps.items())
         self.dataflow.updates += updates
         for key, node in zip(layer.outputs, outputs, strict=True):
             width = self.wiring.widths[Port(layer.name, key)]

@@ -8,7 +8,7 @@ from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, quoted
 from tnn._graph.wiring import Applied, Connection, Layer, Port, Wiring
 from tnn._primitives.dataflow import Dataflow
-from tnn._primitives.node import Builder, Node
+from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Lookup, Parameter
 from tnn._primitives.time import Input
 from tnn._primitives.types import INDEX, Width, port_type
@@ -82,6 +82,7 @@ def _run(layer: Layer, widths: Sequence[Width]) -> tuple[list[Node], Applied]:
         return Parameter(declaration.name, declaration.shape)
 
     builder = Builder()
+    builder.owner = layer.name
     inputs = [builder.make(Input(port_type(width), key)) for key, width in zip(layer.inputs, widths, strict=True)]
     return inputs, layer.apply(builder, inputs, True, declare)
 
@@ -90,13 +91,18 @@ def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
     feeding = wiring.feeding(layer)
     widths = [_arriving(wiring, connection) or 0 for connection in feeding]
     _check_inputs(layer, feeding, widths)
-    inputs, (outputs, _, used_dim) = _run(layer, widths)
+    inputs, (outputs, _, used_dim, own_reads) = _run(layer, widths)
+    layer.own_reads = own_reads.reads
+    if layer.reverse is not None and not (layer.type.loops or layer.own_reads):
+        raise ConfigError(f'{layer} has the unknown option "reverse", since it reads no other step. Remove it.')
     builder = outputs[0].builder if outputs else Builder()
-    for node in Dataflow(builder).ancestors(outputs):
+    dataflow = Dataflow(builder, taps=dict(own_reads.taps.items()))
+    for node in dataflow.ancestors(outputs):
         layer.crosses |= node.primitive.crosses
+        layer.pools_the_chunk |= (Axis.ROWS | Axis.TIME) in node.primitive.crosses
     for node in builder.nodes:
         if isinstance(node.primitive, Lookup):
-            for port in _index_ports(layer, node.args[0]):
+            for port in _index_ports(layer, node.args[0], dataflow):
                 wiring.index_limits[port] = min(
                     node.primitive.limit, wiring.index_limits.get(port, node.primitive.limit)
                 )
@@ -113,12 +119,13 @@ def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
     return [INDEX if key in layer.passes_on else node.width for key, node in ports.items()]
 
 
-def _index_ports(layer: Layer, index: Node) -> list[Port]:
+def _index_ports(layer: Layer, index: Node, dataflow: Dataflow) -> list[Port]:
     """The input ports whose numbers an index can take."""
     if isinstance(index.primitive, Input):
         return [Port(layer.name, index.primitive.key)]
-    choices = (index.args[position] for position in index.primitive.differentiable(index))
-    return [port for choice in choices for port in _index_ports(layer, choice)]
+    passing = [index.args[position] for position in index.primitive.differentiable(index)]
+    choices = passing if index.args else dataflow.sources(index)
+    return [port for choice in choices for port in _index_ports(layer, choice, dataflow)]
 
 
 def _only_passes_on(layer: Layer, widths: Sequence[Width], position: int) -> bool:

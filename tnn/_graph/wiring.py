@@ -1,5 +1,8 @@
 """The layers and connections of a network, with nested graphs laid flat."""
 
+import inspect
+import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,12 +10,13 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from tnn._config.connections import INPUT, OUTPUT
-from tnn._errors import ConfigError, quoted
+from tnn._errors import ConfigError, printable, quoted
 from tnn._graph.initializers import Initializer
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Parameter
 from tnn._primitives.types import Key, Width, columns
 from tnn._primitives.value import Value, node_of, value_of
+from tnn.layers._own_reads import OwnRead, OwnReads
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Declaration, Step
 
@@ -55,7 +59,7 @@ class Layer:
     inputs: tuple[Key, ...]
     outputs: tuple[Key, ...]
     dim: int | None = None
-    reverse: bool = False
+    reverse: bool | None = None  # None if the option is not given.
     ties: dict[str, str] = field(default_factory=dict)
     init: Any = None
     frozen: bool = False
@@ -64,7 +68,9 @@ class Layer:
     junction: bool = False
     declared: Width | None = None
     crosses: Axis = Axis.NONE  # What the primitives behind its outputs cross, in training.
+    pools_the_chunk: bool = False  # One of them sums over steps.
     passes_on: dict[Key, Key] = field(default_factory=dict)  # For each output that is an index, the input it is.
+    own_reads: list[OwnRead] | None = None  # Its state, delays and windows, once it has been traced.
     declarations: dict[str, Declaration] = field(default_factory=dict)
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
@@ -75,25 +81,38 @@ class Layer:
         self, builder: Builder, inputs: Sequence[Node], training: bool, declare: Callable[[Declaration], Parameter]
     ) -> "Applied":
         """Run the layer's definition."""
-        step = Step(builder, self.dim, training, declare)
+        own_reads = OwnReads(builder, bool(self.reverse), self.own_reads)
+        step = Step(builder, self.dim, training, declare, own_reads)
         try:
             result = self.type.define(step, *map(value_of, inputs), **self.options)
             returned = result if isinstance(result, list | tuple) else [result]
             outputs = [node_of(value) for value in returned if isinstance(value, Value)]
+            own_reads.finish()
         except ConfigError as error:
-            raise ConfigError(f"{self}: {error}") from error.__cause__
+            raise ConfigError(f"{self}: {error}{self.where(error)}") from error.__cause__
         except Exception as error:
-            raise ConfigError(f"{self}: its definition raised {quoted(error)}. Mend the definition.") from error
+            problem = f"its definition raised {quoted(error)}. Mend the definition."
+            raise ConfigError(f"{self}: {problem}{self.where(error)}") from error
         if not len(returned) == len(outputs) == len(self.outputs) or any(x.builder is not builder for x in outputs):
             ports = ", ".join(map(quoted, self.outputs))
             raise ConfigError(f"{self}: its definition must return one value of this step for each output: {ports}.")
-        return Applied(outputs, step._updates, step._used_dim)
+        return Applied(outputs, step._updates, step._used_dim, own_reads)
+
+    def where(self, error: Exception | None = None) -> str:
+        """A sentence on the line of a user's definition that raised this, or else on its first line."""
+        code = getattr(inspect.unwrap(self.type.define), "__code__", None)
+        if self.type.built_in or code is None:
+            return ""
+        frames = traceback.walk_tb(error.__traceback__) if error else ()
+        lines = [line for frame, line in frames if frame.f_code.co_filename == code.co_filename]
+        return f" See {printable(code.co_filename)}, line {lines[-1] if lines else code.co_firstlineno}."
 
 
 class Applied(NamedTuple):
     outputs: list[Node]
     updates: list[Node]  # Of running statistics.
     used_dim: bool
+    own_reads: OwnReads
 
 
 @dataclass(frozen=True)
@@ -150,6 +169,15 @@ class Wiring:
         """For each port that is read at a later step, the connection that sets its left margin."""
         delays = sorted((c for c in self.connections.values() if c.offset > 0), key=lambda c: c.offset)
         return {connection.source: connection for connection in delays}
+
+    def own_reads(self) -> list[OwnRead]:
+        return [read for layer in self.layers.values() for read in layer.own_reads or ()]
+
+    def carried(self) -> dict[str, tuple[int, int]]:
+        """The steps and the width of each port and each layer's own tap that is read at a later step."""
+        ports = {str(port): (c.offset, columns(self.widths[port])) for port, c in self.longest_delays().items()}
+        reads = sorted((read for read in self.own_reads() if read.offsets[-1] > 0), key=lambda read: read.offsets[-1])
+        return dict(sorted((ports | {read.tap: (read.offsets[-1], math.prod(read.shape)) for read in reads}).items()))
 
     def junctions_before_losses(self) -> dict[Port, str]:
         """The junctions that losses read through, each with the name of the tap that tells what it found."""

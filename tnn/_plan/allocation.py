@@ -19,7 +19,7 @@ def shrink_transients(stores: Sequence[Store], commands: Sequence[Command], read
             for view in (*stage.reads(), *stage.writes()):
                 users[view.store].add((command, stage.lag) if isinstance(command, Loop) and not view.shift else None)
     for store in stores:
-        if len(users[store]) == 1 and None not in users[store] and store not in read_later:
+        if len(users[store]) == 1 and None not in users[store] and store not in read_later and not store.rolls:
             store.steps, store.transient = 1, True
 
 

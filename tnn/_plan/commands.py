@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tnn._plan.layout import Capacity, Layout, SideBySide
-from tnn._plan.stores import Store, View
+from tnn._plan.stores import SEGMENT, Store, View, segments
+from tnn._primitives.axes import Window
+from tnn._primitives.dataflow import ends
 from tnn._primitives.node import Node, Primitive, Work, require_forms
-from tnn._primitives.parameters import Mask, Matrix
-from tnn._primitives.time import SeedKey, Shift
+from tnn._primitives.parameters import Mask, Parts
+from tnn._primitives.time import SeedKey
 from tnn._primitives.types import Key
 
 
@@ -28,8 +30,23 @@ class Sweep:
     operands: dict[Node, View] = field(default_factory=dict)  # What the others pick from: a parameter, or a store.
 
     def reads(self) -> list[View]:
-        regrouped = (view for node, view in self.operands.items() if node.primitive.work is Work.REGROUP)
-        return [*self.loads.values(), *regrouped]
+        """A window reads at both its ends."""
+        views = list(self.loads.values())
+        for node, view in self.operands.items():
+            if isinstance(window := node.primitive, Window):
+                views += [view._replace(shift=k, crosses_chunks=window.crosses_chunks) for k in ends(window.offsets)]
+            elif node.primitive.work is Work.REGROUP:
+                views.append(view)
+        return views
+
+    def only(self, writes: list[tuple[Node, View]]) -> Sweep:
+        """With just the nodes that these of its writes need."""
+        needed = {node for node, _ in writes}
+        for node in reversed(self.nodes):
+            if node in needed and node not in self.loads and node.primitive.work is not Work.REGROUP:
+                needed.update(node.args)
+        loads, operands = ({n: view for n, view in own.items() if n in needed} for own in (self.loads, self.operands))
+        return Sweep(self.width, writes, [node for node in self.nodes if node in needed], loads, operands)
 
     def computed(self) -> list[Node]:
         return [node for node in self.nodes if node not in self.loads]
@@ -56,6 +73,7 @@ class Sweeps(Stage):
     """Sweeps run one after another on each row."""
 
     sweeps: list[Sweep]
+    once: bool = False  # They are timeless, so one step of one row does for all.
 
     def reads(self) -> list[View]:
         return [view for sweep in self.sweeps for view in sweep.reads()]
@@ -67,31 +85,52 @@ class Sweeps(Stage):
         return "sweep " + "; ".join(map(str, self.sweeps))
 
 
+@dataclass(eq=False)
 class ColumnSums(Sweeps):
     """Sweeps whose writes are summed over all steps and rows, and added to their views."""
+
+    of_segments: bool = False  # They read stores that have a step for each segment.
 
     def __str__(self) -> str:
         return "sum " + "; ".join(map(str, self.sweeps))
 
 
 class Block(NamedTuple):
-    """Some rows of a parameter-shaped store."""
+    """A run of a parameter, or of a timeless store, seen as rows of some width."""
 
     store: Store
-    first_row: int
+    start: int
     rows: int
+    width: int
 
     @property
     def origin(self) -> int:
-        return self.store.offset + self.first_row * self.store.width
+        return self.store.offset + self.start
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.width
 
 
 @dataclass(eq=False)
 class Product(Stage):
+    """y = x @ W.T, or x @ W when transposed, for each of x's parts. W is the blocks, stacked."""
+
     x: View  # It may be shifted.
-    matrix: Matrix
     blocks: tuple[Block, ...]
+    transposed: bool
+    parts: Parts
     y: View
+
+    @property
+    def depth(self) -> int:
+        """The columns in a part of x."""
+        return self.x.width // self.parts.number
+
+    @property
+    def width(self) -> int:
+        """The same of y."""
+        return self.y.width // self.parts.number
 
     def reads(self) -> list[View]:
         return [self.x, *(block.store.view() for block in self.blocks)]
@@ -100,7 +139,8 @@ class Product(Stage):
         return [self.y]
 
     def __str__(self) -> str:
-        return f"product {self.y} = {self.x} @ {self.matrix}"
+        weights = f"[{'; '.join(block.store.name for block in self.blocks)}]{'' if self.transposed else '.T'}"
+        return f"product {self.y} = {self.x} @ {weights}" + f", in {self.parts.number} parts" * (self.parts.number > 1)
 
 
 @dataclass(eq=False)
@@ -124,12 +164,13 @@ class SumRows(Stage):
 
 @dataclass(eq=False)
 class OuterProducts(Stage):
-    """blocks += left.T @ right, over the steps and rows where the gradient is not all zeros."""
+    """blocks += left.T @ right, over the steps, rows and repeats where the gradient is not all zeros."""
 
     gradient: View
     x: View  # It may be shifted.
     gradient_is_left: bool
     blocks: tuple[Block, ...]
+    parts: Parts
     overwrites: list[bool] = field(default_factory=list)  # Per block: nothing is added unless gradients accumulate.
 
     @property
@@ -235,6 +276,24 @@ class Assign(Stage):
 
 
 @dataclass(eq=False)
+class Checkpoint(Stage):
+    """Copy the state that a segment starts from out of its ring or, unless it `saves`, back into one."""
+
+    state: View  # Shifted to the step before.
+    saved: View  # It has a step for each segment.
+    saves: bool
+
+    def reads(self) -> list[View]:
+        return [self.state if self.saves else self.saved]
+
+    def writes(self) -> list[View]:
+        return [self.saved if self.saves else self.state]
+
+    def __str__(self) -> str:
+        return f"checkpoint {self.writes()[0]} = {self.reads()[0]}"
+
+
+@dataclass(eq=False)
 class Loop:
     """Round i runs each stage at step i - lag, counted from the first step fed or, with direction -1, the last."""
 
@@ -253,6 +312,30 @@ class Loop:
 
 
 @dataclass(eq=False)
+class ScanLoop(Loop):
+    """A round is a segment: its checkpoints, then a replay of its steps the other way round, then the body's steps.
+
+    `stages` holds all three, in that order.
+    """
+
+    checkpoints: list[Stage]
+    replay: list[Stage]
+    body: list[Stage]
+    parts: int  # Each sweep is this many equal runs of columns, which can go through all the steps on their own.
+
+    def rounds(self, steps: int) -> int:
+        return segments(steps)
+
+    def schedule(self, steps: int) -> Iterator[tuple[int, int]]:
+        replay = range(len(self.checkpoints), len(self.checkpoints) + len(self.replay))
+        for first in range(0, steps, SEGMENT)[:: self.direction]:
+            span = range(first, min(first + SEGMENT, steps))[:: self.direction]
+            yield from ((number, span[-1 if replay else 0]) for number in range(replay.start))
+            yield from ((number, step) for step in reversed(span) for number in replay)
+            yield from ((number, step) for step in span for number in range(replay.stop, len(self.stages)))
+
+
+@dataclass(eq=False)
 class AtStep:
     """One layer at one step, if that step was fed; at step None, over the whole chunk."""
 
@@ -268,6 +351,10 @@ class AtStep:
 
 
 Command = Stage | Loop | AtStep
+
+
+def opens_segment(step: int, steps: int, direction: int) -> bool:
+    return step % SEGMENT == 0 if direction > 0 else (step + 1) % SEGMENT == 0 or step + 1 == steps
 
 
 def stages_of(command: Command) -> Sequence[Stage]:
@@ -312,7 +399,7 @@ class Plan:
     outputs: dict[Key, View] = field(default_factory=dict)
     seeds: SideBySide[SeedKey] | None = None
     input_gradients: dict[Key, View] = field(default_factory=dict)
-    delay_gradients: list[tuple[Shift, View]] = field(default_factory=list)  # Of the reads of the carried state.
+    delay_gradients: list[tuple[Node, View]] = field(default_factory=list)  # Of the reads of the carried state.
     ports: dict[str, View] = field(default_factory=dict)  # With `dfs`, every port
     port_gradients: dict[str, View] = field(default_factory=dict)  # and the gradients that reach them.
     stores: list[Store] = field(default_factory=list)

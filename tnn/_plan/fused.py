@@ -4,18 +4,26 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tnn._graph.cycles import Group, find_groups, in_flow_order
-from tnn._plan.commands import Command, Loop, Stage
+from tnn._plan.commands import Command, Loop, ScanLoop, Stage
 from tnn._plan.recompute import InLoop
+from tnn._plan.scans import Scan
 from tnn._plan.staging import Stager
 from tnn._plan.tasks import Need, Task
-from tnn._primitives.node import Work
+from tnn._primitives.dataflow import ends
+from tnn._primitives.node import SAME_STEP, Work
 
 _Unit = Task | Group[Task]  # A group here is a whole loop.
 
 
-def schedule_fused(tasks: list[Task], stager: Stager) -> list[Command]:
+def schedule_fused(tasks: list[Task], stager: Stager, scans: Sequence[Scan] = ()) -> list[Command]:
     inside = set(tasks)
-    edges = [(need.task, task, need.offset) for task in tasks for need in task.needs if need.task in inside]
+    needed = [(need, task) for task in tasks for need in task.needs if need.task in inside]
+    edges = [(need.task, task, offset) for need, task in needed for offset in ends(need.offsets)]
+    scan_of: dict[Task, Scan] = {}
+    for scan in scans:
+        own = [task for task in tasks if task.home in scan.members or task.home in scan.replays]
+        scan_of |= dict.fromkeys(own, scan)
+        edges += [(own[number - 1], task, scan.direction) for number, task in enumerate(own)]  # They are one loop.
     unit_of: dict[Task, _Unit] = {
         task: group if group.is_loop else task for group in find_groups(tasks, edges) for task in group.members
     }
@@ -26,11 +34,13 @@ def schedule_fused(tasks: list[Task], stager: Stager) -> list[Command]:
 
     commands: list[Command] = []
     for sweeps, others in _rounds(needs):
-        commands += _sweeps(stager, sweeps)
+        commands += _sweeps(stager, [task for task in sweeps if task.is_timeless])
+        commands += _sweeps(stager, [task for task in sweeps if not task.is_timeless])
         sums = []
         for unit in others:
             if isinstance(unit, Group):
-                commands.append(_loop(unit, stager))
+                found = scan_of.get(unit.members[0])
+                commands.append(_scan(found, unit.members, stager) if found else _loop(unit, stager))
             elif unit.work is Work.COLUMN_SUMS:
                 sums.append(unit)
             else:
@@ -39,27 +49,43 @@ def schedule_fused(tasks: list[Task], stager: Stager) -> list[Command]:
     return commands
 
 
-def schedule_step(tasks: list[Task], stager: Stager) -> list[Stage]:
-    """The stages for tasks at one step, when all that they read from other steps is there already."""
-    inside = set(tasks)
-    needs = {task: [need for need in task.needs if need.task in inside and not need.offset] for task in tasks}
-    return _body(needs, stager, dict.fromkeys(tasks, 0))
+def schedule_step(tasks: list[Task], stager: Stager, can_store: bool = True) -> list[Stage]:
+    """The stages for tasks at one step, when all that they read from other steps is there already.
+
+    Without `can_store` they store only their tasks, for when later stages cannot count on their having run.
+    """
+    inside, first_draft = set(tasks), len(stager.drafts)
+    needs = {task: [need for need in task.needs if need.task in inside and 0 in need.offsets] for task in tasks}
+    stages = _body(needs, stager, dict.fromkeys(tasks, 0))
+    for draft in stager.drafts[first_draft:]:
+        draft.can_store = can_store
+    return stages
 
 
 def _loop(group: Group[Task], stager: Stager) -> Loop:
     direction, lags = group.timing()
 
     def in_same_round(task: Task, need: Need) -> bool:
-        return need.task in lags and direction * need.offset + lags[task] == lags[need.task]
+        return need.task in lags and direction * (lags[need.task] - lags[task]) in need.offsets
 
     needs = {task: [need for need in task.needs if in_same_round(task, need)] for task in group.members}
     return Loop(direction, _body(needs, stager, lags))
 
 
+def _scan(scan: Scan, tasks: list[Task], stager: Stager) -> ScanLoop:
+    again = [task for task in tasks if task.home in scan.replays]
+    checkpoints = stager.checkpoints(tasks, scan.direction)
+    replay = schedule_step(again, stager, can_store=False)
+    body = schedule_step([task for task in tasks if task.home not in scan.replays], stager)
+    return ScanLoop(scan.direction, [*checkpoints, *replay, *body], checkpoints, replay, body, scan.parts)
+
+
 def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) -> list[Stage]:
     order = in_flow_order(list(needs), ((need.task, task) for task, own in needs.items() for need in own))
     stages: list[Stage] = []
-    for sweeps, others in _rounds({task: [(need.task, need.offset) for need in needs[task]] for task in order}):
+    apart: dict[_Unit, list[tuple[_Unit, int]]]
+    apart = {task: [(need.task, need.offsets != SAME_STEP) for need in needs[task]] for task in order}
+    for sweeps, others in _rounds(apart):
         for lag in sorted({lags[task] for task in sweeps}):
             stages += _sweeps(stager, [task for task in sweeps if lags[task] == lag], InLoop(lags, lag))
         stages += [stager.single(task, lags[task]) for task in others if isinstance(task, Task)]

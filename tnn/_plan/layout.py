@@ -77,16 +77,13 @@ class FeedLayout(SideBySide[Key]):
 
 
 class StateLayout:
-    """Row r's carried state has two *halves*, numbered 2r and 2r + 1. Each holds the last steps of every delayed port.
+    """Row r's carried state has two *halves*, numbered 2r and 2r + 1. Each holds the last steps of every delayed tap.
 
     A chunk reads one of the two and writes the other, so that it can be run again for a backward pass.
     """
 
     def __init__(self, wiring: Wiring) -> None:
-        shapes = {
-            str(port): (delay.offset, columns(wiring.widths[port]))
-            for port, delay in sorted(wiring.longest_delays().items(), key=lambda item: str(item[0]))
-        }
+        shapes = wiring.carried()
         self.ports = list(shapes)  # The others tell losses what their reads found.
         losses = [layer for layer in wiring.layers.values() if layer.type.loss]
         junctions = wiring.junctions_before_losses()
@@ -129,7 +126,8 @@ class ParameterLayout:
 
 
 class Layout:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: Wiring, lookahead: int) -> None:
+        self.lookahead = lookahead
         self.parameters = ParameterLayout(wiring)
         self.feed = FeedLayout(wiring)
         self.state = StateLayout(wiring)

@@ -32,20 +32,14 @@ def merge_products(dataflow: Dataflow, roots: list[Node]) -> Dataflow:
             new[node] = slice_of(args[0], node.primitive.start, node.width)
         else:
             new[node] = builder.make(node.primitive, *args)
-    return Dataflow(
-        builder,
-        {key: new[node] for key, node in dataflow.outputs.items()},
-        {name: new[node] for name, node in dataflow.taps.items()},
-        {name: new[node] for name, node in dataflow.ports.items()},
-        [new[node] for node in dataflow.updates],
-    )
+    return dataflow.mapped(builder, new.__getitem__)
 
 
 def _sibling_products(dataflow: Dataflow, live: list[Node]) -> dict[Node, Siblings]:
     bands = {
         node: node.primitive.matrix.bands[0]
         for node in live
-        if isinstance(node.primitive, MatMul) and not node.primitive.matrix.transposed
+        if isinstance(node.primitive, MatMul) and node.primitive.matrix == Matrix(node.primitive.matrix.bands)
     }
     if len({product.args[0] for product in bands}) == len(bands):
         return {}

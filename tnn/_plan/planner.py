@@ -10,18 +10,19 @@ from tnn._graph.lowering import lower
 from tnn._graph.wiring import Wiring
 from tnn._plan import allocation
 from tnn._plan.commands import Assign, Carry, Clear, Command, DropWeights, OuterProducts, Plan, Scatter, Stage
-from tnn._plan.dfs import Visit, schedule_dfs, visit_order
+from tnn._plan.dfs import DepthFirst, Visit
 from tnn._plan.fused import schedule_fused
 from tnn._plan.layout import Capacity, Layout, SideBySide
 from tnn._plan.merging import merge_products
 from tnn._plan.recompute import StoreOrRecompute
+from tnn._plan.scans import Scan, backward_scans, forward_scans, replayed, with_partial_sums
 from tnn._plan.staging import Stager
-from tnn._plan.stores import SEEDS, Store, View
+from tnn._plan.stores import SEEDS, SEGMENT, Store, View
 from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
-from tnn._primitives.time import Carried, SeedKey
+from tnn._primitives.time import Carried, SeedKey, Shift
 from tnn._primitives.types import Key
 
 PASSES = {
@@ -32,6 +33,7 @@ PASSES = {
     "share_stores": "one place for stores whose lifetimes do not overlap",
     "loop_kernels": "one OpenCL launch for a whole loop",
     "recompute": "work cheap values out again, and store only the dear ones",
+    "scan": "keep only the last steps of a large state, and replay it for the backward pass",
 }
 
 
@@ -88,7 +90,9 @@ class Planner:
         self._wiring, self._layout, self._options, self._request = wiring, layout, options, request
         self._capacity, self._largest_buffer = capacity, largest_buffer
         self._is_dfs = options.schedule == "dfs"
+        self._by_node = bool(wiring.own_reads())
         self._order: list[Visit] = []
+        self._scans: list[Scan] = []
         self._backwards: dict[tuple[SeedKey, ...], Backward] = {}
         self._plans: dict[GradientRequest, Plan] = {}
 
@@ -105,6 +109,8 @@ class Planner:
         )
         if options.runs("merge_products"):
             self._dataflow = merge_products(self._dataflow, self._forward_roots())
+        if options.runs("scan"):
+            self._find_scans()
         self._forward = self._plan_forward(self._needed_by(widest) if widest.seeds else [])
 
     def plan(self, gradients: GradientRequest | None = None) -> Plan:
@@ -127,11 +133,34 @@ class Planner:
         seedable = [self._dataflow.outputs[key] for key in self._request.seedable]
         return [*self._ports(), *seedable, *self._dataflow.updates]
 
+    def _find_scans(self) -> None:
+        while True:
+            dataflow, roots = self._dataflow, self._forward_roots()
+            outputs = {dataflow.outputs[key] for key in (*self._request.outputs, *self._request.seedable)}
+            carried = {dataflow.taps[name]: store.steps for name, store in self._layout.state.stores.items()}
+            self._scans = forward_scans(dataflow, roots, outputs, carried)
+            if not (self._scans and (new := with_partial_sums(self._scans, dataflow.ancestors(roots)))):
+                return
+            self._dataflow = dataflow.mapped(dataflow.builder, new)
+
+    def _with_scans(self, backward: Backward) -> tuple[Backward, list[Scan]]:
+        forward = set(self._dataflow.ancestors(self._forward_roots())) if self._scans else set()
+        while self._scans:
+            read = backward.dataflow.ancestors([*_results(backward), *backward.parameters], known=forward)
+            nodes = [node for node in read if node not in forward]
+            scans = backward_scans(
+                backward.dataflow, nodes, {*backward.leaving, *backward.inputs.values()}, self._scans
+            )
+            if not (new := with_partial_sums(scans, nodes)):
+                return backward, scans
+            backward = backward.mapped(new)
+        return backward, []
+
     def _differentiate(self, gradients: GradientRequest) -> Backward:
         """The seeds alone decide the nodes. Those that lead to nothing that is wanted are never planned."""
         if gradients.seeds not in self._backwards:
-            through_state = self._request.through_state
-            self._backwards[gradients.seeds] = differentiate(self._dataflow, gradients.seeds, through_state)
+            seeds, regions = gradients.seeds, {node: scan for scan in self._scans for node in scan.members}
+            self._backwards[seeds] = differentiate(self._dataflow, seeds, self._request.through_state, regions)
         backward = self._backwards[gradients.seeds]
         inputs, delays = backward.inputs if gradients.wrt_inputs else {}, backward.delays if gradients.wrt_state else []
         wanted = replace(backward, inputs=inputs, delays=delays, ports={})
@@ -149,18 +178,24 @@ class Planner:
 
     def _plan_forward(self, needed_later: list[Node]) -> Plan:
         dataflow, layout, ports = self._dataflow, self._layout, self._ports()
-        tasks = self._tasks(dataflow, ports, [*dataflow.updates, *needed_later])
-        stager = Stager(dataflow, tasks, layout, self._capacity)
+        tasks = self._tasks(dataflow, ports, [*dataflow.updates, *needed_later], self._scans)
+        stager = self._stager = Stager(dataflow, tasks, layout, self._capacity)
+        for scan in self._scans:
+            # The next chunk starts from the last step emitted, which lies before the look-ahead.
+            stager.rings |= _rings(dataflow, scan, min(layout.lookahead, self._capacity.steps) * (scan.direction > 0))
+            for shift in replayed(dataflow, scan, needed_later):
+                if isinstance(shift.primitive, Shift):
+                    stager.keep_checkpoints(dataflow.taps[shift.primitive.tap])
         if self._is_dfs:
-            stepwise = set(dataflow.ancestors(ports))
-            self._order = visit_order(tasks, stepwise, self._capacity.steps)
-            commands = schedule_dfs(tasks, stepwise, self._order, stager)
+            depth_first = DepthFirst(tasks, set(dataflow.ancestors(ports)), self._by_node)
+            self._order = depth_first.order(self._capacity.steps)
+            commands = depth_first.schedule(self._order, stager)
         else:
-            commands = schedule_fused(tasks, stager)
+            commands = schedule_fused(tasks, stager, self._scans)
         choices = self._store_or_recompute(dataflow, stager)
         kept = choices.keep_for(needed_later)
         stager.finish()
-        self._kept, self._dropped = {node: stager.view(node) for node in in_order(kept)}, stager.dropped
+        self._kept = {node: stager.view(node) for node in in_order(kept)}
 
         plan = Plan(layout, self._capacity, stored=list(choices.stored), recomputed=list(choices.recomputed))
         plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._request.outputs}
@@ -173,27 +208,31 @@ class Planner:
             (plan.commit if isinstance(command, Assign) else plan.forward).append(command)
 
         plan.stores = stager.stores
-        lasting = {view.store for view in (*self._kept.values(), *plan.ports.values())}
+        lasting = {view.store for view in (*self._kept.values(), *plan.ports.values(), *stager.saved.values())}
         lasting.update(stager.dropped.values() if self.likeliest else ())
         self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
         return plan
 
     @_without_collections()
     def _plan_backward(self, gradients: GradientRequest) -> Plan:
-        backward = self._differentiate(gradients)
+        backward, scans = self._with_scans(self._differentiate(gradients))
         dataflow, results = backward.dataflow, _results(backward)
         widths = {
             key: (dataflow.taps[key.tap] if isinstance(key, Carried) else dataflow.outputs[key]).width
             for key in gradients.seeds
         }
         seeds = SideBySide(SEEDS, widths)
-        tasks = self._tasks(dataflow, results, backward.parameters, given=self._kept)
+        tasks = self._tasks(dataflow, results, backward.parameters, scans, given=self._kept)
         stager = Stager(dataflow, tasks, self._layout, self._capacity)
-        stager.start_from(self._kept, self._dropped, seeds.views)
+        stager.start_from(self._kept, self._stager, seeds.views)
+        for scan in scans:
+            stager.rings |= _rings(dataflow, scan) | dict.fromkeys(scan.replays, SEGMENT + 1)
         if self._is_dfs:
-            commands = schedule_dfs(tasks, set(dataflow.ancestors(results, self._kept)), self._order[::-1], stager)
+            depth_first = DepthFirst(tasks, set(dataflow.ancestors(results, self._kept)), self._by_node)
+            order = depth_first.order(self._capacity.steps) if self._by_node else self._order[::-1]
+            commands = depth_first.schedule(order, stager)
         else:
-            commands = schedule_fused(tasks, stager)
+            commands = schedule_fused(tasks, stager, scans)
         choices = self._store_or_recompute(dataflow, stager)
         stager.finish()
 
@@ -203,7 +242,7 @@ class Planner:
             backward=[*_dropping(stager), *_with_gradients_cleared(commands, stager)],
             seeds=seeds,
             input_gradients={key: stager.view(node) for key, node in backward.inputs.items()},
-            delay_gradients=[(shift, stager.view(node)) for shift, node in backward.delays],
+            delay_gradients=[(read, stager.view(node)) for read, node in backward.delays],
             port_gradients={name: stager.view(node) for name, node in backward.ports.items()},
             scratch=forward.scratch | {SEEDS: self._capacity.steps * self._capacity.rows * seeds.pitch},
             stored=[*forward.stored, *choices.stored],
@@ -214,7 +253,7 @@ class Planner:
         return plan
 
     def _tasks(
-        self, dataflow: Dataflow, ports: list[Node], roots: list[Node], given: Container[Node] = ()
+        self, dataflow: Dataflow, ports: list[Node], roots: list[Node], scans: list[Scan], given: Container[Node] = ()
     ) -> list[Task]:
         live = dataflow.ancestors([*ports, *roots], known=given)
         computed = (node for node in live if node not in given)
@@ -222,10 +261,13 @@ class Planner:
             ports = ports + [argument for node in computed for argument in node.args if argument.owner != node.owner]
         elif not self._options.runs("fuse_pointwise"):
             ports = ports + [node for node in computed if node.args]
+        for scan in scans:  # What is small and reads a large node is stored, since nothing else can read that.
+            large = scan.large | scan.replays
+            ports = ports + [node for node in scan.members - large if not large.isdisjoint(dataflow.sources(node))]
         return find_tasks(dataflow, live, ports, given)
 
     def _store_or_recompute(self, dataflow: Dataflow, stager: Stager) -> StoreOrRecompute:
-        choices = StoreOrRecompute(dataflow, stager.in_memory, self._options.runs("recompute"))
+        choices = StoreOrRecompute(dataflow, stager.in_memory, stager.rings, self._options.runs("recompute"))
         choices.settle(stager.drafts)
         return choices
 
@@ -254,6 +296,12 @@ def _results(backward: Backward) -> list[Node]:
     return [*backward.ports.values(), *backward.inputs.values(), *(node for _, node in backward.delays)]
 
 
+def _rings(dataflow: Dataflow, scan: Scan, more: int = 0) -> dict[Node, int]:
+    """How many steps each large node keeps: one, and a state the one before too, and `more`."""
+    states = [dataflow.taps[node.primitive.tap] for node in scan.members if isinstance(node.primitive, Shift)]
+    return {node: 2 + more if node in states else 1 for node in scan.large}
+
+
 def _dropping(stager: Stager) -> list[Command]:
     """Fill the dropped weights that are new to this direction. A gradient can need a product that no output did."""
     values = stager.layout.parameters.values
@@ -268,18 +316,19 @@ def _with_gradients_cleared(commands: list[Command], stager: Stager) -> list[Com
     commands = sorted(commands, key=lambda command: isinstance(command, Scatter))
     for (name, mask), store in stager.dropped_gradients.items():
         commands.append(DropWeights(store, mask, parameters.gradients[name], adds=True))
-    touched: set[Store] = set(stager.dropped_gradients.values())
+    own_sums = [*stager.dropped_gradients.values(), *stager.sums]
+    touched: set[Store] = set(own_sums)
     overwritten: set[Store] = set()
     for command in commands:
         if isinstance(command, OuterProducts):
             for block in command.blocks:
-                command.overwrites.append(block.store not in touched and block.rows == block.store.rows)
+                command.overwrites.append(block.store not in touched and block.size == block.store.size)
                 overwritten.update([block.store] * command.overwrites[-1])
         if isinstance(command, Stage):
             touched.update(view.store for view in command.writes())
     cleared = [(parameters.gradients[name], parameters.seen.get(name)) for name in parameters.learned]
     clears = [
         Clear([pair for pair in cleared if pair[0] not in overwritten]),
-        Clear([(store, None) for store in stager.dropped_gradients.values()], always=True),
+        Clear([(store, None) for store in own_sums], always=True),
     ]
     return [*(clear for clear in clears if clear.stores), *commands]

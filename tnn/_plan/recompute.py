@@ -2,13 +2,15 @@
 
 It is worked out again if that takes a few operations on one stored row, as a softmax's exponentials do. Otherwise the
 first sweep to have it also stores it, as with an LSTM's gates, each of which would need the rows of two products.
+What is expanded, such as an outer product, or large, such as a scan's state, is never stored for this.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tnn._plan.commands import Sweep
+from tnn._primitives.axes import Spread
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node, Work
 
@@ -27,7 +29,7 @@ class Draft:
     sweep: Sweep
     tasks: set[Node]  # The nodes that get their stores from it.
     in_loop: InLoop | None = None
-    can_store: bool = True  # Column sums cannot.
+    can_store: bool = True  # Whether it may store more than its tasks. Column sums cannot.
     loaded: set[Node] = field(default_factory=set)
     also_stores: list[Node] = field(default_factory=list)
 
@@ -35,11 +37,12 @@ class Draft:
 class StoreOrRecompute:
     """The pass, for one direction. `in_memory` holds the tasks' nodes, and what an earlier pass left."""
 
-    def __init__(self, dataflow: Dataflow, in_memory: Iterable[Node], recomputes: bool) -> None:
+    def __init__(self, dataflow: Dataflow, in_memory: Iterable[Node], large: Container[Node], recomputes: bool) -> None:
         self.stored: dict[Node, None] = {}
         self.recomputed: dict[Node, None] = {}
         self._dataflow = dataflow
         self._in_memory = set(in_memory)
+        self._large = large
         self._recomputes = recomputes
         self._first_had_by: dict[Node, Draft] = {}
 
@@ -63,7 +66,7 @@ class StoreOrRecompute:
                 if (node := stack.pop()) in seen:
                     continue
                 seen.add(node)
-                if node.primitive.work is not Work.VIEW and self._is_loaded(node, None):
+                if node.primitive.work is not Work.VIEW and node not in self._large and self._is_loaded(node, None):
                     kept.add(node)
                 else:
                     stack += self._dataflow.sources(node)
@@ -83,7 +86,10 @@ class StoreOrRecompute:
         if node in self._in_memory or node.primitive.work is Work.VIEW:
             return True
         first = self._first_had_by.get(node)
-        if first is None or node.width == 1 or not node.args:
+        if first is None or node.width == 1 or not node.args or not node.type.rate:
+            return False
+        if node.type.expanded or node in self._large or isinstance(node.primitive, Spread):
+            self.recomputed[node] = None
             return False
         if in_loop and first.in_loop and in_loop.loop is first.in_loop.loop and in_loop.lag != first.in_loop.lag:
             return False  # At another lag of the same loop, that step may not be written yet.
@@ -101,6 +107,9 @@ class StoreOrRecompute:
         while stack:
             top = stack.pop()
             if top.width == 1:
+                continue
+            if top.type.expanded or not top.type.rate:
+                operations += 1
                 continue
             if top.primitive.work in (Work.VIEW, Work.SHIFT) or top in self._in_memory or top in self.stored:
                 is_slice = top.primitive.work is Work.VIEW and top.args

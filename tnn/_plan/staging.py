@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tnn._plan import commands
 from tnn._plan.commands import Assign, Block, ColumnSums, OuterProducts, Product, Scatter, Stage, SumRows, Sweep, Sweeps
 from tnn._plan.layout import Capacity, Layout
 from tnn._plan.recompute import Draft, InLoop
-from tnn._plan.stores import ALIGNMENT, Store, View, aligned
+from tnn._plan.stores import ALIGNMENT, Store, View, aligned, segments
 from tnn._plan.tasks import Task
 from tnn._primitives import parameters, reductions
 from tnn._primitives.dataflow import Dataflow
@@ -29,19 +30,28 @@ class Stager:
         self.drafts: list[Draft] = []
         self.dropped: Dropped = {}
         self.dropped_gradients: Dropped = {}
+        self.sums: list[Store] = []  # The timeless stores that gradients are added to.
+        self.rings: dict[Node, int] = {}  # The nodes that keep only their last steps, and how many.
+        self.saved: dict[Node, View] = {}  # The states that have checkpoints.
         self.in_memory = {task.node for task in tasks if not task.into}
         self._dataflow = dataflow
         self._capacity = capacity
         self._views: dict[Node, View] = {}
         self._seeds: Mapping[SeedKey, View] = {}
+        self._is_backward = False
         self._ports = {node: name for name, node in dataflow.ports.items()}
 
-    def start_from(self, kept: Mapping[Node, View], dropped: Dropped, seeds: Mapping[SeedKey, View]) -> None:
+    def start_from(self, kept: Mapping[Node, View], forward: "Stager", seeds: Mapping[SeedKey, View]) -> None:
         """Take over what a backward pass finds in memory."""
         self.in_memory.update(kept)
         self._views |= kept
-        self.dropped |= dropped
-        self._seeds = seeds
+        self.dropped |= forward.dropped
+        self.saved |= forward.saved
+        self._seeds, self._is_backward = seeds, True
+
+    def keep_checkpoints(self, state: Node) -> None:
+        store = self._new_store(state, f"checkpoints of {self._name(state)}", segments(self._capacity.steps))
+        self.saved[state] = store.view()
 
     def view(self, node: Node) -> View:
         """Where a node lies. Its store is made when it is first asked for."""
@@ -56,7 +66,10 @@ class Stager:
                 return self._seeds[key]
             case Shift() as shift if node not in self.in_memory:
                 return self._shifted(shift)
-        view = self._views[node] = self._new_store(node).view()
+            case parameters.Vector(parameter, start, width) if node not in self.in_memory:
+                whole = self.layout.parameters.values[parameter.name]
+                return View(replace(whole, width=whole.size, rows=1, pitch=0, timeless=True), start, width)
+        view = self._views[node] = self._store_for(node).view()
         return view
 
     def sweeps(self, tasks: list[Task], in_loop: InLoop | None = None) -> Sweeps:
@@ -68,13 +81,13 @@ class Stager:
                 (
                     level[need.task] + (not need.in_register or need.task.sweep_width != task.sweep_width)
                     for need in task.needs
-                    if need.task in level and not need.offset
+                    if need.task in level and 0 in need.offsets
                 ),
                 default=0,
             )
             if task.work is not Work.PIECES:
                 groups[level[task], task.sweep_width].append(task)
-        stage = Sweeps([], lag=in_loop.lag if in_loop else 0)
+        stage = Sweeps([], any(task.is_timeless for task in tasks), lag=in_loop.lag if in_loop else 0)
         for (_, width), group in sorted(groups.items()):
             writes = [(task.node, self._target(task)) for task in group]
             stage.sweeps.append(Sweep(width, writes))
@@ -82,21 +95,18 @@ class Stager:
         return stage
 
     def column_sums(self, tasks: list[Task]) -> list[Stage]:
-        """Usually one stage. Work-items share a span's columns out, so unlike spans that overlap must take turns."""
-        stages: list[dict[int, Sweep]] = []
-        taken: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        """A stage for each kind of term: timeless, or one for each segment, or one for each site."""
+        kinds: dict[tuple[bool, bool], list[Node]] = defaultdict(list)
         for node in (task.node for task in tasks):
-            assert isinstance(node.primitive, parameters.VectorGradient)
-            name, start = node.primitive.parameter.name, node.primitive.start
-            stop = start + node.width
-            if not stages or any(a < stop and start < b and (a, b) != (start, stop) for a, b in taken[name]):
-                stages.append({})
-                taken.clear()
-            taken[name].append((start, stop))
-            target = View(self.layout.parameters.gradients[name], start, node.width)
-            stages[-1].setdefault(node.width, Sweep(node.width)).writes.append((node.args[0], target))
-        self.drafts += [Draft(sweep, set(), can_store=False) for stage in stages for sweep in stage.values()]
-        return [ColumnSums(list(stage.values())) for stage in stages]
+            (term,) = node.args
+            kinds[term.type.rate is None, isinstance(term.primitive, reductions.SegmentSum)].append(node)
+        return [ColumnSums(sweeps, *kind) for kind, nodes in kinds.items() for sweeps in self._in_turns(nodes)]
+
+    def checkpoints(self, tasks: list[Task], direction: int) -> list[Stage]:
+        """For a scan in this direction. A backward pass replays the other way."""
+        states = [task.node for task in tasks if task.node in self.saved and not task.into]
+        shift, saves = (-direction, False) if self._is_backward else (direction, True)
+        return [commands.Checkpoint(self.view(node)._replace(shift=shift), self.saved[node], saves) for node in states]
 
     def single(self, task: Task, lag: int = 0) -> Stage:
         """The stage of a primitive that has one to itself."""
@@ -110,7 +120,7 @@ class Stager:
         for draft in self.drafts:
             sweep = draft.sweep
             for node in draft.also_stores:
-                if pieces := [view for written, view in sweep.writes if written is node]:
+                if pieces := [view for written, view in sweep.writes if written is node and _holds_all(view.store)]:
                     self._views[node] = pieces[0]
                 else:
                     sweep.writes.append((node, self.view(node)))
@@ -133,17 +143,52 @@ class Stager:
         home = self.view(task.home)
         return home.part(task.into[1], task.node.width) if task.into else home
 
-    def _new_store(self, node: Node) -> Store:
-        name, left = self._ports.get(node) or repr(node), 0
+    def _in_turns(self, sums: list[Node]) -> list[list[Sweep]]:
+        """Usually one turn. Work-items share a span's columns out, so unlike spans that overlap must take turns."""
+        turns: list[dict[int, Sweep]] = []
+        taken: dict[Store, list[tuple[int, int]]] = defaultdict(list)
+        for node in sums:
+            if isinstance(node.primitive, parameters.VectorGradient):
+                store = self.layout.parameters.gradients[node.primitive.parameter.name]
+                target = View(store, node.primitive.start, node.width)
+            else:
+                target = self.view(node)
+                self.sums.append(target.store)
+            start, stop = span = target.column, target.column + node.width
+            if not turns or any(a < stop and start < b and (a, b) != span for a, b in taken[target.store]):
+                turns.append({})
+                taken.clear()
+            taken[target.store].append(span)
+            turns[-1].setdefault(node.width, Sweep(node.width)).writes.append((node.args[0], target))
+        self.drafts += [Draft(sweep, set(), can_store=False) for turn in turns for sweep in turn.values()]
+        return [list(turn.values()) for turn in turns]
+
+    def _name(self, node: Node) -> str:
         if isinstance(node.primitive, PortCopy):
-            name = "d " * node.primitive.of_gradient + node.primitive.port
-            left = state.steps if (state := self.layout.state.stores.get(node.primitive.port)) else 0
-        is_padded = node.width > ALIGNMENT // 2 or isinstance(
-            node.primitive, parameters.MatMul
-        )  # Writes whole vectors.
-        pitch = aligned(node.width) if is_padded else node.width
+            return "d " * node.primitive.of_gradient + node.primitive.port
+        return self._ports.get(node) or repr(node)
+
+    def _store_for(self, node: Node) -> Store:
+        store = self._new_store(node, self._name(node), self._capacity.steps)
+        if isinstance(node.primitive, PortCopy) and (state := self.layout.state.stores.get(node.primitive.port)):
+            store.left = state.steps
+        if node.type.rate is None:
+            store.rows, store.steps, store.pitch, store.timeless = 1, 1, store.width, True
+        elif isinstance(node.primitive, reductions.SegmentSum):
+            store.steps = segments(store.steps)
+        elif ring := self.rings.get(node):
+            store.steps, store.rolls, store.transient = ring - store.left, ring > 1, ring == 1
+        return store
+
+    def _new_store(self, node: Node, name: str, steps: int) -> Store:
+        pitch = aligned(node.width) if node.width > ALIGNMENT // 2 else node.width
+        if isinstance(product := node.primitive, parameters.MatMul | parameters.Times):
+            # It writes whole vectors, from the start of each of its parts.
+            parts = product.matrix.parts if isinstance(product, parameters.MatMul) else product.parts
+            part = node.width // parts.number
+            pitch = aligned(node.width - part + aligned(part))
         pitch += ALIGNMENT * (pitch % 256 == 0)  # Rows a multiple of 1 KB apart fight over a few cache sets.
-        self.stores.append(Store(name, node.width, *self._capacity, left, pitch, owner=node.owner))
+        self.stores.append(Store(name, node.width, self._capacity.rows, steps, pitch=pitch, owner=node.owner))
         return self.stores[-1]
 
     def _blocks(self, matrix: Matrix, stores: dict[str, Store], dropped: Dropped) -> tuple[Block, ...]:
@@ -156,12 +201,20 @@ class Stager:
                     dropped[key] = replace(store, name=f"{store.name} (dropped)", space="")
                     self.stores.append(dropped[key])
                 store = dropped[key]
-            blocks.append(Block(store, band.first_row, band.rows))
+            blocks.append(Block(store, band.start, band.rows, band.width))
         return tuple(blocks)
 
     def _product(self, primitive: parameters.MatMul, node: Node, x: View) -> Stage:
         blocks = self._blocks(primitive.matrix, self.layout.parameters.values, self.dropped)
-        return Product(x, primitive.matrix, blocks, self.view(node))
+        return Product(x, blocks, primitive.matrix.transposed, primitive.matrix.parts, self.view(node))
+
+    def _times(self, primitive: parameters.Times, node: Node, x: View, weights: View) -> Stage:
+        return Product(x, (_block(weights, primitive.width),), primitive.transposed, primitive.parts, self.view(node))
+
+    def _times_gradient(self, primitive: parameters.TimesGradient, node: Node, gradient: View, x: View) -> Stage:
+        product, total = primitive.product, self.view(node)
+        self.sums.append(total.store)
+        return OuterProducts(gradient, x, not product.transposed, (_block(total, product.width),), product.parts)
 
     def _step_sum(self, primitive: reductions.StepSum, node: Node, x: View) -> Stage:
         return SumRows(x, self.view(node))
@@ -171,7 +224,7 @@ class Stager:
 
     def _outer_products(self, primitive: parameters.MatrixGradient, node: Node, gradient: View, x: View) -> Stage:
         blocks = self._blocks(primitive.matrix, self.layout.parameters.gradients, self.dropped_gradients)
-        return OuterProducts(gradient, x, not primitive.matrix.transposed, blocks)
+        return OuterProducts(gradient, x, not primitive.matrix.transposed, blocks, primitive.matrix.parts)
 
     def _scatter(self, primitive: parameters.EmbeddingGradient, node: Node, gradient: View, ids: View) -> Stage:
         name, layout = primitive.parameter.name, self.layout.parameters
@@ -181,8 +234,18 @@ class Stager:
         return Assign(x, self.layout.parameters.values[primitive.parameter.name])
 
 
+def _block(view: View, width: int) -> Block:
+    return Block(view.store, view.column, view.width // width, width)
+
+
+def _holds_all(store: Store) -> bool:
+    return not (store.rolls or store.transient)
+
+
 _STAGES: dict[type[Any], Callable[..., Stage]] = {
     parameters.MatMul: Stager._product,
+    parameters.Times: Stager._times,
+    parameters.TimesGradient: Stager._times_gradient,
     reductions.StepSum: Stager._step_sum,
     reductions.ChunkSum: Stager._chunk_sum,
     parameters.MatrixGradient: Stager._outer_products,

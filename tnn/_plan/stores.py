@@ -10,6 +10,7 @@ from typing import NamedTuple
 FEED, SEEDS, PARAMETERS, GRADIENTS, STATE = "feed", "seeds", "parameters", "gradients", "state"
 
 ALIGNMENT = 16  # floats in a cache line
+SEGMENT = 16  # steps from one checkpoint of a scan to the next
 
 
 def aligned(size: int) -> int:
@@ -34,6 +35,8 @@ class Store:
     space: str = ""
     offset: int = 0
     owner: str = ""  # The layer or the parameter whose numbers, or their gradient, it holds.
+    rolls: bool = False  # Its steps, margin included, are a ring: each new one takes the place of the oldest.
+    timeless: bool = False  # One step of one row stands for all.
 
     def __post_init__(self) -> None:
         self.pitch = self.pitch or self.width
@@ -45,6 +48,12 @@ class Store:
     @property
     def size(self) -> int:
         return (self.left + self.steps) * self.rows * self.pitch
+
+    def slot(self, step: int) -> int:
+        """The step at whose place this one lies."""
+        if self.transient or self.timeless:
+            return 0
+        return (step + self.left) % (self.left + self.steps) - self.left if self.rolls else step
 
     def view(self) -> View:
         return View(self, 0, self.width)
@@ -84,3 +93,12 @@ class Space:
         store.space, store.offset = self.name, self.size
         self.size += aligned(store.size)
         return store
+
+
+def segments(steps: int) -> int:
+    return -(-steps // SEGMENT)
+
+
+def segment_of(step: int) -> range:
+    """Its step in a store that has one for each segment."""
+    return range(step // SEGMENT, step // SEGMENT + 1)

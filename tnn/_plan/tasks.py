@@ -6,9 +6,10 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tnn._primitives.dataflow import Dataflow, offset_of
-from tnn._primitives.node import Node, Work
-from tnn._primitives.parameters import MatMul, MatrixGradient
+from tnn._primitives.axes import Spread
+from tnn._primitives.dataflow import Dataflow
+from tnn._primitives.node import SAME_STEP, Node, Work
+from tnn._primitives.parameters import MatMul, MatrixGradient, Times, TimesGradient, Vector
 from tnn._primitives.time import Shift
 
 _ALWAYS_TASKS = (Work.REDUCTION, Work.REGROUP, Work.PIECES, Work.COLUMN_SUMS, Work.STAGE)
@@ -21,7 +22,7 @@ _MOST_NEEDS = 64
 
 class Need(NamedTuple):
     task: Task
-    offset: int
+    offsets: range  # How many steps back.
     in_register: bool  # It can be had with no trip through memory, if both tasks are in one sweep.
 
 
@@ -41,6 +42,10 @@ class Task:
         return self.into[0] if self.into else self.node
 
     @property
+    def is_timeless(self) -> bool:
+        return self.home.type.rate is None
+
+    @property
     def is_sweep(self) -> bool:
         """Whether it can join a stage of sweeps."""
         return self.work not in (Work.STAGE, Work.COLUMN_SUMS)
@@ -54,12 +59,12 @@ def find_tasks(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], giv
     """The tasks for `live`, in its order. `stored` must be in memory besides, and what is `given` is there already."""
     tasks = {node: Task(node) for node in _anchors(dataflow, live, stored, given)}
 
-    def through_memory(node: Node, offset: int = 0) -> dict[Need, None]:
+    def through_memory(node: Node, offsets: range = SAME_STEP) -> dict[Need, None]:
         if node in tasks:
-            return {Need(tasks[node], offset, False): None}
+            return {Need(tasks[node], offsets, False): None}
         if node in given or not (sources := dataflow.sources(node)):
             return {}
-        return through_memory(sources[0], offset + offset_of(node))
+        return through_memory(sources[0], node.primitive.offsets if offsets == SAME_STEP else offsets)
 
     ordered: list[Task] = []
     needs_of: dict[Node, dict[Need, None]] = {}  # What a reader of the node needs. Dicts keep plans repeatable.
@@ -70,23 +75,24 @@ def find_tasks(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], giv
             needs_of[node], depth[node] = through_memory(node), 0
             continue
         if isinstance(primitive, Shift):
-            needs = through_memory(dataflow.taps[primitive.tap], primitive.offset)
+            needs = through_memory(dataflow.taps[primitive.tap], primitive.offsets)
         elif primitive.work is Work.PIECES:
             column = 0
             for part in node.args:
                 ordered.append(Task(part, (node, column), list(needs_of[part])))
-                needs[Need(ordered[-1], 0, False)] = None
+                needs[Need(ordered[-1], SAME_STEP, False)] = None
                 column += part.width
         else:
             for argument in node.args:
-                needs |= through_memory(argument) if primitive.work in _READS_MEMORY else needs_of[argument]
+                is_loaded = primitive.work in _READS_MEMORY
+                needs |= through_memory(argument, primitive.offsets) if is_loaded else needs_of[argument]
         depth[node] = 1 + max((depth[argument] for argument in node.args), default=0)
         if node not in tasks and (depth[node] > _DEEPEST or len(needs) > _MOST_NEEDS):
             tasks[node] = Task(node)
         if task := tasks.get(node):
             task.needs, depth[node] = list(needs), 0
             ordered.append(task)
-            needs = {Need(task, 0, primitive.work in _ENDS_IN_REGISTERS): None}
+            needs = {Need(task, SAME_STEP, primitive.work in _ENDS_IN_REGISTERS): None}
         needs_of[node] = needs
     return ordered
 
@@ -99,11 +105,24 @@ def _anchors(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], given
                 anchors.add(node)
             if node.primitive.work in _READS_MEMORY:
                 anchors.update(source for source in dataflow.sources(node) if not _reads_in_place(node, source))
+            if node.type.rate or node.primitive.work is Work.COLUMN_SUMS:
+                anchors.update(filter(_is_worth_hoisting, node.args))
     return [node for node in live if node in anchors and node not in given and node.primitive.work is not Work.VIEW]
 
 
+def _is_worth_hoisting(node: Node) -> bool:
+    """What is timeless is worked out once a chunk, unless it only shows what is in memory already."""
+    if node.type.rate or not node.args or node.width == 1:
+        return False
+    if isinstance(node.primitive, Spread):
+        return not node.type.expanded and node.primitive.pattern.dims[-1].stride != 1
+    return not node.type.expanded
+
+
 def _reads_in_place(reader: Node, source: Node) -> bool:
-    """Products and their gradients take x from another step as it lies. Other stages need a copy at their own."""
+    """A parameter lies in memory already. Products and their gradients also take x from another step as it lies."""
+    if isinstance(source.primitive, Vector):
+        return reader.primitive.work is Work.REGROUP or isinstance(reader.primitive, Times)
     if not (isinstance(source.primitive, Shift) and source.primitive.crosses_chunks):
         return False
-    return isinstance(reader.primitive, MatMul | MatrixGradient)
+    return isinstance(reader.primitive, MatMul | MatrixGradient | Times | TimesGradient)

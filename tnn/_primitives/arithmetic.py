@@ -7,7 +7,7 @@ import numpy as np
 from tnn._errors import ConfigError
 from tnn._primitives.node import Axis, Node, NoDerivative, Primitive
 from tnn._primitives.slicing import slice_of
-from tnn._primitives.types import Shape, Type
+from tnn._primitives.types import Type
 
 _DEEPEST_SLICED_SUM = 4
 
@@ -19,8 +19,8 @@ class Constant(NoDerivative):
 
     crosses = Axis.NONE
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.width,)
+    def columns(self, *args: Type) -> int:
+        return self.width
 
     def bound(self, *args: Type) -> int | None:
         return int(self.number) + 1 if self.is_index else None
@@ -33,20 +33,39 @@ class Constant(NoDerivative):
         return math.isfinite(self.number)
 
 
-class Pointwise(Primitive, listed=False):
-    """Its arguments broadcast as NumPy's do. A derivative has the result's shape, and is summed down afterwards."""
+class Table(NoDerivative):
+    """A constant with a number for each column."""
+
+    data: bytes  # float64
 
     crosses = Axis.NONE
 
-    def shape(self, *args: Type) -> Shape:
-        shapes = {arg.shape for arg in args} - {(1,)}
-        if len(shapes) < 2:
-            return shapes.pop() if shapes else (1,)
-        try:
-            return np.broadcast_shapes(*shapes)
-        except ValueError:
+    @property
+    def numbers(self) -> np.ndarray:
+        return np.frombuffer(self.data)
+
+    def columns(self, *args: Type) -> int:
+        return len(self.numbers)
+
+    def sliced(self, y: Node, start: int, width: int) -> Node:
+        return y.builder.make(Table(self.numbers[start : start + width].tobytes()))
+
+
+class Pointwise(Primitive, listed=False):
+    """An argument of one column stands for all. A derivative has the result's width, and is summed down afterwards."""
+
+    crosses = Axis.NONE
+
+    def columns(self, *args: Type) -> int:
+        if len({arg.width for arg in args} - {1}) > 1:
             widths = " and ".join(str(arg.width) for arg in args)
-            raise ConfigError(f"{self.name} got widths {widths}. Make them equal.") from None
+            raise ConfigError(f"{self.name} got widths {widths}. Make them equal.")
+        return max(arg.width for arg in args)
+
+    def is_expanded(self, *args: Type) -> bool:
+        """A timeless one is not, since it is best worked out once and stored."""
+        wide = [arg for arg in args if arg.width > 1 and (arg.rate or arg.expanded)]
+        return bool(wide) and all(arg.expanded for arg in wide) and any(arg.rate for arg in args)
 
 
 class Add(Pointwise):
@@ -82,6 +101,21 @@ class Chain(Multiply):
 class Divide(Pointwise):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         return chain(gradient, compute(self, compute(Negate(), y) if position else 1.0, y.args[1]))
+
+
+class Power(Pointwise):
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        """As in PyTorch, x ** 0 has no slope in x, and 0 ** p none in p."""
+        base, exponent = y.args
+        if position:
+            return chain(gradient, compute(Where(), base, compute(Multiply(), y, compute(Log(), base)), 0.0))
+        lower = compute(self, base, compute(Subtract(), exponent, 1.0))
+        return chain(gradient, compute(Where(), exponent, compute(Multiply(), exponent, lower), 0.0))
+
+
+class Log(Pointwise):
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        return chain(gradient, compute(Divide(), 1.0, y.args[0]))
 
 
 class Comparison(Pointwise, NoDerivative, listed=False):
@@ -124,8 +158,27 @@ class Widen(Pointwise):
 
     width: int
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.width,)
+    def columns(self, *args: Type) -> int:
+        return self.width
+
+    def is_expanded(self, *args: Type) -> bool:
+        return self.width > 1
+
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        return gradient
+
+
+class Copy(Pointwise):
+    """Its argument at every step and row, even if that is timeless."""
+
+    def bound(self, *args: Type) -> int | None:
+        return args[0].bound
+
+    def rate(self, *args: Type) -> int:
+        return args[0].rate or 1
+
+    def is_expanded(self, *args: Type) -> bool:
+        return False
 
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         return gradient
@@ -147,6 +200,11 @@ def chain(gradient: Node, slope: Node) -> Node:
 
 def widen(node: Node, width: int) -> Node:
     return node if node.width == width else compute(Widen(width), node)
+
+
+def at_every_step(node: Node) -> Node:
+    """The node, for a reader that needs it in memory for each step and row."""
+    return node if node.type.rate else compute(Copy(), node)
 
 
 def _only(gradient: Node, condition: Node, holds: bool) -> Node:

@@ -1,17 +1,19 @@
 """Reverse-mode differentiation: extends a dataflow with the nodes of its backward pass."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import pairwise
 
 from tnn._primitives.arithmetic import Add, Constant, compute
+from tnn._primitives.axes import Window, spread
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Node, Piece
-from tnn._primitives.parameters import ReadsParameters
-from tnn._primitives.reductions import RowSum
-from tnn._primitives.slicing import concat_of, slice_of
+from tnn._primitives.parameters import ReadsParameters, Vector
+from tnn._primitives.pattern import Dim, Pattern
+from tnn._primitives.reductions import RowSum, Total
+from tnn._primitives.slicing import concat_of
 from tnn._primitives.time import LABELLED, Carried, GradientOf, Input, PortCopy, Seed, SeedKey, Shift
 from tnn._primitives.types import Key, Type
 
@@ -21,42 +23,76 @@ class Backward:
     dataflow: Dataflow  # The forward one, with the taps of the gradients too.
     parameters: list[Node] = field(default_factory=list)
     inputs: dict[Key, Node] = field(default_factory=dict)
-    delays: list[tuple[Shift, Node]] = field(default_factory=list)  # The reads of the carried state.
+    delays: list[tuple[Node, Node]] = field(default_factory=list)  # The reads of the carried state, and gradients.
     ports: dict[str, Node] = field(default_factory=dict)  # Only where ports have stores of their own.
+    leaving: set[Node] = field(default_factory=set)  # The gradients that a region hands to nodes outside it.
+
+    def mapped(self, new: Callable[[Node], Node]) -> "Backward":
+        return Backward(
+            self.dataflow.mapped(self.dataflow.builder, new),
+            [new(node) for node in self.parameters],
+            {key: new(node) for key, node in self.inputs.items()},
+            [(read, new(node)) for read, node in self.delays],
+            {name: new(node) for name, node in self.ports.items()},
+            {new(node) for node in self.leaving},
+        )
 
 
-def differentiate(forward: Dataflow, seeds: Iterable[SeedKey], state: bool) -> Backward:
-    """Gradients of what is seeded, for the learned parameters, the real inputs and perhaps the carried state."""
-    builder, backward = forward.builder, Backward(replace(forward, taps=dict(forward.taps)))
+def differentiate(
+    forward: Dataflow, seeds: Iterable[SeedKey], state: bool, regions: Mapping[Node, Hashable] | None = None
+) -> Backward:
+    """Gradients of what is seeded, for the learned parameters, the real inputs and perhaps the carried state.
+
+    Where `regions` of nodes share a broadcast or a parameter, each takes its gradient back on its own. Their sum is
+    then of small results, and no region has to store a wide gradient for another.
+    """
+    builder, backward, region_of = forward.builder, Backward(replace(forward, taps=dict(forward.taps))), regions or {}
     seeded = {key: forward.taps[key.tap] if isinstance(key, Carried) else forward.outputs[key] for key in seeds}
     active = _active_nodes(forward, seeded.values(), state)
-    pieces: dict[Node, list[Piece]] = defaultdict(list)
+    # For each node, by region and by whether they are timeless.
+    pieces: dict[Node, dict[tuple[Hashable, bool], list[Piece]]] = defaultdict(lambda: defaultdict(list))
+
+    def send(piece: Piece, node: Node, region: Hashable = None) -> None:
+        gradient = piece.gradient
+        if gradient.type.rate and not node.type.rate and not isinstance(node.primitive, Vector):
+            gradient, region = compute(Total(), gradient), None
+        elif node in region_of or not (node.type.expanded or isinstance(node.primitive, Vector)):
+            if region not in (None, region_of.get(node)):
+                backward.leaving.add(gradient)
+            region = region_of.get(node)
+        pieces[node][region, gradient.type.rate is None].append(Piece(piece.start, gradient))
+
     for key, node in seeded.items():
         builder.owner = node.owner
-        pieces[node].append(Piece(0, builder.make(Seed(Type(node.type.shape), key))))
+        send(Piece(0, builder.make(Seed(Type(node.width), key))), node)
     for node in active:
         if isinstance(node.primitive, Shift):
             source = forward.taps[node.primitive.tap]
             builder.owner = source.owner
-            pieces[source].append(Piece(0, node.primitive.mirrored(node)))
+            send(Piece(0, node.primitive.mirrored(node)), source)
 
     for node in reversed(active):
         builder.owner, primitive = node.owner, node.primitive
-        gradient = _join(pieces.pop(node), node.width)
-        if isinstance(primitive, PortCopy) and not builder.share:
-            gradient = backward.ports[primitive.port] = builder.make(PortCopy(primitive.port, True), gradient)
-        elif isinstance(primitive, Input):
-            backward.inputs[primitive.key] = gradient
-        elif isinstance(primitive, Shift):
-            backward.dataflow.taps[GradientOf(node)] = gradient
-            if state and primitive.offset > 0:
-                backward.delays.append((primitive, gradient))
-        elif isinstance(primitive, ReadsParameters) and _learns(primitive):
-            backward.parameters.append(builder.make(primitive.parameter_gradient(), gradient, *node.args))
-        for position in primitive.differentiable(node):
-            if (argument := node.args[position]) in active:
-                pieces[argument].append(_piece(primitive.derivative(gradient, node, position), argument))
+        for (region, _), own in pieces.pop(node).items():
+            gradient = _join(own, node.width)
+            if isinstance(primitive, PortCopy) and not builder.share:
+                gradient = backward.ports[primitive.port] = builder.make(PortCopy(primitive.port, True), gradient)
+            elif isinstance(primitive, Input):
+                backward.inputs[primitive.key] = gradient
+            elif isinstance(primitive, Shift):
+                backward.dataflow.taps[GradientOf(node)] = gradient
+            elif isinstance(primitive, ReadsParameters) and _learns(primitive):
+                backward.parameters.append(builder.make(primitive.parameter_gradient(), gradient, *node.args))
+            if state and _reads_state(node):
+                backward.delays.append((node, gradient))
+            for position in primitive.differentiable(node):
+                if (argument := node.args[position]) in active:
+                    send(_piece(primitive.derivative(gradient, node, position), argument), argument, region)
     return backward
+
+
+def _reads_state(node: Node) -> bool:
+    return isinstance(node.primitive, Shift | Window) and node.primitive.offsets[-1] > 0
 
 
 def _piece(passed: Node | Piece, argument: Node) -> Piece:
@@ -75,7 +111,8 @@ def _join(pieces: list[Piece], width: int) -> Node:
     terms: list[list[Node]] = [[] for _ in edges[1:]]
     for start, piece in pieces:
         for index in range(position[start], position[start + piece.width]):
-            terms[index].append(slice_of(piece, edges[index] - start, edges[index + 1] - edges[index]))
+            run = Pattern.of([Dim(edges[index + 1] - edges[index], 1)], edges[index] - start)
+            terms[index].append(spread(piece, run))
     return concat_of(
         [
             reduce(partial(builder.make, Add()), found) if found else builder.make(Constant(0.0, stop - start))
@@ -95,9 +132,7 @@ def _active_nodes(dataflow: Dataflow, seeded: Iterable[Node], state: bool) -> di
         primitive = node.primitive
         if isinstance(primitive, Input):
             return not node.type.is_index and primitive.key != LABELLED
-        if isinstance(primitive, Shift):
-            return state and primitive.offset > 0
-        return isinstance(primitive, ReadsParameters) and _learns(primitive)
+        return (state and _reads_state(node)) or (isinstance(primitive, ReadsParameters) and _learns(primitive))
 
     readers: dict[Node, list[Node]] = {node: [] for node in seeded}
     stack = list(readers)

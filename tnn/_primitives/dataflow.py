@@ -1,6 +1,6 @@
 """A whole network's step, as nodes."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -23,8 +23,13 @@ class Dataflow:
         return node.args or ((self.taps[node.primitive.tap],) if isinstance(node.primitive, Shift) else ())
 
     def edges(self, nodes: Iterable[Node]) -> list[tuple[Node, Node, int]]:
-        """Each of the nodes' reads, as (source, reader, offset)."""
-        return [(source, node, offset_of(node)) for node in nodes for source in self.sources(node)]
+        """Each of the nodes' reads, as (source, reader, offset). A window has one for each of its ends."""
+        return [
+            (source, node, offset)
+            for node in nodes
+            for source in self.sources(node)
+            for offset in ends(node.primitive.offsets)
+        ]
 
     def ancestors(self, roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
         """The roots and all that they read, at any step, with arguments first. It looks no further than `known`."""
@@ -38,11 +43,20 @@ class Dataflow:
                         stack.append(source)
         return in_order(seen)
 
+    def mapped(self, builder: Builder, new: Callable[[Node], Node]) -> "Dataflow":
+        """The same names, for other nodes."""
+        return Dataflow(
+            builder,
+            {key: new(node) for key, node in self.outputs.items()},
+            {name: new(node) for name, node in self.taps.items()},
+            {name: new(node) for name, node in self.ports.items()},
+            [new(node) for node in self.updates],
+        )
+
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
     return sorted(nodes, key=attrgetter("number"))
 
 
-def offset_of(node: Node) -> int:
-    """How many steps back the node reads its sources."""
-    return node.primitive.offset if isinstance(node.primitive, Shift) else 0
+def ends(offsets: range) -> Sequence[int]:
+    return offsets if len(offsets) == 1 else (offsets[0], offsets[-1])

@@ -1,5 +1,6 @@
-"""Pointwise functions of one argument."""
+"""Pointwise functions, with their slopes written as a layer's author would."""
 
+import math
 from abc import abstractmethod
 
 from tnn._primitives.arithmetic import Pointwise, chain
@@ -21,9 +22,19 @@ class Exp(Function):
         return y
 
 
-class Log(Function):
+class Expm1(Function):
     def slope(self, x: Value, y: Value) -> Value:
-        return 1 / x
+        return apply(Exp(), x)
+
+
+class Log1p(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return 1 / (1 + x)
+
+
+class Erf(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return 2 / math.sqrt(math.pi) * apply(Exp(), -(x * x))
 
 
 class Sqrt(Function):

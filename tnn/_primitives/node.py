@@ -24,7 +24,7 @@ class Work(Enum):
     """What the planner makes of a primitive. A sweep is one pass along a row."""
 
     POINTWISE = auto()  # A sweep computes it in registers.
-    REDUCTION = auto()  # A sweep folds its argument into one column, which later sweeps load.
+    REDUCTION = auto()  # A sweep takes in the whole of its argument. Later sweeps load the result.
     REGROUP = auto()  # A sweep picks its columns from the argument's store.
     VIEW = auto()  # It is in memory already.
     SHIFT = auto()  # It is a view of another step. It gets a store only for a reader that cannot take an offset.
@@ -41,6 +41,7 @@ class Piece(NamedTuple):
 
 
 PRIMITIVES: list[type[Primitive]] = []
+SAME_STEP = range(1)
 
 
 @dataclass_transform(frozen_default=True)
@@ -68,8 +69,8 @@ class Primitive:  # Not an ABC, whose isinstance is slow enough to show in plann
         return type(self).__name__.lower()
 
     @abstractmethod
-    def shape(self, *args: Type) -> Shape:
-        """The result's shape, or a ConfigError if the arguments do not suit."""
+    def columns(self, *args: Type) -> int:
+        """The result's width, or a ConfigError if the arguments do not suit."""
 
     @abstractmethod
     def derivative(self, gradient: Node, y: Node, position: int) -> Node | Piece:
@@ -90,6 +91,14 @@ class Primitive:  # Not an ABC, whose isinstance is slow enough to show in plann
                 raise ConfigError(f"{self.name} got values of the rates {rate} and {arg.rate}. Give them one rate.")
             rate = rate or arg.rate
         return rate
+
+    def is_expanded(self, *args: Type) -> bool:
+        return False
+
+    @property
+    def offsets(self) -> range:
+        """How many steps back it reads."""
+        return SAME_STEP
 
     def sliced(self, y: Node, start: int, width: int) -> Node | None:
         """Some of the result's columns, if they can be had without the whole."""
@@ -117,16 +126,16 @@ def require_forms(backend: str, table: Collection[type], needs: Callable[[type[P
 
 
 def _type_of(primitive: Primitive, *args: Type) -> Type:
-    return Type(primitive.shape(*args), primitive.bound(*args), primitive.rate(*args))
+    return Type(primitive.columns(*args), primitive.bound(*args), primitive.rate(*args), primitive.is_expanded(*args))
 
 
 _known_type_of = lru_cache(maxsize=1024)(_type_of)
 
 
 class Node:
-    """One array of its type for each step and row. Nodes are equal only if they are the same object."""
+    """One vector of its type for each step and row. Nodes are equal only if they are the same object."""
 
-    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "value", "width")
+    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "values", "width")
 
     def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...]) -> None:
         self.builder = builder
@@ -137,7 +146,7 @@ class Node:
         self.width: int = self.type.width
         self.owner = builder.owner  # The layer whose definition first made it.
         self.number = len(builder.nodes)  # Arguments always have lower numbers.
-        self.value: Any = None  # See `value_of`.
+        self.values: dict[Shape, Any] | None = None  # See `value_of`.
 
     def __repr__(self) -> str:
         return f"{self.owner}:{self.primitive.name}{self.number}"

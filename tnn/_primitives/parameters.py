@@ -35,27 +35,38 @@ class Mask(NamedTuple):
 
 
 class Band(NamedTuple):
-    """Some rows of a parameter, usually all, perhaps after drop-connect."""
+    """A run of a parameter, usually all of it, seen as rows of some width, perhaps after drop-connect."""
 
     parameter: Parameter
-    first_row: int
+    start: int
     rows: int
+    width: int
     mask: Mask | None = None
 
 
+class Parts(NamedTuple):
+    """A product's x is (groups, repeats, depth). Each group has its own equal share of the rows of W."""
+
+    groups: int = 1
+    repeats: int = 1
+
+    @property
+    def number(self) -> int:
+        return self.groups * self.repeats
+
+
 class Matrix(NamedTuple):
-    """Bands stacked into W. A product is x @ W.T, or x @ W when transposed."""
+    """Bands stacked into W. A product is x @ W.T, or x @ W when transposed. One in parts has a single band."""
 
     bands: tuple[Band, ...]
     transposed: bool = False
+    parts: Parts = Parts()
 
     @property
     def width(self) -> int:
-        return self.bands[0].parameter.shape[1] if self.transposed else sum(band.rows for band in self.bands)
-
-    def __str__(self) -> str:
-        names = "; ".join(band.parameter.name + " (dropped)" * bool(band.mask) for band in self.bands)
-        return f"[{names}]" + ("" if self.transposed else ".T")
+        if self.transposed:
+            return self.bands[0].width * self.parts.number
+        return sum(band.rows for band in self.bands) * self.parts.repeats
 
 
 class ReadsParameters(Primitive, listed=False):
@@ -81,8 +92,8 @@ class Vector(ReadsParameters, NoDerivative):
     def parameters(self) -> list[Parameter]:
         return [self.parameter]
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.width,)
+    def columns(self, *args: Type) -> int:
+        return self.width
 
     def sliced(self, y: Node, start: int, width: int) -> Node:
         return y.builder.make(Vector(self.parameter, self.start + start, width))
@@ -100,14 +111,48 @@ class MatMul(ReadsParameters):
     def parameters(self) -> list[Parameter]:
         return [band.parameter for band in self.matrix.bands]
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.matrix.width,)
+    def columns(self, *args: Type) -> int:
+        return self.matrix.width
 
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        return y.builder.make(MatMul(Matrix(self.matrix.bands, not self.matrix.transposed)), gradient)
+        return y.builder.make(MatMul(self.matrix._replace(transposed=not self.matrix.transposed)), gradient)
 
     def parameter_gradient(self) -> Primitive:
         return MatrixGradient(self.matrix)
+
+
+class Times(Primitive):
+    """The same product, where W is the second argument: a timeless node, with `width` columns to a row."""
+
+    width: int
+    transposed: bool
+    parts: Parts
+
+    crosses, work = Axis.COLUMNS, Work.STAGE
+
+    def columns(self, *args: Type) -> int:
+        return self.width * self.parts.number if self.transposed else args[1].width // self.width * self.parts.repeats
+
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        x, weights = y.args
+        if position:
+            return y.builder.make(TimesGradient(self, weights.width), gradient, x)
+        return y.builder.make(Times(self.width, not self.transposed, self.parts), gradient, weights)
+
+
+class TimesGradient(NoDerivative):
+    """That of its W, from the result's gradient and x."""
+
+    product: Times
+    width: int
+
+    crosses, work = Axis.COLUMNS | Axis.ROWS | Axis.TIME, Work.STAGE
+
+    def columns(self, *args: Type) -> int:
+        return self.width
+
+    def rate(self, *args: Type) -> None:
+        return None
 
 
 class Lookup(NoDerivative, listed=False):
@@ -137,9 +182,9 @@ class Gather(Lookup, ReadsParameters):
     def parameters(self) -> list[Parameter]:
         return [self.parameter]
 
-    def shape(self, *args: Type) -> Shape:
+    def columns(self, *args: Type) -> int:
         self._require_index(args[0])
-        return self.parameter.shape[1:]
+        return self.parameter.shape[1]
 
     def parameter_gradient(self) -> Primitive:
         return EmbeddingGradient(self.parameter)
@@ -154,9 +199,9 @@ class OneHot(Lookup):
     def limit(self) -> int:
         return self.width
 
-    def shape(self, *args: Type) -> Shape:
+    def columns(self, *args: Type) -> int:
         self._require_index(args[0])
-        return (self.width,)
+        return self.width
 
 
 class DrawMask(NoDerivative):
@@ -167,11 +212,31 @@ class DrawMask(NoDerivative):
 
     crosses = Axis.NONE
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.width,)
+    def columns(self, *args: Type) -> int:
+        return self.width
 
     def rate(self, *args: Type) -> int:
         return super().rate(*args) or 1
+
+    @property
+    def always_finite(self) -> bool:
+        return True
+
+
+class Noise(NoDerivative):
+    """Random numbers, keyed as a mask is: standard normal, or uniform between 0 and 1."""
+
+    key: str
+    width: int
+    normal: bool
+
+    crosses = Axis.NONE
+
+    def columns(self, *args: Type) -> int:
+        return self.width
+
+    def rate(self, *args: Type) -> int:
+        return 1
 
     @property
     def always_finite(self) -> bool:
@@ -183,12 +248,12 @@ class WritesParameter(NoDerivative, listed=False):
 
     crosses, work = Axis.ROWS | Axis.TIME, Work.STAGE
 
-    def shape(self, *args: Type) -> Shape:
-        return args[0].shape
+    def columns(self, *args: Type) -> int:
+        return args[0].width
 
 
 class VectorGradient(WritesParameter):
-    """Adds a gradient, over all steps and rows."""
+    """Adds a gradient: over all steps and rows, or once if it is timeless."""
 
     parameter: Parameter
     start: int

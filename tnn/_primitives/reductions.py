@@ -1,17 +1,16 @@
 """Sums and maxima: along a row, over a step's rows, and over a chunk."""
 
-from tnn._primitives.arithmetic import Where, chain, compute, widen
-from tnn._primitives.node import Axis, Node, Primitive, Work
+from tnn._primitives.arithmetic import Divide, Greater, Subtract, Where, at_every_step, chain, compute, widen
+from tnn._primitives.node import Axis, Node, NoDerivative, Primitive, Work
 from tnn._primitives.time import Emitted, Found
-from tnn._primitives.types import Shape, Type
-from tnn._primitives.value import apply, node_of, value_of
+from tnn._primitives.types import Type
 
 
 class RowReduction(Primitive, listed=False):
     crosses, work = Axis.COLUMNS, Work.REDUCTION
 
-    def shape(self, *args: Type) -> Shape:
-        return (1,)
+    def columns(self, *args: Type) -> int:
+        return 1
 
 
 class RowSum(RowReduction):
@@ -21,8 +20,8 @@ class RowSum(RowReduction):
 
 class RowMax(RowReduction):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        winners = 1 - (value_of(y) > value_of(y.args[0]))
-        return chain(gradient, node_of(winners / apply(RowSum(), winners)))
+        winners = compute(Subtract(), 1.0, compute(Greater(), y, y.args[0]))
+        return chain(gradient, compute(Divide(), winners, compute(RowSum(), winners)))
 
 
 class BatchSum(Primitive, listed=False):
@@ -30,11 +29,11 @@ class BatchSum(Primitive, listed=False):
 
     work = Work.STAGE
 
-    def shape(self, *args: Type) -> Shape:
-        return args[0].shape
+    def of(self, node: Node) -> Node:
+        return compute(self, at_every_step(node))
 
-    def rate(self, *args: Type) -> int:
-        return args[0].rate or 1  # Even a constant's sum depends on the flags.
+    def columns(self, *args: Type) -> int:
+        return args[0].width
 
 
 class StepSum(BatchSum):
@@ -57,3 +56,26 @@ class ChunkSum(BatchSum):
         # Margin steps read the sum too, so their gradients count, even where they are no part of it.
         summed = y.builder.make(Found(0) if self.with_margin else Emitted())
         return compute(Where(), summed, compute(ChunkSum(with_margin=True), gradient), 0.0)
+
+
+class Total(NoDerivative):
+    """The sum of a gradient over all steps and rows, which is the gradient of something timeless."""
+
+    crosses, work = Axis.ROWS | Axis.TIME, Work.COLUMN_SUMS
+
+    def columns(self, *args: Type) -> int:
+        return args[0].width
+
+    def rate(self, *args: Type) -> None:
+        return None
+
+
+class SegmentSum(NoDerivative):
+    """The first part of such a sum, taken inside a scan: its store has a step for each segment."""
+
+    direction: int
+
+    crosses, work = Axis.TIME, Work.REDUCTION
+
+    def columns(self, *args: Type) -> int:
+        return args[0].width

@@ -1,11 +1,9 @@
-"""Primitives that move a row's columns about."""
+"""Primitives that cut a row into runs of columns, and join those."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tnn._primitives.node import Axis, Node, Piece, Primitive, Work
-from tnn._primitives.types import Shape, Type
+from tnn._primitives.types import Type
 
 
 class Slice(Primitive):
@@ -14,8 +12,8 @@ class Slice(Primitive):
 
     crosses, work = Axis.COLUMNS, Work.VIEW
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.width,)
+    def columns(self, *args: Type) -> int:
+        return self.width
 
     def derivative(self, gradient: Node, y: Node, position: int) -> Piece:
         return Piece(self.start, gradient)
@@ -27,8 +25,8 @@ class Slice(Primitive):
 class Concat(Primitive):
     crosses, work = Axis.COLUMNS, Work.PIECES
 
-    def shape(self, *args: Type) -> Shape:
-        return (sum(part.width for part in args),)
+    def columns(self, *args: Type) -> int:
+        return sum(part.width for part in args)
 
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         return slice_of(gradient, sum(part.width for part in y.args[:position]), y.args[position].width)
@@ -39,26 +37,6 @@ class Concat(Primitive):
                 return slice_of(part, start, width)
             start -= part.width
         return None
-
-
-class Regroup(Primitive):
-    """Column j is the sum of the argument's columns `table[j]`. The table names each of them equally often."""
-
-    table: tuple[tuple[int, ...], ...]
-
-    crosses, work = Axis.COLUMNS, Work.REGROUP
-
-    @staticmethod
-    def by(table: np.ndarray) -> "Regroup":
-        return Regroup(tuple(map(tuple, table.tolist())))
-
-    def shape(self, *args: Type) -> Shape:
-        return (len(self.table),)
-
-    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        table = np.array(self.table)
-        readers = np.argsort(table, axis=None, kind="stable").reshape(y.args[0].width, -1) // table.shape[1]
-        return y.builder.make(Regroup.by(readers), gradient)
 
 
 def slice_of(node: Node, start: int, width: int) -> Node:

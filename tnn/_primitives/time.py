@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tnn._primitives.arithmetic import Pointwise
+from tnn._primitives.arithmetic import Copy
 from tnn._primitives.node import Axis, Node, NoDerivative, Work
-from tnn._primitives.types import Key, Shape, Type
+from tnn._primitives.types import Key, Type
 
 # An input that the flags supply, and the tap through which a loss reads it at another step.
 LABELLED = "<labelled>"
@@ -31,8 +31,8 @@ class Source(NoDerivative, listed=False):
 
     crosses = Axis.NONE
 
-    def shape(self, *args: Type) -> Shape:
-        return self.type.shape
+    def columns(self, *args: Type) -> int:
+        return self.type.width
 
     def bound(self, *args: Type) -> int | None:
         return self.type.bound
@@ -64,13 +64,17 @@ class Shift(Source):
     crosses, work = Axis.TIME, Work.SHIFT
 
     @property
+    def offsets(self) -> range:
+        return range(self.offset, self.offset + 1)
+
+    @property
     def crosses_chunks(self) -> bool:
         """Values do; gradients do not."""
         return not isinstance(self.tap, GradientOf)
 
     def mirrored(self, y: Node) -> Node:
         """What the tapped node's gradient gets from `y`. In a loop it is needed first, so it too goes by a tap."""
-        return y.builder.make(Shift(self.type, GradientOf(y), -self.offset))
+        return y.builder.make(Shift(Type(self.type.width), GradientOf(y), -self.offset))
 
 
 class Condition(NoDerivative, listed=False):
@@ -78,8 +82,8 @@ class Condition(NoDerivative, listed=False):
 
     crosses = Axis.NONE
 
-    def shape(self, *args: Type) -> Shape:
-        return (1,)
+    def columns(self, *args: Type) -> int:
+        return 1
 
     def rate(self, *args: Type) -> int:
         return 1
@@ -95,14 +99,8 @@ class Emitted(Condition):
     """The step has input, and is not in the right margin."""
 
 
-class PortCopy(Pointwise):
+class PortCopy(Copy):
     """Its argument in a store of its own, with the port's name and margin."""
 
     port: str
     of_gradient: bool = False
-
-    def bound(self, *args: Type) -> int | None:
-        return args[0].bound
-
-    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        return gradient

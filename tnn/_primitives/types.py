@@ -1,6 +1,5 @@
 """The type of what a node holds at one step of one row."""
 
-import math
 from numbers import Integral
 from typing import Literal, NamedTuple
 
@@ -15,13 +14,12 @@ Width = int | Literal["index"]  # A port's type, as a config spells it.
 
 
 class Type(NamedTuple):
-    shape: Shape
-    bound: int | None = None  # An index is -1 or a whole number below this. None for real numbers.
-    rate: int | None = 1  # It has a step for every `rate` steps fed. None if it is the same at all steps and rows.
+    """A node is flat. Only the `Value` round it has axes."""
 
-    @property
-    def width(self) -> int:
-        return math.prod(self.shape)
+    width: int
+    bound: int | None = None  # An index is -1 or a whole number below this. None for real numbers.
+    rate: int | None = 1  # It has a step for every `rate` steps fed. None if it is *timeless*: the same at every site.
+    expanded: bool = False  # It follows from far fewer numbers, as a broadcast or an outer product does.
 
     @property
     def is_index(self) -> bool:
@@ -30,7 +28,7 @@ class Type(NamedTuple):
 
 def port_type(width: Width) -> Type:
     """A fed index is checked against its readers' sizes as it is fed, so its own bound is the widest."""
-    return Type((1,), LARGEST_SIZE) if width == INDEX else Type((width,))
+    return Type(1, LARGEST_SIZE) if width == INDEX else Type(width)
 
 
 def columns(width: Width) -> int:

@@ -9,39 +9,75 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tnn._errors import ConfigError
-from tnn._primitives.arithmetic import Add, AtLeast, Divide, Equal, Greater, Multiply, Negate, Subtract, compute
-from tnn._primitives.node import Node, Primitive
-from tnn._primitives.slicing import slice_of
+from tnn._primitives import shapes
+from tnn._primitives.arithmetic import (
+    Add,
+    AtLeast,
+    Constant,
+    Divide,
+    Equal,
+    Greater,
+    Multiply,
+    Negate,
+    Power,
+    Subtract,
+    Table,
+    compute,
+)
+from tnn._primitives.axes import spread
+from tnn._primitives.matmul import matmul
+from tnn._primitives.node import Builder, Node, Primitive
+from tnn._primitives.pattern import Pattern
+from tnn._primitives.types import Shape
+
+_MULTIPLIED_OUT = 8  # Whole powers up to this one.
 
 
 class Value:
-    """One step's vector, in a layer's definition. It has a `width`, arithmetic, comparisons and `[start:stop]`."""
+    """One step's array, in a layer's definition. It has NumPy's arithmetic, comparisons, indexing and `@`."""
 
     __slots__ = ("_made",)
-    __array_ufunc__ = None  # NumPy scalars must defer to the operators below.
+    __array_ufunc__ = None  # NumPy's arrays and scalars must defer to the operators below.
 
-    def __init__(self, node: Node) -> None:
-        self._made = node
+    def __init__(self, node: Node, shape: Shape) -> None:
+        self._made = node, shape
 
     @property
-    def _node(self) -> Node:
+    def _parts(self) -> tuple[Node, Shape]:
         return self._made
 
     @property
+    def _node(self) -> Node:
+        return self._parts[0]
+
+    @property
     def width(self) -> int:
-        """The number of columns."""
+        """The number of elements."""
         return self._node.width
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(width,)`: there is no axis for rows or time."""
-        return self._node.type.shape
+        """One to four axes, none of them for rows or time."""
+        return self._parts[1]
+
+    @property
+    def T(self) -> Value:
+        """With its axes reversed."""
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> Value:
+        """The same elements, in row-major order. One length may be -1."""
+        return value_of(self._node, shapes.reshaped(self.shape, shape[0] if len(shape) == 1 else shape))
+
+    def transpose(self, *axes: Any) -> Value:
+        """With its axes in this order, or reversed."""
+        return self._seen_as(*shapes.transposed(self.shape, axes[0] if len(axes) == 1 else axes or None))
 
     def __repr__(self) -> str:
-        return f"<tnn.Value of width {self.width}>"
+        return f"<tnn.Value of {f'width {self.width}' if len(self.shape) == 1 else f'shape {self.shape}'}>"
 
     def __hash__(self) -> int:
-        return hash(self._node)
+        return hash(self._parts)
 
     def __bool__(self) -> bool:
         raise ConfigError("a value is not known while a layer is defined, so `if` cannot test it. Use tnn.ops.where.")
@@ -87,19 +123,36 @@ class Value:
     def __rtruediv__(self, other: Operand) -> Value:
         return apply(Divide(), other, self)
 
+    def __pow__(self, other: Operand) -> Value:
+        if isinstance(other, Real) and 1 <= abs(other) <= _MULTIPLIED_OUT and other % 1 == 0:
+            power = self
+            for _ in range(abs(int(float(other))) - 1):
+                power *= self
+            return power if float(other) > 0 else 1 / power
+        return apply(Power(), self, other)
+
+    def __rpow__(self, other: Operand) -> Value:
+        return apply(Power(), other, self)
+
+    def __matmul__(self, other: Value | np.ndarray) -> Value:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: np.ndarray) -> Value:
+        return _matmul(other, self)
+
     def __neg__(self) -> Value:
         return apply(Negate(), self)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Any) -> Value:
         return apply(Greater(), self, other)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Any) -> Value:
         return apply(Greater(), other, self)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Any) -> Value:
         return apply(AtLeast(), self, other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Any) -> Value:
         return apply(AtLeast(), other, self)
 
     def __eq__(self, other: Any) -> Value:  # type: ignore[override]
@@ -108,13 +161,11 @@ class Value:
     def __ne__(self, other: Any) -> Value:  # type: ignore[override]
         return self._equality(other, negated=True)
 
-    def __getitem__(self, columns: slice) -> Value:
-        if not isinstance(columns, slice) or columns.step not in (None, 1):
-            raise ConfigError(f"a value takes a plain slice such as x[2:5], not {columns!r}.")
-        start, stop, _ = columns.indices(self.width)
-        if stop <= start:
-            raise ConfigError(f"the slice [{columns.start}:{columns.stop}] of {self.width} columns is empty.")
-        return value_of(slice_of(self._node, start, stop - start))
+    def __getitem__(self, index: Any) -> Value:
+        return self._seen_as(*shapes.indexed(self.shape, index))
+
+    def _seen_as(self, shape: Shape, pattern: Pattern) -> Value:
+        return value_of(spread(self._node, pattern), shape)
 
     def _equality(self, other: Any, negated: bool) -> Value:
         if isinstance(other, Value):
@@ -133,8 +184,8 @@ class _EqualityOfValues(Value):
         self._sides, self._negated = (left, right), negated
 
     @property
-    def _node(self) -> Node:
-        return _equal(*self._sides, self._negated)._node
+    def _parts(self) -> tuple[Node, Shape]:
+        return _equal(*self._sides, self._negated)._parts
 
     def __bool__(self) -> bool:
         warnings.warn(
@@ -143,10 +194,10 @@ class _EqualityOfValues(Value):
             stacklevel=2,
         )
         left, right = self._sides
-        return (left._node is right._node) != self._negated
+        return (left._parts == right._parts) != self._negated
 
 
-Operand = Value | float
+Operand = Value | float | np.ndarray
 
 
 def _equal(left: Value, right: Any, negated: bool) -> Value:
@@ -154,10 +205,20 @@ def _equal(left: Value, right: Any, negated: bool) -> Value:
     return 1 - equal if negated else equal
 
 
-def value_of(node: Node) -> Value:
-    """A node has one value, so that `is` tells whether two are the same."""
-    value: Value = Value(node) if node.value is None else node.value
-    node.value = value
+def _matmul(left: Value | np.ndarray, right: Value | np.ndarray) -> Value:
+    if not all(isinstance(side, Value | np.ndarray) and side.shape for side in (left, right)):
+        raise ConfigError(f"@ takes values and arrays, but got {_kinds(left, right)}. For a number, use *.")
+    left, right = as_values("@", left, right)
+    return value_of(*matmul(left._node, left.shape, right._node, right.shape))
+
+
+def value_of(node: Node, shape: Shape | None = None) -> Value:
+    """A node has one value for each shape, so that `is` tells whether two are the same."""
+    shape = shape or (node.width,)
+    if node.values is None:
+        node.values = {}
+    if (value := node.values.get(shape)) is None:
+        value = node.values[shape] = Value(node, shape)
     return value
 
 
@@ -167,11 +228,41 @@ def node_of(value: Value) -> Node:
     return value._node
 
 
+def constant_of(builder: Builder, numbers: float | np.ndarray) -> Value:
+    if not isinstance(numbers, np.ndarray):
+        return value_of(builder.make(Constant(float(numbers))))
+    shape, flat = shapes.as_shape("a constant array", numbers.shape), numbers.astype(np.float64).ravel()
+    return value_of(builder.make(Table(flat.tobytes()) if flat.size > 1 else Constant(flat.item())), shape)
+
+
+def as_values(name: str, *operands: Operand) -> list[Value]:
+    """Values as they are, and the numbers and arrays beside them as constants."""
+    given = [operand for operand in operands if isinstance(operand, Value)]
+    if len(given) == len(operands):
+        return given
+    if not given or not all(isinstance(operand, Value) or _is_numeric(operand) for operand in operands):
+        raise ConfigError(f"{name} takes a layer's values, and numbers beside them, but got {_kinds(*operands)}.")
+    builder = given[0]._node.builder
+    return [operand if isinstance(operand, Value) else constant_of(builder, operand) for operand in operands]
+
+
+def broadcast_to(value: Value, shape: Shape) -> Node:
+    """A value of one column stays as it is, since pointwise primitives take that for all."""
+    if value.width == 1 or value.shape == shape:
+        return value._node
+    return spread(value._node, Pattern.strided(shape, shapes.strides_within(value.shape, shape)))
+
+
 def apply(primitive: Primitive, *operands: Operand) -> Value:
-    """Apply a primitive to values, and to numbers beside them."""
-    nodes = [operand._node if isinstance(operand, Value) else operand for operand in operands]
-    others = [node for node in nodes if not isinstance(node, Node)]
-    if others and (len(others) == len(nodes) or not all(isinstance(other, Real | np.bool_) for other in others)):
-        given = ", ".join("Value" if isinstance(node, Node) else type(node).__name__ for node in nodes)
-        raise ConfigError(f"{primitive.name} takes a layer's values, and numbers beside them, but got {given}.")
-    return value_of(compute(primitive, *nodes))
+    """Apply a pointwise primitive to values, numbers and arrays, which broadcast."""
+    values = as_values(primitive.name, *operands)
+    shape = shapes.broadcast(primitive.name, [value.shape for value in values])
+    return value_of(compute(primitive, *[broadcast_to(value, shape) for value in values]), shape)
+
+
+def _is_numeric(operand: object) -> bool:
+    return operand.dtype.kind in "biuf" if isinstance(operand, np.ndarray) else isinstance(operand, Real | np.bool_)
+
+
+def _kinds(*operands: object) -> str:
+    return ", ".join("Value" if isinstance(operand, Value) else type(operand).__name__ for operand in operands)

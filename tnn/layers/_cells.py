@@ -2,8 +2,9 @@
 
 from tnn import ops
 from tnn._errors import ConfigError
+from tnn._primitives.arithmetic import compute
 from tnn._primitives.parameters import MatMul, Matrix
-from tnn._primitives.value import Value, apply, node_of
+from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._arithmetic import ACTIVATIONS, Activation
 from tnn.layers._options import Probability, Size
 from tnn.layers._registry import Options, layer
@@ -93,4 +94,4 @@ def _some_rows(product: Value, x: Value, start: int, stop: int) -> Value:
     whole = node_of(product).primitive
     assert isinstance(whole, MatMul)
     (band,) = whole.matrix.bands
-    return apply(MatMul(Matrix((band._replace(first_row=start, rows=stop - start),))), x)
+    return value_of(compute(MatMul(Matrix((band._replace(start=start * band.width, rows=stop - start),))), node_of(x)))

@@ -13,6 +13,8 @@ Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 REQUIRED = inspect.Parameter.empty
 COMMON_OPTIONS = ("type", "dim", "params", "init", "frozen", "lr_scale", "reverse")
+# Programs may have had types of these names before they were built in, so those still win.
+AFTER_1_0 = {"Mamba", "mLSTM", "DeltaNet", "MinGRU", "Conv", "Attention", "RMSNorm", "SiLU", "GELU", "LogSoftmax"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def layer(
         raise TNNError('tnn.layer needs the name of the type, as in @tnn.layer("MyCell").')
 
     def register(define: Definition) -> Definition:
-        if name == "Graph" or (name in TYPES and TYPES[name].built_in):
+        if name == "Graph" or (name in TYPES and TYPES[name].built_in and name not in AFTER_1_0):
             raise TNNError(f"{quoted(name)} is a built-in layer type. Give yours another name.")
         inputs, options = _read_signature(name, define)
         named = () if callable(outputs) else _names(outputs or ["loss" if loss else "y"])

@@ -4,12 +4,13 @@ from typing import Literal
 
 from tnn import ops
 from tnn._primitives.reductions import ChunkSum, StepSum
-from tnn._primitives.value import Value, apply
+from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._options import NotNegative, Probability
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
 
 _MOMENTUM = 0.1
+_FLOAT32_EPSILON = 2.0**-23
 
 
 @layer("Dropout", same_width=True)
@@ -22,8 +23,13 @@ def layer_norm(step: Step, x: Value, *, eps: NotNegative = 1e-5) -> Value:
     return ops.normalize(x, eps) * step.vector("weight", x.width, 1.0) + step.vector("bias", x.width)
 
 
+@layer("RMSNorm", same_width=True)
+def rms_norm(step: Step, x: Value, *, eps: NotNegative = _FLOAT32_EPSILON) -> Value:
+    return x * (1 / ops.sqrt(ops.mean(x * x) + eps)) * step.vector("weight", x.width, 1.0)
+
+
 def _total(x: Value, over: str) -> Value:
-    return apply(StepSum() if over == "step" else ChunkSum(), x)
+    return value_of((StepSum() if over == "step" else ChunkSum()).of(node_of(x)))
 
 
 @layer("BatchNorm", same_width=True)

@@ -3,13 +3,13 @@
 import math
 from typing import Literal
 
-import numpy as np
-
 from tnn import ops
 from tnn._errors import ConfigError
+from tnn._primitives import shapes
 from tnn._primitives.arithmetic import widen
-from tnn._primitives.slicing import Regroup
-from tnn._primitives.value import Value, apply, node_of, value_of
+from tnn._primitives.axes import fold_sum, spread
+from tnn._primitives.pattern import Pattern, row_major
+from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._options import Size
 from tnn.layers._registry import layer
 from tnn.layers._step import Step
@@ -37,25 +37,26 @@ def split(step: Step, x: Value, *, dims: list[Size]) -> list[Value]:
 
 @layer("Transpose", same_width=True)
 def transpose(step: Step, x: Value, *, shape: list[Size]) -> Value:
-    return apply(Regroup.by(_columns(x, shape).T.reshape(-1, 1)), x)
+    _check_shape(x, shape)
+    return value_of(spread(node_of(x), Pattern.strided(shape[::-1], row_major(shape)[::-1])))
 
 
 @layer("Mean")
 def mean(
     step: Step, x: Value, *, shape: list[Size] | None = None, axis: Size | Literal["batch"] | None = None
 ) -> Value:
-    columns = _columns(x, shape or [x.width])
+    shape = shape or [x.width]
+    _check_shape(x, shape)
     if not isinstance(axis, int):
         return ops.batch_mean(x) if axis else ops.mean(x)
-    if axis > columns.ndim:
-        raise ConfigError(f"its axis is {axis}, but its shape has {columns.ndim}. Axes count from 1.")
-    length = columns.shape[axis - 1]
-    return apply(Regroup.by(np.moveaxis(columns, axis - 1, -1).reshape(-1, length)), x) / length
+    if axis > len(shape):
+        raise ConfigError(f"its axis is {axis}, but its shape has {len(shape)}. Axes count from 1.")
+    length, (_, pattern) = shape[axis - 1], shapes.reduced(tuple(shape), axis - 1, keepdims=True)
+    return value_of(fold_sum(node_of(x), pattern, x.width // length)) / length
 
 
-def _columns(x: Value, shape: list[int]) -> np.ndarray:
+def _check_shape(x: Value, shape: list[int]) -> None:
     if len(shape) > _MOST_AXES or x.width > _LARGEST_TENSOR:
         raise ConfigError(f"a shape has at most {_MOST_AXES} axes and {_LARGEST_TENSOR:,} elements. Use a smaller one.")
     if math.prod(shape) != x.width:
         raise ConfigError(f"its shape {shape} does not hold the {x.width} columns that it gets. Make them agree.")
-    return np.arange(x.width).reshape(shape)

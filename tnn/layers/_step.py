@@ -1,18 +1,35 @@
-"""What a layer's definition is handed: its parameters, masks and `dim`."""
+"""What a layer's definition is handed: its parameters, its reads of other steps, randomness and `dim`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tnn._errors import ConfigError, quoted
-from tnn._primitives.arithmetic import Constant
-from tnn._primitives.node import Builder, Node
-from tnn._primitives.parameters import Band, DrawMask, Gather, Mask, MatMul, Matrix, NewStatistic, Parameter, Vector
-from tnn._primitives.types import LARGEST_SIZE, size
-from tnn._primitives.value import Value, apply, node_of, value_of
+from tnn._primitives import shapes
+from tnn._primitives.arithmetic import Constant, Where, at_every_step, compute
+from tnn._primitives.node import Builder, Node, Primitive
+from tnn._primitives.parameters import (
+    Band,
+    DrawMask,
+    Gather,
+    Mask,
+    MatMul,
+    Matrix,
+    NewStatistic,
+    Noise,
+    Parameter,
+    Parts,
+    Vector,
+)
+from tnn._primitives.types import LARGEST_SIZE, Shape, size
+from tnn._primitives.value import Operand, Value, apply, as_values, constant_of, node_of, value_of
+from tnn.layers._own_reads import OwnReads
+
+Draw = Callable[[np.random.Generator, Shape], ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -25,14 +42,21 @@ class Declaration:
     fan_in: int = 1
     value: float | tuple[float, ...] = 0.0  # A vector's initial value: for all columns, or for each.
     added: tuple[float, ...] = ()  # Added to equal parts of the initial vector, whatever `init` says.
+    init: str | dict[str, Any] | Draw | None = None  # The definition's own initialiser.
 
 
 class Step:
     """The first argument of a layer's definition. Parameters are declared by using them."""
 
     def __init__(
-        self, builder: Builder, dim: int | None, training: bool, declare: Callable[[Declaration], Parameter]
+        self,
+        builder: Builder,
+        dim: int | None,
+        training: bool,
+        declare: Callable[[Declaration], Parameter],
+        own_reads: OwnReads,
     ) -> None:
+        self._own_reads = own_reads
         self._builder = builder
         self._dim = dim
         self._training = training
@@ -55,36 +79,91 @@ class Step:
         return self._training
 
     def linear(self, x: Value, name: str, width: int, *, transpose: bool = False, drop_connect: float = 0.0) -> Value:
-        """`x @ W.T` for the parameter W of shape (width, x.width); with `transpose`, `x @ W` for (x.width, width)."""
-        width = size(f"the width of {name}", width)
-        shape = (x.width, width) if transpose else (width, x.width)
-        parameter = self._parameter(Declaration(name, shape, "matrix", fan_in=x.width))
-        band = Band(parameter, 0, shape[0], self._mask(name, drop_connect, locked=True))
-        return apply(MatMul(Matrix((band,), bool(transpose))), x)
+        """`x @ W.T` along the last axis, for a parameter W of shape (width, that axis); with `transpose`, `x @ W`."""
+        width, source, (*others, depth) = size(f"the width of {name}", width), at_every_step(node_of(x)), x.shape
+        shape = (depth, width) if transpose else (width, depth)
+        parameter = self._parameter(Declaration(name, shape, "matrix", fan_in=depth))
+        band = Band(parameter, 0, *shape, self._mask(name, drop_connect, locked=True))
+        matrix = Matrix((band,), bool(transpose), Parts(repeats=x.width // depth))
+        return value_of(compute(MatMul(matrix), source), (*others, width))
+
+    def parameter(self, name: str, shape: int | Sequence[int], init: Any = "uniform", *, fan_in: int = 0) -> Value:
+        """A learned array. `init` is a number, an array, an initialiser as in a config, or `init(random, shape)`.
+
+        An initialiser with no scale draws within 1 / sqrt(fan_in), which is the last axis's length unless it is given.
+        """
+        shape = shapes.as_shape(f"its parameter {name}", shape)
+        fan_in = _within(f"the fan_in of {name}", fan_in or shape[-1], 1, LARGEST_SIZE)
+        if isinstance(init, str | dict) or callable(init):
+            role: Literal["vector", "matrix"] = "vector" if callable(init) else "matrix"
+            return self._vector(Declaration(name, shape, role, fan_in, value=math.nan, init=init))
+        return self._vector(Declaration(name, shape, "vector", fan_in, _initial(name, shape, init)))
 
     def vector(self, name: str, width: int, value: ArrayLike = 0.0) -> Value:
         """A learned vector that starts at `value`: one number, or one for each column."""
         width = size(f"the width of {name}", width)
-        return self._vector(Declaration(name, (width,), "vector", fan_in=width, value=_initial(name, width, value)))
+        return self._vector(Declaration(name, (width,), "vector", fan_in=width, value=_initial(name, (width,), value)))
 
     def embed(self, ids: Value, name: str, vocab: int, width: int, *, word_dropout: float = 0.0) -> Value:
         """The rows of a parameter of shape (vocab, width) that an index port names."""
         if ids.width != 1:
             raise ConfigError(f"embed takes an index port, but got a value of width {ids.width}.")
         shape = size(f"the vocab of {name}", vocab), size(f"the width of {name}", width)
-        rows = apply(Gather(self._parameter(Declaration(name, shape, "embedding", fan_in=shape[1]))), ids)
+        rows = _of(Gather(self._parameter(Declaration(name, shape, "embedding", fan_in=shape[1]))), ids)
         mask = self._mask(name, word_dropout, locked=True)
-        return rows * apply(DrawMask(mask, 1), ids) if mask else rows
+        return rows * _of(DrawMask(mask, 1), ids) if mask else rows
 
-    def constant(self, value: float, width: int = 1) -> Value:
-        """`value` in every column."""
+    def constant(self, value: float | np.ndarray, width: int = 1) -> Value:
+        """A number in every column, or an array."""
+        if isinstance(value, np.ndarray) and value.size > 1:
+            return constant_of(self._builder, value)
         return value_of(self._builder.make(Constant(float(value), size("a constant's width", width))))
 
     def dropout(self, x: Value, rate: float, *, locked: bool = False) -> Value:
         """In training, `x` with each element dropped at this rate and the rest scaled up."""
         self._masks += 1
         mask = self._mask(f"#{self._masks}", rate, locked)
-        return x * value_of(self._builder.make(DrawMask(mask, x.width))) if mask else x
+        return x * value_of(self._builder.make(DrawMask(mask, x.width)), x.shape) if mask else x
+
+    def noise(self, name: str, shape: int | Sequence[int], kind: Literal["normal", "uniform"] = "normal") -> Value:
+        """Standard normal numbers, or uniform ones between 0 and 1. They are new at each step, in training or not."""
+        _check_name("noise", name)
+        if kind not in ("normal", "uniform"):
+            raise ConfigError(f'its noise {name} is of the kind {quoted(kind)}. Give "normal" or "uniform".')
+        shape = shapes.as_shape(f"the noise {name}", shape)
+        key = f"{self._builder.owner}.{name} {kind} {shape}" + " outside training" * (not self._training)
+        return value_of(self._builder.make(Noise(key, math.prod(shape), kind == "normal")), shape)
+
+    def state(self, name: str, shape: int | Sequence[int], initial: Operand = 0.0) -> Value:
+        """The last step's `update` of this name, or `initial` where a sequence begins: a number, array or value."""
+        _check_name("a state", name)
+        shape = shapes.as_shape(f"the state {name}", shape)
+        last = value_of(self._own_reads.state(name, shape), shape)
+        _, first = as_values("state", last, initial)
+        if shapes.broadcast(f"the state {name}, with its initial value,", [shape, first.shape]) != shape:
+            raise ConfigError(f"its state {name}, of shape {shape}, starts at shape {first.shape}. Make them equal.")
+        if node_of(first).primitive == Constant(0.0):
+            return last
+        return apply(Where(), value_of(self._own_reads.found(self._own_reads.direction)), last, first)
+
+    def update(self, name: str, value: Value) -> None:
+        """Give the state of this name its value for the next step. Each state is updated once."""
+        self._own_reads.update(name, node_of(value), value.shape)
+
+    def delay(self, x: Value, k: int) -> Value:
+        """`x` at step t - k, or zeros where that finds nothing. A negative k looks ahead."""
+        node, steps = node_of(x), _within("a delay", k, -LARGEST_SIZE, LARGEST_SIZE)
+        return value_of(self._own_reads.delay(node, x.shape, steps), x.shape) if steps else x
+
+    def window(self, x: Value, n: int, *, dilation: int = 1, ahead: int = 0) -> Value:
+        """The last n steps of `x`, oldest first, as (n, *x.shape), with zeros where a read finds nothing.
+
+        They lie `dilation` steps apart, and the last `ahead` of them lie after this step.
+        """
+        node, count = node_of(x), _within("a window's length", n, 1, LARGEST_SIZE)
+        dilation = _within("a window's dilation", dilation, 1, LARGEST_SIZE // count)
+        ahead, shape = _within("a window's `ahead`", ahead, 0, count - 1), shapes.checked((count, *x.shape))
+        return value_of(self._own_reads.window(node, x.shape, count, dilation, ahead) if count > 1 else node, shape)
 
     def _mask(self, name: str, rate: float, locked: bool) -> Mask | None:
         if not 0 <= rate < 1:
@@ -93,14 +172,14 @@ class Step:
 
     def _parameter(self, declaration: Declaration) -> Parameter:
         name, shape = declaration.name, declaration.shape
-        if not isinstance(name, str) or not name.isidentifier():
-            raise ConfigError(f"a parameter is named {quoted(name)}. Use letters, digits and underscores.")
+        _check_name("a parameter", name)
         if not all(1 <= length <= LARGEST_SIZE for length in shape):
             raise ConfigError(f"its parameter {name} has shape {shape}. Keep sizes from 1 to {LARGEST_SIZE:,}.")
         return self._declare(declaration)
 
     def _vector(self, declaration: Declaration) -> Value:
-        return value_of(self._builder.make(Vector(self._parameter(declaration), 0, declaration.shape[0])))
+        parameter = self._parameter(declaration)
+        return value_of(self._builder.make(Vector(parameter, 0, parameter.size)), parameter.shape)
 
     def _gate_bias(self, name: str, width: int, added: Sequence[float]) -> Value:
         return self._vector(Declaration(name, (width,), "vector", fan_in=width, added=tuple(added)))
@@ -115,8 +194,29 @@ class Step:
         self._updates.append(self._builder.make(NewStatistic(vector.parameter), node_of(value)))
 
 
-def _initial(name: str, width: int, value: ArrayLike) -> float | tuple[float, ...]:
+def _of(primitive: Primitive, ids: Value) -> Value:
+    return value_of(compute(primitive, node_of(ids)))
+
+
+def _check_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ConfigError(f"{what} is named {quoted(name)}. Use letters, digits and underscores.")
+
+
+def _within(what: str, number: object, least: int, most: int) -> int:
+    if not least <= (whole := size(what, number)) <= most:
+        raise ConfigError(f"{what} is {whole:,}. Give a number from {least:,} to {most:,}.")
+    return whole
+
+
+def _initial(name: str, shape: Shape, value: ArrayLike) -> float | tuple[float, ...]:
     array = np.asarray(value)
-    if array.dtype.kind not in "biuf" or array.shape not in ((), (1,), (width,)) or np.isnan(array).any():
-        raise ConfigError(f"its vector {name} starts at {quoted(value)}. Give one number, or {width} of them.")
-    return float(array.item()) if array.size == 1 else tuple(array.astype(float).tolist())
+    fits = array.ndim <= len(shape) and all(n in (1, m) for n, m in zip(array.shape[::-1], shape[::-1], strict=False))
+    if array.dtype.kind not in "biuf" or not fits or np.isnan(array).any():
+        if len(shape) == 1:
+            raise ConfigError(f"its vector {name} starts at {quoted(value)}. Give one number, or {shape[0]} of them.")
+        raise ConfigError(
+            f"its parameter {name}, of shape {shape}, starts at {quoted(value)}, of shape {array.shape}. "
+            "Give numbers that broadcast to it."
+        )
+    return float(array.item()) if array.size == 1 else tuple(np.broadcast_to(array, shape).astype(float).flat)

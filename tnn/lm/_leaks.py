@@ -11,7 +11,6 @@ from tnn._errors import ConfigError, printable, quoted
 from tnn._graph.lowering import lower
 from tnn._graph.wiring import Port
 from tnn._primitives.node import Axis, Builder
-from tnn._primitives.time import Shift
 
 _TOKENS, _TARGETS, _LOGITS, _LOSS = "<input>.tokens", "<input>.targets", "<output>.logits", "<output>.loss"
 _ANY_LAYER = "<any>"
@@ -50,13 +49,18 @@ def _connections(net: BaseNetwork) -> nx.DiGraph:
     """The layers and the network's own ports, with the connection that looks furthest ahead between each pair."""
     graph: nx.DiGraph = nx.DiGraph()
     graph.add_nodes_from([_TOKENS, _TARGETS, _LOGITS, _LOSS])
+    # A layer that reads ahead by itself counts as if all its inputs did.
+    layers = model_of(net).wiring.layers
+    ahead = {name: sum(min(r.offsets[0], 0) for r in layer.own_reads or ()) for name, layer in layers.items()}
     for source, target, edge in sorted(net.graph.edges(data=True), key=lambda edge: -edge[2]["offset"]):
         ends = str(Port(source, edge["source_port"])), str(Port(target, edge["target_port"]))
         graph.add_edge(
             ends[0] if source == "<input>" else source,
             ends[1] if target == "<output>" else target,
-            offset=edge["offset"],
-            text=printable(" -> ".join(ends)) + (f"  (offset {edge['offset']})" if edge["offset"] else ""),
+            offset=edge["offset"] + ahead.get(target, 0),
+            text=printable(" -> ".join(ends))
+            + (f"  (offset {edge['offset']})" if edge["offset"] else "")
+            + "  (a layer that reads later steps)" * bool(ahead.get(target)),
         )
     return graph
 
@@ -108,7 +112,7 @@ def _leaks_through_sums(net: BaseNetwork, graph: nx.DiGraph) -> dict[str, str]:
         for key, output in ("logits", _LOGITS), ("loss", _LOSS):
             for node in dataflow.ancestors([dataflow.outputs[key]]):
                 crosses = node.primitive.crosses
-                if Axis.TIME in crosses and not isinstance(node.primitive, Shift):
+                if (Axis.ROWS | Axis.TIME) in crosses:
                     cause = 'pools the later steps of its chunk. Remove over = "chunk".'
                 elif Axis.ROWS in crosses and not training:
                     cause = "reads the other rows, which hold later text. Use it only for the penalty."

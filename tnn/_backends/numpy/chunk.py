@@ -1,5 +1,6 @@
 """A chunk's memory as NumPy arrays, and what its feed says of each step and row."""
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -23,22 +24,33 @@ class ChunkMemory:
     def sites(self, view: View, span: range) -> np.ndarray:
         """The memory itself, whatever the view's shift. Steps below 0 are the left margin."""
         store = view.store
-        buffer, first = self.buffers[store.space], 0 if store.transient else span.start
-        size, step = buffer.itemsize, self.rows * store.pitch
-        strides = size * step, size * store.pitch, size
-        shape = len(span), self.rows, view.width
-        return np.ndarray(shape, buffer.dtype, buffer, size * (view.origin + first * step), strides)
+        buffer, pitch = self.buffers[store.space], 0 if store.timeless else store.pitch
+        size, step = buffer.itemsize, self.rows * pitch
+        shape, start = (len(span), self.rows, view.width), view.origin + store.slot(span.start) * step
+        return np.ndarray(shape, buffer.dtype, buffer, size * start, (size * step, size * pitch, size))
 
     def read(self, view: View, span: range) -> np.ndarray:
         if not view.shift:
             return self.sites(view, span)
-        whole = self.sites(view, range(-view.store.left, self.steps))
-        steps = np.clip(np.array(span) - view.shift + view.store.left, 0, len(whole) - 1)
-        return np.where(self.found(view.shift, span, view.crosses_chunks), whole[steps], 0)
+        if view.store.rolls:  # It is read one step at a time.
+            shifted = self.sites(view, range(span.start - view.shift, span.stop - view.shift))
+        else:
+            whole = self.sites(view, range(-view.store.left, self.steps))
+            shifted = whole[np.clip(np.array(span) - view.shift + view.store.left, 0, len(whole) - 1)]
+        return np.where(self.found(view.shift, span, view.crosses_chunks), shifted, 0)
+
+    def one_row(self) -> "ChunkMemory":
+        """For what is timeless."""
+        single = copy.copy(self)
+        single.rows, single.ages, single.halves = 1, self.ages[:, :1], self.halves[:1]
+        return single
 
     def parameter(self, store: Store) -> np.ndarray:
         """Anything that is shaped like one, as (rows, columns)."""
-        return self.buffers[store.space][store.offset : store.offset + store.size].reshape(store.rows, store.width)
+        return self.flat(store).reshape(store.rows, store.width)
+
+    def flat(self, store: Store) -> np.ndarray:
+        return self.buffers[store.space][store.offset : store.offset + store.size]
 
     def found(self, offset: int, span: range, crosses_chunks: bool = True) -> np.ndarray:
         steps = np.arange(span.start, span.stop)
@@ -50,12 +62,15 @@ class ChunkMemory:
         return self.found(0, span) & (np.array(span) < self.control[Control.EMITTED])[:, None, None]
 
     def draw(self, mask: Mask, steps: np.ndarray | int, rows: np.ndarray, width: int) -> np.ndarray:
+        bits = self.random_bits(mask.name, 0 if mask.locked else steps, rows, width)
+        return (bits >> 8 >= mask.threshold) * mask.gain
+
+    def random_bits(self, name: str, steps: np.ndarray | int, rows: np.ndarray, width: int) -> np.ndarray:
         """kernels/random.cl must draw the same."""
-        step = int(self.control[Control.COUNTER]) + (0 if mask.locked else steps)
-        bits = np.array([hash_name(mask.name)], np.uint32)
-        for part in self.control[Control.SEED], step, rows, np.arange(width):
+        bits = np.array([hash_name(name)], np.uint32)
+        for part in self.control[Control.SEED], int(self.control[Control.COUNTER]) + steps, rows, np.arange(width):
             bits = bits + np.asarray(part).astype(np.uint32) * np.uint32(0x9E3779B9)
             bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
             bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
             bits ^= bits >> 16
-        return (bits >> 8 >= mask.threshold) * mask.gain
+        return bits

@@ -1,6 +1,7 @@
 """Interprets a plan's commands with NumPy. Sums over steps and rows are taken in float64."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,8 +12,10 @@ from tnn._backends.numpy.forms import FORMS, Place
 from tnn._plan import commands
 from tnn._plan.commands import Block, Command, Plan, Sweep, require_complete, unrolled
 from tnn._plan.layout import Control
-from tnn._plan.stores import STATE
+from tnn._plan.stores import STATE, segment_of, segments
 from tnn._primitives.node import Node, Work
+from tnn._primitives.parameters import Parts
+from tnn._primitives.reductions import SegmentSum
 
 _TERMS_AT_ONCE = 4096  # Of a weight's gradient, which is summed in the network's own precision that far.
 
@@ -51,22 +54,41 @@ class NumpyExecutable(Executable):
         return results
 
     def _sweeps(self, stage: commands.Sweeps, chunk: ChunkMemory, span: range) -> None:
+        chunk, span = (chunk.one_row(), range(1)) if stage.once else (chunk, span)
         for sweep in stage.sweeps:
             results = self._evaluate(sweep, chunk, span)
             for node, view in sweep.writes:
-                chunk.sites(view, span)[:] = results[node]
+                if isinstance(node.primitive, SegmentSum):
+                    total = chunk.sites(view, segment_of(span.start))
+                    is_first = commands.opens_segment(span.start, chunk.steps, node.primitive.direction)
+                    total[:] = results[node] if is_first else total + results[node]
+                else:
+                    chunk.sites(view, span)[:] = results[node]
 
     def _column_sums(self, stage: commands.ColumnSums, chunk: ChunkMemory, span: range) -> None:
+        chunk, span = (chunk.one_row(), range(1)) if stage.once else (chunk, span)
         for sweep in stage.sweeps:
-            results = self._evaluate(sweep, chunk, span)
+            results = self._evaluate(sweep, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
             for node, view in sweep.writes:
-                chunk.parameter(view.store)[0, view.column :][: view.width] += results[node].sum((0, 1), np.float64)
+                chunk.flat(view.store)[view.column :][: view.width] += results[node].sum((0, 1), np.float64)
+
+    def _checkpoint(self, stage: commands.Checkpoint, chunk: ChunkMemory, span: range) -> None:
+        before = span.start - stage.state.shift
+        state, saved = (
+            chunk.sites(stage.state, range(before, before + 1)),
+            chunk.sites(stage.saved, segment_of(span.start)),
+        )
+        np.copyto(*((saved, state) if stage.saves else (state, saved)))
 
     def _product(self, stage: commands.Product, chunk: ChunkMemory, span: range) -> None:
         blocks = [_rows_of(block, chunk) for block in stage.blocks]
         weight = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
-        y = chunk.read(stage.x, span).reshape(-1, stage.x.width) @ (weight if stage.matrix.transposed else weight.T)
-        chunk.sites(stage.y, span)[:] = y.reshape(len(span), -1, stage.y.width)
+        weights = weight.reshape(stage.parts.groups, -1, weight.shape[1])
+        y = _by_group(chunk.read(stage.x, span), stage.parts) @ (
+            weights if stage.transposed else weights.swapaxes(1, 2)
+        )
+        by_site = y.reshape(stage.parts.groups, len(span), chunk.rows, -1).transpose(1, 2, 0, 3)
+        chunk.sites(stage.y, span)[:] = by_site.reshape(len(span), chunk.rows, -1)
 
     def _sum_rows(self, stage: commands.SumRows, chunk: ChunkMemory, span: range) -> None:
         counted = chunk.emitted(span) if stage.only_emitted else chunk.found(0, span)
@@ -74,12 +96,8 @@ class NumpyExecutable(Executable):
         chunk.sites(stage.y, span)[:] = terms.sum((0, 1) if stage.over_steps else 1, np.float64, keepdims=True)
 
     def _outer_products(self, stage: commands.OuterProducts, chunk: ChunkMemory, span: range) -> None:
-        reached = (chunk.read(stage.gradient, span) != 0).any(-1)
-        left, right = chunk.read(stage.left, span)[reached], chunk.read(stage.right, span)[reached]
-        gradient = left[:_TERMS_AT_ONCE].T @ right[:_TERMS_AT_ONCE]
-        for start in range(_TERMS_AT_ONCE, len(left), _TERMS_AT_ONCE):
-            terms = slice(start, start + _TERMS_AT_ONCE)
-            gradient = np.add(gradient, left[terms].T @ right[terms], dtype=np.float64)
+        lefts, rights = (_by_group(chunk.read(view, span), stage.parts) for view in (stage.left, stage.right))
+        gradient = np.concatenate(list(map(partial(_outer_sum, stage.gradient_is_left), lefts, rights)))
         for block, overwrites in zip(stage.blocks, stage.overwrites, strict=True):
             if overwrites and not chunk.control[Control.ACCUMULATE]:
                 _rows_of(block, chunk)[:] = 0
@@ -120,7 +138,23 @@ class NumpyExecutable(Executable):
 
 
 def _rows_of(block: Block, chunk: ChunkMemory) -> np.ndarray:
-    return chunk.parameter(block.store)[block.first_row : block.first_row + block.rows]
+    return chunk.flat(block.store)[block.start :][: block.size].reshape(block.rows, block.width)
+
+
+def _by_group(array: np.ndarray, parts: Parts) -> np.ndarray:
+    """(groups, sites and repeats, columns)"""
+    width = array.shape[-1] // parts.number
+    return array.reshape(-1, *parts, width).swapaxes(0, 1).reshape(parts.groups, -1, width)
+
+
+def _outer_sum(gradient_is_left: bool, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    reached = ((left if gradient_is_left else right) != 0).any(-1)
+    left, right = left[reached], right[reached]
+    total = left[:_TERMS_AT_ONCE].T @ right[:_TERMS_AT_ONCE]
+    for start in range(_TERMS_AT_ONCE, len(left), _TERMS_AT_ONCE):
+        terms = slice(start, start + _TERMS_AT_ONCE)
+        total = np.add(total, left[terms].T @ right[terms], dtype=np.float64)
+    return total
 
 
 STAGES: dict[type, Callable[..., None]] = {
@@ -133,6 +167,7 @@ STAGES: dict[type, Callable[..., None]] = {
     commands.DropWeights: NumpyExecutable._drop_weights,
     commands.Clear: NumpyExecutable._clear,
     commands.Carry: NumpyExecutable._carry,
+    commands.Checkpoint: NumpyExecutable._checkpoint,
     commands.Assign: NumpyExecutable._assign,
 }
 require_complete("The NumPy backend", FORMS, STAGES)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tnn._backends.opencl.calls import TEMPORARY, Grid, ceil_div
+from tnn._backends.opencl.operands import Operands
+from tnn._backends.opencl.row_source import by_lanes, in_nests
 from tnn._backends.opencl.tiles import CpuTiles, GpuTiles, Tiles
-from tnn._plan.commands import Loop, Product
+from tnn._plan.commands import Loop, Product, Sweep
 from tnn._primitives.types import LARGEST_SIZE
 
 _WORTH_A_CORE = 8192  # floats to move: for fewer, waking another thread costs more than it saves
@@ -37,7 +39,12 @@ class Family(ABC):
         """For independent items that move this many floats in all."""
 
     @abstractmethod
-    def product_grid(self, rows: int, depth: int, width: int, packs: bool) -> Grid: ...
+    def product_grid(self, rows: int, depth: int, width: int, packs: bool, parts: int = 1) -> Grid:
+        """For `parts` products of this size, whose results lie side by side."""
+
+    @abstractmethod
+    def along_row(self, sweep: Sweep, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
+        """The source of a sweep at one site."""
 
     @abstractmethod
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
@@ -76,9 +83,10 @@ class CpuFamily(Family):
     def teams(self, items: int, floats: int) -> Grid:
         return Grid(max(1, min(self.cores, items, floats // _WORTH_A_CORE)))
 
-    def product_grid(self, rows: int, depth: int, width: int, packs: bool) -> Grid:
-        panels = ceil_div(width, self.tiles.panel)
-        cores = self.teams(rows * panels, (rows + 8) * depth * width // 64).teams
+    def product_grid(self, rows: int, depth: int, width: int, packs: bool, parts: int = 1) -> Grid:
+        # A ragged part's last vector runs over into the next part, so one team must write them in order.
+        panels = 1 if parts > 1 and width % self.tiles.v else ceil_div(width, self.tiles.panel)
+        cores = self.teams(rows * panels, (rows + 8) * depth * width * parts // 64).teams
 
         def time(across: int) -> float:
             own_rows = ceil_div(rows, min(cores // across, rows))
@@ -88,6 +96,9 @@ class CpuFamily(Family):
 
         across = min(range(1, min(cores, panels) + 1), key=time)
         return Grid(across * min(cores // across, rows), across)
+
+    def along_row(self, sweep: Sweep, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
+        return in_nests(sweep, operands, self.tiles.v, parts, fetching)
 
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
         def time(own_rows: int, own_weights: float) -> float:
@@ -123,9 +134,12 @@ class GpuFamily(Family):
     def teams(self, items: int, floats: int) -> Grid:
         return Grid(max(1, min(self.cores * _GPU_TEAMS_PER_CORE, items)))
 
-    def product_grid(self, rows: int, depth: int, width: int, packs: bool) -> Grid:
+    def product_grid(self, rows: int, depth: int, width: int, packs: bool, parts: int = 1) -> Grid:
         across = ceil_div(width, self.tiles.tile_n)
-        return Grid(ceil_div(rows, self.tiles.tile_m) * across, across)
+        return Grid(ceil_div(rows, self.tiles.tile_m) * across * parts, across)
+
+    def along_row(self, sweep: Sweep, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
+        return by_lanes(sweep, operands, self.tiles.lanes, parts)
 
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
         return _weights(loop) <= _GPU_SMALL_WEIGHTS
@@ -148,4 +162,4 @@ def weights_stay_in_cache(loop: Loop) -> bool:
 
 
 def _weights(loop: Loop) -> int:
-    return sum(stage.x.width * stage.y.width for stage in loop.stages if isinstance(stage, Product))
+    return sum(stage.depth * stage.y.width for stage in loop.stages if isinstance(stage, Product))

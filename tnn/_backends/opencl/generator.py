@@ -6,13 +6,17 @@ import numpy as np
 
 from tnn._backends.opencl.calls import PACKED, TEMPORARY, Call, Grid, ceil_div
 from tnn._backends.opencl.families import weights_stay_in_cache
+from tnn._backends.opencl.operands import Operands, block
 from tnn._backends.opencl.products import Products
-from tnn._backends.opencl.sweep_source import Operands, SweepSource, block
-from tnn._plan.commands import ColumnSums, Loop, Product, Stage, Sweeps
-from tnn._plan.stores import FEED, View, aligned
+from tnn._backends.opencl.row_source import RowSource
+from tnn._backends.opencl.sweep_source import SweepSource
+from tnn._plan.commands import Checkpoint, ColumnSums, Loop, Product, ScanLoop, Stage, Sweeps
+from tnn._plan.stores import FEED, SEGMENT, View, aligned
 from tnn._primitives.node import Axis
 
 _SITE = "const long site = (long)t * rows + b;"
+_OWN_ROWS = "const int top = cut(rows, TEAM, TEAMS), bottom = cut(rows, TEAM + 1, TEAMS);"
+_ROUNDS = "for (int round = FIRST_STEP; round < FIRST_STEP + STEP_COUNT; round++)"
 
 
 class Generator:
@@ -20,15 +24,20 @@ class Generator:
         self.products = products
         self.family = products.family
 
-    def sweeps(self, stage: Sweeps) -> Call:
+    def sweeps(self, stage: Sweeps | Checkpoint) -> Call:
         family, operands, floats = self.family, Operands(), _floats_per_row(stage)
+        if isinstance(stage, Sweeps) and stage.once:
+            lines = ["const int t = 0, b = 0;", *self._row(stage, operands)]
+            return _call(lines, operands, lambda rows, steps: Grid(1), divisible=False)
         row = ["const int t = FIRST_STEP + (uint)i / rows, b = (uint)i % rows;", *self._row(stage, operands)]
         lines = block("FOR_SHARE(i, (long)STEP_COUNT * rows)", row)
         return _call(lines, operands, lambda rows, steps: family.teams(rows * steps, rows * steps * floats))
 
     def column_sums(self, stage: ColumnSums) -> Call:
         """Each sum has a row of temporaries, for what rounding has lost from it so far."""
-        family, operands, lines, used = self.family, Operands(), [], 0
+        family, operands, used = self.family, Operands(), 0
+        steps = f"(chunk[STEPS] + {SEGMENT - 1}) / {SEGMENT}" if stage.of_segments else "chunk[STEPS]"
+        lines = [f"const long terms = {1 if stage.once else f'(long)({steps}) * rows'};"]
         for sweep in stage.sweeps:
             source = SweepSource(sweep, operands, family.tiles.v)
             clearing, adding, storing = [], [], []
@@ -47,22 +56,45 @@ class Generator:
 
     def loop(self, loop: Loop) -> Call:
         """For a loop whose rows never meet: each team takes its own through all the rounds that are launched."""
+        if isinstance(loop, ScanLoop):
+            return self._scan(loop)
         operands, stages, cores = Operands(), [], self.family.cores
         for stage in loop.stages:
             position = f"round - {stage.lag}"
-            lines = [
-                f"const int t = {position if loop.direction > 0 else f'steps - 1 - ({position})'};",
-                "const int last = t >= 0 && t < steps ? bottom : top;",
-            ]
-            if isinstance(stage, Sweeps):
-                lines += block("for (int b = top; b < last; b++)", self._row(stage, operands))
-            else:
-                assert isinstance(stage, Product)
-                lines += self._own_rows(loop, stage, operands)
-            stages += block("", lines)
-        opening = "const int steps = chunk[STEPS], top = cut(rows, TEAM, TEAMS), bottom = cut(rows, TEAM + 1, TEAMS);"
-        rounds = block("for (int round = FIRST_STEP; round < FIRST_STEP + STEP_COUNT; round++)", stages)
-        return _call([opening, *rounds], operands, lambda rows, steps: Grid(min(rows, cores)))
+            step = f"const int t = {position if loop.direction > 0 else f'steps - 1 - ({position})'};"
+            last = "const int last = t >= 0 && t < steps ? bottom : top;"
+            stages += block("", [step, last, *self._at_step(loop, stage, operands)])
+        lines = ["const int steps = chunk[STEPS];", _OWN_ROWS, *block(_ROUNDS, stages)]
+        return _call(lines, operands, lambda rows, steps: Grid(min(rows, cores)))
+
+    def _scan(self, scan: ScanLoop) -> Call:
+        """With no product to share among rows, a team takes one part of one row at a time, which stays in its cache."""
+        family, operands, forwards = self.family, Operands(), scan.direction > 0
+
+        def stages(own: list[Stage]) -> list[str]:
+            return [line for stage in own for line in block("", self._at_step(scan, stage, operands, scan.parts))]
+
+        def over_segment(own: list[Stage], upwards: bool) -> list[str]:
+            turns = "t = low; t < high; t++" if upwards else "t = high - 1; t >= low; t--"
+            return block(f"for (int {turns})", stages(own)) if own else []
+
+        number = "round" if forwards else f"(steps - 1) / {SEGMENT} - round"
+        segment = [
+            f"const int low = ({number}) * {SEGMENT}, high = min(low + {SEGMENT}, steps), last = bottom;",
+            *block(
+                "",
+                [f"const int t = {'low' if forwards != bool(scan.replay) else 'high - 1'};", *stages(scan.checkpoints)],
+            ),
+            *over_segment(scan.replay, not forwards),
+            *over_segment(scan.body, forwards),
+        ]
+        lines, rounds = ["const int steps = chunk[STEPS];"], block(_ROUNDS, segment)
+        if any(isinstance(stage, Product) for stage in scan.stages):
+            return _call([*lines, _OWN_ROWS, *rounds], operands, lambda rows, steps: Grid(min(rows, family.cores)))
+        own = f"const int top = unit / {scan.parts}, bottom = top + 1, part = unit % {scan.parts};"
+        lines += block(f"FOR_SHARE(unit, (long)rows * {scan.parts})", [own, *rounds])
+        floats = SEGMENT * sum(map(_floats_per_row, scan.stages))
+        return _call(lines, operands, lambda rows, rounds: family.teams(rows * scan.parts, rows * rounds * floats))
 
     def product_then_sweep(self, product: Stage, after: Stage) -> Call | None:
         """One step's product and the arithmetic after it, if the family can and that goes column by column.
@@ -75,12 +107,13 @@ class Generator:
         gates = {view for view in sweep.reads() if view.store is product.y.store}
         wanted = {product.y.part(column, sweep.width) for column in range(0, product.y.width, sweep.width)}
         crosses_columns = any(Axis.COLUMNS in node.primitive.crosses for node in sweep.computed())
+        crosses_columns |= product.parts.number > 1
         narrow = any(node.width == 1 for node, _ in sweep.writes)
         if others or gates != wanted or crosses_columns or narrow or product.lag != after.lag:
             return None
         (height, width), operands = self.family.fused_tile, Operands()
         across = ceil_div(sweep.width, width)
-        row = SweepSource(sweep, operands, 1).along_row("n", f"min(n + TILE_N, {sweep.width})")
+        row = RowSource(sweep, operands, 1).along_row("n", f"min(n + TILE_N, {sweep.width})")
         tile = [
             _SITE,
             f"multiply_tile(chunk, site, {product.x.shift}, rows - top, {sweep.width} - n, {product.x.width},",
@@ -96,29 +129,41 @@ class Generator:
         ]
         return _call(lines, operands, lambda rows, steps: Grid(across * ceil_div(rows, height)))
 
-    def _row(self, stage: Sweeps, operands: Operands) -> list[str]:
+    def _at_step(self, loop: Loop, stage: Stage, operands: Operands, parts: int = 1) -> list[str]:
+        """A loop's stage, for the rows from `top` to `last`."""
+        if isinstance(stage, Product):
+            return self._own_rows(loop, stage, operands)
+        assert isinstance(stage, Sweeps | Checkpoint)
+        return block("for (int b = top; b < last; b++)", self._row(stage, operands, parts))
+
+    def _row(self, stage: Sweeps | Checkpoint, operands: Operands, parts: int = 1) -> list[str]:
         lines = [_SITE]
+        if isinstance(stage, Checkpoint):
+            own = stage.state.width // parts
+            ends = [operands.row(stage.state), operands.row_of_segment(stage.saved)][:: 1 if stage.saves else -1]
+            source, target = (end + f" + part * {own}" * (parts > 1) for end in ends)
+            return [*lines, f"copy_columns({source}, {target}, {own});", "TEAM_BARRIER;"]
+        first_reads = stage.sweeps[0].loads.values()
         for number, sweep in enumerate(stage.sweeps):
-            source = SweepSource(sweep, operands, self.family.tiles.v)
-            if number:
-                # The first sweep waits for memory and the later ones do not, so they fetch its next row.
-                again = [view for view in sweep.reads() if view.width > 1 and view in stage.sweeps[0].reads()]
-                source.body += [f"PREFETCH({operands.row(view)} + {view.store.pitch} + j);" for view in again]
-            lines += [*block("", source.along_row()), "TEAM_BARRIER;"]
+            # The first sweep waits for memory and the later ones do not, so they fetch its next row.
+            again = [view for view in sweep.loads.values() if number and view in first_reads and _is_streamed(view)]
+            fetching = [f"PREFETCH({operands.row(view)} + {view.store.pitch} + j);" for view in again]
+            lines += [*self.family.along_row(sweep, operands, parts, fetching), "TEAM_BARRIER;"]
         return lines
 
     def _own_rows(self, loop: Loop, product: Product, operands: Operands) -> list[str]:
-        x, y = product.x, _pitched(product.y, operands)
+        x, depth, width = product.x, product.depth, product.width
         rows = f"t - {x.shift} < steps ? last - top : 0" if x.shift < 0 else "last - top"
+        y, packed = f"p * {width} + {_pitched(product.y, operands)}", self._packed(product, operands)
+        packed += f" + p / {product.parts.repeats} * {self.products.group_size(product)}L"
         lines = [
-            "const int b = top;",
-            _SITE,
-            f"multiply_own_rows({rows}, {x.width}, {product.y.width}, {_pitched(x, operands)},",
-            f"    {self._packed(product, operands)}, {y}, {self._to_fetch(loop, product, operands)});",
+            f"multiply_own_rows({rows}, {depth}, {width}, p * {depth} + {_pitched(x, operands)},",
+            f"    {packed}, {y}, {self._to_fetch(loop, product, operands)});",
         ]
         if x.shift:
-            lines.append(f"clear_unfound(chunk, site, last - top, {x.shift}, {y}, {product.y.width});")
-        return [*lines, "TEAM_BARRIER;"]
+            lines.append(f"clear_unfound(chunk, site, last - top, {x.shift}, {y}, {width});")
+        parts = block(f"for (int p = 0; p < {product.parts.number}; p++)", lines)
+        return ["const int b = top;", _SITE, *parts, "TEAM_BARRIER;"]
 
     def _to_fetch(self, loop: Loop, product: Product, operands: Operands) -> str:
         """What a CPU fetches during a loop's product: the widest rows read after it, or weights that are far away."""
@@ -128,12 +173,10 @@ class Generator:
             view.store.view()._replace(shift=view.shift - loop.direction * (number < position))
             for number, stage in enumerate(loop.stages)
             for view in stage.reads()
-            if isinstance(stage, Sweeps) and view.store not in inner
+            if isinstance(stage, Sweeps) and view.store not in inner and not view.store.timeless
         ]
         if not cold or not weights_stay_in_cache(loop):
-            return (
-                f"{self._packed(product, operands)} + {product.x.width}L * PANEL, {product.x.width * product.y.width}"
-            )
+            return f"{self._packed(product, operands)} + {product.depth}L * PANEL, {product.depth * product.width}"
         widest = max(cold, key=lambda view: view.width)
         return f"{operands.row(widest)}, (last - top) * {widest.store.pitch}L"
 
@@ -145,7 +188,13 @@ def _pitched(view: View, operands: Operands) -> str:
     return f"{operands.row(view)}, {view.store.pitch}"
 
 
-def _floats_per_row(stage: Sweeps) -> int:
+def _is_streamed(view: View) -> bool:
+    return view.width > 1 and not (view.store.timeless or view.store.rolls)
+
+
+def _floats_per_row(stage: Stage) -> int:
+    if not isinstance(stage, Sweeps):
+        return sum(view.width for view in (*stage.reads(), *stage.writes()))
     return sum(sweep.width * (len(sweep.reads()) + len(sweep.writes)) for sweep in stage.sweeps)
 
 

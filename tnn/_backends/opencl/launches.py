@@ -18,7 +18,7 @@ from tnn._backends.opencl.tiles import Tiles
 from tnn._plan.layout import INPUTS, Control
 from tnn._resources import KERNELS
 
-_SHARED = ["vectors.cl", "{}/team.cl", "chunk.cl", "math.cl", "random.cl", "{}/tile.cl"]
+_SHARED = ["vectors.cl", "{}/team.cl", "chunk.cl", "math.cl", "random.cl", "axes.cl", "{}/tile.cl"]
 _LIBRARY = ["jobs.cl", "stores.cl", "optimizer.cl"]
 _OPTIONS = "-cl-std=CL1.2 -cl-denorms-are-zero -w"
 _MACROS = {"CHUNK": "__global const int *chunk", "SPAN": "int4 span"}  # As in chunk.cl.

@@ -14,27 +14,33 @@ class Products:
         self.family = family
         self.weights_keep_changing = weights_keep_changing
         self.packed_size = 0
-        self._origins: dict[tuple[tuple[Block, ...], bool], int] = {}
+        self._origins: dict[tuple[tuple[Block, ...], bool, int], int] = {}
         self._jobs: dict[str, list[list[int]]] = defaultdict(list)
 
     def packed_origin(self, product: Product) -> int:
         """Where the product's packed weights are. Asking makes room for them."""
-        key = product.blocks, product.matrix.transposed
+        key = product.blocks, product.transposed, product.parts.groups
         if key not in self._origins:
-            origin = self._origins[key] = self.packed_size
-            depth, width = product.x.width, product.y.width
-            size, stride = self.family.packed_shape(depth, width)
-            self.packed_size += aligned(size)
-            for block, first in zip(product.blocks, _firsts(product.blocks), strict=False):
-                if product.matrix.transposed:
-                    job = [block.origin, width, 0, block.rows, width, origin, first, 0, stride]
-                else:
-                    job = [block.origin, depth, 1, depth, block.rows, origin, 0, first, stride]
-                self._jobs[block.store.space].append(job)
+            self._origins[key], depth, width = self.packed_size, product.depth, product.width
+            stride = self.family.packed_shape(depth, width)[1]
+            for group in range(product.parts.groups):
+                for block, first in zip(product.blocks, _firsts(product.blocks), strict=False):
+                    rows, target = block.rows // product.parts.groups, self.packed_size
+                    source = block.origin + group * rows * block.width
+                    if product.transposed:
+                        job = [source, width, 0, rows, width, target, first, 0, stride]
+                    else:
+                        job = [source, depth, 1, depth, rows, target, 0, first, stride]
+                    self._jobs[block.store.space].append(job)
+                self.packed_size += self.group_size(product)
         return self._origins[key]
 
+    def group_size(self, product: Product) -> int:
+        """The floats that each group's packed weights take."""
+        return aligned(self.family.packed_shape(product.depth, product.width)[0])
+
     def take_dropped_packing(self) -> list[Call]:
-        """The launches that pack the dropped weights asked for so far. Asking again then packs them anew."""
+        """The launches that pack the dropped or computed weights asked for so far. Asking again packs them anew."""
         self._origins = {key: origin for key, origin in self._origins.items() if key[0][0].store.space == PARAMETERS}
         return [self._pack(space) for space in list(self._jobs) if space != PARAMETERS]
 
@@ -46,30 +52,33 @@ class Products:
         return Call("pack", {"weights": space, "packed": PACKED} | jobs(self._jobs.pop(space)), lambda *_: grid)
 
     def multiply(self, product: Product, once_a_chunk: bool) -> Call:
-        family, depth, width, (block, *others) = self.family, product.x.width, product.y.width, product.blocks
+        family, depth, width, (block, *others) = self.family, product.depth, product.width, product.blocks
+        parts = product.parts
         # Weights that are used once between updates are best packed piece by piece, straight into the cache.
-        packs = family.packs_in_passing and self.weights_keep_changing and once_a_chunk and not others
+        is_used_once = self.weights_keep_changing and once_a_chunk and parts.repeats == 1
+        packs = family.packs_in_passing and is_used_once and not others
         space, origin = (block.store.space, block.origin) if packs else (PACKED, self.packed_origin(product))
         args = {"chunk": FEED, "w": space, "w_origin": origin, "depth": depth, "width": width, "shift": product.x.shift}
+        args |= parts._asdict() | {"group_size": depth * width if packs else self.group_size(product)}
         args |= stepping_operand("x", product.x) | stepping_operand("y", product.y)
-        args |= family.multiply_arguments(block.store.width * packs, not product.matrix.transposed)
+        args |= family.multiply_arguments(block.width * packs, not product.transposed)
 
         def grid(rows: int, steps: int) -> Grid:
-            return family.product_grid(rows * steps, depth, width, packs)
+            return family.product_grid(rows * steps, depth, width, packs, parts.number)
 
         return Call("multiply", args, grid, divisible=True)
 
     def gradient(self, stage: OuterProducts) -> list[Call]:
-        family, left, right = self.family, stage.left, stage.right
-        by_space = defaultdict(list)
+        family, left, right, parts = self.family, stage.left, stage.right, stage.parts
+        height, width, by_space = left.width // parts.number, right.width // parts.number, defaultdict(list)
         for block, first, overwrites in zip(stage.blocks, _firsts(stage.blocks), stage.overwrites, strict=False):
-            by_space[block.store.space].append([first, block.rows, block.origin, overwrites])
-        args = {"chunk": FEED, "height": left.width, "width": right.width, "shift": stage.x.shift}
+            by_space[block.store.space].append([first, block.rows // parts.groups, block.origin, overwrites])
+        args = {"chunk": FEED, "height": height, "width": width, "shift": stage.x.shift, **parts._asdict()}
         args |= operand("left", left) | operand("right", right) | {"gradient_is_left": stage.gradient_is_left}
         args |= family.gradient_arguments()
 
         def grid(rows: int, steps: int) -> Grid:
-            return family.product_grid(left.width, rows * steps, right.width, packs=True)
+            return family.product_grid(height, rows * steps * parts.repeats, width, True, parts.groups)
 
         return [Call("multiply_transposed", args | {"gradients": at} | jobs(own), grid) for at, own in by_space.items()]
 

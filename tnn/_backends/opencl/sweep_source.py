@@ -1,114 +1,119 @@
-"""The OpenCL form of each primitive that a sweep computes, and the source of a sweep.
+"""The OpenCL form of each primitive that a sweep computes, and the statements that compute a sweep's nodes."""
 
-Source holds widths and pitches, but no names, positions or numbers of rows: those come at run time, from the table `at`
-and the feed. So equal layers share a kernel, and nothing that a user wrote reaches the compiler.
-
-A sweep's source may use the step `t`, the row `b`, and `site`, which is t * rows + b.
-"""
-
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from tnn._backends.interface import hash_name
+from tnn._backends.opencl.operands import Operands, literal
 from tnn._plan.commands import Sweep
-from tnn._plan.stores import View
-from tnn._primitives import arithmetic, functions, parameters, reductions, slicing, time
+from tnn._primitives import arithmetic, axes, functions, parameters, reductions, time
 from tnn._primitives.node import Node
-
-
-def literal(number: float) -> str:
-    with np.errstate(over="ignore"):
-        single = np.float32(number)
-    if np.isfinite(single):
-        return f"{float(single):.9e}f"
-    return "NAN" if np.isnan(single) else "-INFINITY" if single < 0 else "INFINITY"
-
-
-@dataclass
-class Operands:
-    """The buffers and run-time numbers that one kernel's source refers to."""
-
-    spaces: list[str] = field(default_factory=list)
-    table: list[int] = field(default_factory=list)
-    _positions: dict[Hashable, int] = field(default_factory=dict)
-
-    def numbers(self, key: Hashable, *numbers: int) -> int:
-        if key not in self._positions:
-            self._positions[key] = len(self.table)
-            self.table += numbers
-        return self._positions[key]
-
-    def pointer(self, key: Hashable, space: str, origin: int) -> str:
-        if space not in self.spaces:
-            self.spaces.append(space)
-        return f"space{self.spaces.index(space)} + at[{self.numbers(key, origin)}]"
-
-    def start(self, view: View) -> str:
-        """The address of the view's first element."""
-        return f"{self.pointer(view.store, view.store.space, view.origin - view.column)} + {view.column}"
-
-    def row(self, view: View) -> str:
-        """Its address for this site."""
-        site = "(long)b" if view.store.transient else f"(site - {view.shift}L * rows)" if view.shift else "site"
-        return f"{self.start(view)} + {site} * {view.store.pitch}"
+from tnn._primitives.pattern import Pattern, row_major
 
 
 class Reduction(NamedTuple):
-    """A row's last vector overlaps the one before, and `fresh` marks the lanes that do not."""
+    """A run's last vector overlaps the one before, and `fresh` marks the lanes that do not."""
 
     start: str
     step: str
-    finish: str
+    finish: str  # What joins a team's lanes.
+    scalar: str  # The step, for floats.
 
 
 class SweepSource:
-    """`setup` runs once a row. `body` runs for each vector of columns, given `start`, its first column."""
+    """A row's columns are a nest of loops, with these `sizes` and the counters i0, i1 and so on.
 
-    def __init__(self, sweep: Sweep, operands: Operands, v: int) -> None:
-        self.sweep = sweep
-        self.operands = operands
-        self.count = min(sweep.width, v)
+    The last loop takes a vector at a time, from `start`, and `j` is that vector's first column in the row. Each node is
+    computed in the outermost loop that it can be: `levels[0]` runs once a row, and `levels[-1]` for each vector.
+    A reduction stands for its terms here. Whoever writes it adds them up.
+    """
+
+    def __init__(self, sweep: Sweep, operands: Operands, v: int, sizes: Iterable[int] = ()) -> None:
+        self.sweep, self.operands, self.v = sweep, operands, v
+        self.sizes = list(sizes) or [sweep.width]
+        self.units = row_major(self.sizes)
+        run, last = self.sizes[-1], f"i{len(self.sizes) - 1}"
+        self.count = min(run, v)
         self.names = {node: f"v{number}" for number, node in enumerate(sweep.nodes)}
-        self.setup: list[str] = []
-        self.body = [f"const int j = min(start, {sweep.width - self.count});"]
-        self.finish: list[str] = []
+        self.levels: list[list[str]] = [[] for _ in range(len(self.sizes) + 1)]
+        self.setup, self.body = self.levels[0], self.levels[-1]
+        first = f"min(start, {run - self.count})" if run % self.count else "start"
+        self.body.append(f"const int {last} = {first}, j = {self.sum_of(self.units)};")
+        self._level: dict[Node, int] = {}
         for node in sweep.nodes:
             form = SweepSource._loaded if node in sweep.loads else FORMS[type(node.primitive)]
             if isinstance(form, Reduction):
-                self._reduce(node, form)
+                self.names[node] = self._args(node)[0]
+                continue
+            if isinstance(form, str):
+                self._level[node] = max((self._level[argument] for argument in node.args), default=0)
+                expression = form.format(*self._args(node))
             else:
-                expression = (
-                    form.format(*self._args(node)) if isinstance(form, str) else form(self, node, node.primitive)
-                )
-                (self.setup if node.width == 1 else self.body).append(f"const vec {self.names[node]} = {expression};")
+                self._level[node] = 0 if node.width == 1 or form is _constant else len(self.sizes)
+                expression = form(self, node, node.primitive)
+            self.levels[self._level[node]].append(f"const vec {self.names[node]} = {expression};")
 
-    def along_row(self, first: str = "0", last: str | None = None) -> list[str]:
-        """The whole sweep of one site, or of some of its columns."""
-        setup, body, finish = list(self.setup), list(self.body), list(self.finish)
-        for number, (node, view) in enumerate(self.sweep.writes):
-            setup.append(f"__global float *const to{number} = {self.operands.row(view)};")
-            if node.width == 1:
-                finish.append(f"if (LANE == 0) *to{number} = first_lane({self.names[node]});")
-            else:
-                body.append(f"store_part(to{number} + j, {self.names[node]}, {self.count});")
-        if self.sweep.width == 1:
-            return setup + finish
-        loop = f"for (int start = {first} + LANE * V; start < {last or self.sweep.width}; start += LANES * V)"
-        return [*setup, '_Pragma("unroll 1")', *block(loop, body), *finish]
+    def sum_of(self, factors: Iterable[int]) -> str:
+        """The counters, each times its factor."""
+        return " + ".join(f"i{number} * {factor}" for number, factor in enumerate(factors) if factor) or "0"
+
+    def factors(self, pattern: Pattern, field: str = "stride") -> list[int] | None:
+        """How far each counter moves a pattern, if each loop lies within one of its dims."""
+        found = []
+        for size, unit in zip(self.sizes, self.units, strict=True):
+            own, dim = next(((own, dim) for own, dim in pattern.placed() if own <= unit), (1, None))
+            if dim and (unit % own or own * dim.size % (unit * size)):
+                return None
+            found.append(unit // own * getattr(dim, field, 0))
+        return found
 
     def _args(self, node: Node) -> list[str]:
         return [self.names[argument] for argument in node.args]
 
-    def _reduce(self, node: Node, form: Reduction) -> None:
-        name = self.names[node]
-        if not self.finish:
-            self.body.append(f"const ivec fresh = (j + LANE_NUMBERS >= start) & (LANE_NUMBERS < {self.count});")
-        self.setup.append(f"vec {name} = {form.start};")
-        self.body.append(f"{name} = {form.step.format(name, *self._args(node))};")
-        self.finish.append(f"{name} = {form.finish}({name}, shared);")
+    def _spread(self, node: Node, primitive: axes.Spread) -> str:
+        pattern, name, view = primitive.pattern, self.names[node], self.sweep.operands[node]
+        self.setup.append(f"__global const float *const {name}_from = {self.operands.row(view)} + {pattern.start};")
+
+        def read(column: str, back: str, load: str, zero: str) -> str:
+            if not isinstance(primitive, axes.Window):
+                return load.format(f"{name}_from + {column}")
+            back = f"({pattern.offset} + {back})"
+            loaded = load.format(f"{name}_from + {column} - (long){back} * rows * {view.store.pitch}")
+            return f"finds(chunk, site, {back}, {int(primitive.crosses_chunks)}) ? {loaded} : {zero}"
+
+        size, stride, back = pattern.dims[-1] if pattern.dims else (self.sizes[-1], 0, 0)
+        if self.count > 1 and (back or stride not in (0, 1) or not self._holds_vectors(size)):
+            each = read(_digits(pattern, "stride", "j + i"), _digits(pattern, "back", "j + i"), "*({})", "0.0f")
+            self.body.append(f"lanes {name}_lanes = {{(vec)0.0f}};")
+            self.body.append(f"for (int i = 0; i < {self.count}; i++) {name}_lanes.lane[i] = {each};")
+            return f"{name}_lanes.all"
+        load = f"load_part({{}}, {self.count})" if stride == 1 else "(vec)*({})"
+        strides, backs = self.factors(pattern), self.factors(pattern, "back")
+        if strides is None or backs is None:
+            return read(_digits(pattern, "stride", "j"), _digits(pattern, "back", "j"), load, "(vec)0.0f")
+        moving = (number + 1 for number, moves in enumerate(zip(strides, backs, strict=True)) if any(moves))
+        self._level[node] = max(moving, default=0)
+        return read(self.sum_of(strides), self.sum_of(backs), load, "(vec)0.0f")
+
+    def _holds_vectors(self, size: int) -> bool:
+        """Whether no vector crosses from one run of this many columns into the next."""
+        return size % self.sizes[-1] == 0 or size % self.v == self.sizes[-1] % self.v == 0
+
+    def _take(self, node: Node, primitive: axes.Take) -> str:
+        starts = np.cumsum([len(primitive.table) + 1, *map(len, primitive.table)])
+        table = self.operands.numbers(node, *starts.tolist(), *primitive.pairs()[1].tolist())
+        source = self.operands.row(self.sweep.operands[node])
+        arguments = f"{source}, at + {table}, {len(primitive.table)}, {primitive.length}, {primitive.inner}"
+        if node.width == 1:
+            return f"first_lane(take({arguments}, 0, 1))"
+        return f"{'take' if self._holds_vectors(primitive.inner) else 'take_each'}({arguments}, j, {self.count})"
+
+    def _table(self, node: Node, primitive: arithmetic.Table) -> str:
+        with np.errstate(over="ignore"):
+            pairs = np.append(primitive.numbers, [0] * (node.width % 2)).astype(np.float32).view(np.int64)
+        return self._load(node, f"(__global const float *)(at + {self.operands.numbers(node, *pairs.tolist())})")
 
     def _load(self, node: Node, address: str, condition: str | None = None) -> str:
         """From an address that holds for the whole row; zeros unless the condition, which may guard it, holds."""
@@ -135,43 +140,63 @@ class SweepSource:
     def _one_hot(self, node: Node, primitive: parameters.OneHot) -> str:
         return f"to_vec({_columns(node)}) == {self._args(node)[0]} ? (vec)1.0f : (vec)0.0f"
 
-    def _regroup(self, node: Node, primitive: slicing.Regroup) -> str:
-        terms, position = len(primitive.table[0]), self.operands.numbers(node, *np.ravel(primitive.table).tolist())
-        table = f"at + {position}" + (f" + j * {terms}" if node.width > 1 else "")
-        source, count = self.operands.row(self.sweep.operands[node]), min(node.width, self.count)
-        loaded = f"load_regrouped({source}, {table}, {terms}, {count})"
-        return f"first_lane({loaded})" if node.width == 1 else loaded
-
     def _draw_mask(self, node: Node, primitive: parameters.DrawMask) -> str:
-        mask, name = primitive.mask, self.names[node]
-        key = self.operands.numbers(mask, hash_name(mask.name))
+        mask = primitive.mask
+        bits = self._row_bits(node, mask.name, mask.locked)
+        return f"draw_mask({bits}, {_columns(node)}, {mask.threshold}u, {literal(mask.gain)})"
+
+    def _noise(self, node: Node, primitive: parameters.Noise) -> str:
+        bits = self._row_bits(node, primitive.key, locked=False)
+        return f"draw_{'normal' if primitive.normal else 'uniform'}({bits}, 2 * ({_columns(node)}))"
+
+    def _row_bits(self, node: Node, name: str, locked: bool) -> str:
+        key, bits = self.operands.numbers(name, hash_name(name)), f"{self.names[node]}_bits"
         row = f"(int)first_lane({self._args(node)[0]})" if node.args else "global_row(chunk, b)"
-        self.setup.append(f"const uint {name}_bits = row_bits(chunk, at[{key}], {'0' if mask.locked else 't'}, {row});")
-        return f"draw_mask({name}_bits, {_columns(node)}, {mask.threshold}u, {literal(mask.gain)})"
+        self.setup.append(f"const uint {bits} = row_bits(chunk, at[{key}], {'0' if locked else 't'}, {row});")
+        return bits
+
+
+def _constant(source: SweepSource, node: Node, primitive: arithmetic.Constant) -> str:
+    return literal(primitive.number)
 
 
 def _columns(node: Node) -> str:
     return "(ivec)0" if node.width == 1 else "j + LANE_NUMBERS"
 
 
+def _digits(pattern: Pattern, field: str, column: str) -> str:
+    """How far a pattern has moved at a column."""
+    moving = [(unit, dim.size, getattr(dim, field)) for unit, dim in pattern.placed() if getattr(dim, field)]
+    return " + ".join(f"(int)((uint)({column}) / {unit} % {size}) * {pace}" for unit, size, pace in moving) or "0"
+
+
+_SUM = Reduction("0.0f", "{0} + (fresh ? {1} : (vec)0.0f)", "team_sum", "{0} + {1}")
+_MAX = Reduction("-INFINITY", "larger({0}, fresh ? {1} : {0})", "team_max", "larger1({0}, {1})")
+
 # An expression of the arguments, a reduction, or a function from (source, node, primitive) to an expression.
 FORMS: dict[type, str | Reduction | Callable[..., str]] = {
-    arithmetic.Constant: lambda source, node, primitive: literal(primitive.number),
+    arithmetic.Constant: _constant,
+    arithmetic.Table: SweepSource._table,
     arithmetic.Add: "{0} + {1}",
     arithmetic.Subtract: "{0} - {1}",
     arithmetic.Negate: "-{0}",
     arithmetic.Multiply: "{0} * {1}",
     arithmetic.Chain: "{0} != 0.0f ? {0} * {1} : (vec)0.0f",
     arithmetic.Divide: "{0} / {1}",
+    arithmetic.Power: "pow({0}, {1})",
+    arithmetic.Log: "fast_log({0})",
     arithmetic.Greater: "{0} > {1} ? (vec)1.0f : (vec)0.0f",
     arithmetic.AtLeast: "{0} >= {1} ? (vec)1.0f : (vec)0.0f",
     arithmetic.Equal: "{0} == {1} ? (vec)1.0f : (vec)0.0f",
     arithmetic.Where: "{0} != 0.0f ? {1} : {2}",
     arithmetic.Maximum: "larger({0}, {1})",
     arithmetic.Widen: "{0}",
+    arithmetic.Copy: "{0}",
     arithmetic.StopGradient: "{0}",
     functions.Exp: "fast_exp({0})",
-    functions.Log: "fast_log({0})",
+    functions.Expm1: "fast_expm1({0})",
+    functions.Log1p: "fast_log1p({0})",
+    functions.Erf: "fast_erf({0})",
     functions.Sqrt: "sqrt({0})",
     functions.Abs: "fabs({0})",
     functions.Sin: "BY_SIZE(sin, {0})",
@@ -179,18 +204,21 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     functions.Sigmoid: "fast_sigmoid({0})",
     functions.Tanh: "fast_tanh({0})",
     functions.Softplus: "fast_softplus({0})",
-    reductions.RowSum: Reduction("0.0f", "{0} + (fresh ? {1} : (vec)0.0f)", "team_sum"),
-    reductions.RowMax: Reduction("-INFINITY", "larger({0}, fresh ? {1} : {0})", "team_max"),
-    slicing.Regroup: SweepSource._regroup,
+    reductions.RowSum: _SUM,
+    reductions.RowMax: _MAX,
+    reductions.SegmentSum: _SUM,
+    axes.FoldSum: _SUM,
+    axes.FoldMax: _MAX,
+    axes.RunningSum: _SUM,
+    axes.Spread: SweepSource._spread,
+    axes.Window: SweepSource._spread,
+    axes.Take: SweepSource._take,
     parameters.Vector: SweepSource._vector,
     parameters.Gather: SweepSource._gather,
     parameters.OneHot: SweepSource._one_hot,
     parameters.DrawMask: SweepSource._draw_mask,
+    parameters.Noise: SweepSource._noise,
     time.Found: lambda source, node, primitive: f"(float)finds(chunk, site, {primitive.offset}, true)",
     time.Emitted: "(float)is_emitted(chunk, site)",
     time.PortCopy: "{0}",
 }
-
-
-def block(opening: str, lines: list[str]) -> list[str]:
-    return [f"{opening} {{".lstrip(), *(f"    {line}" for line in lines), "}"]

@@ -11,7 +11,7 @@ from tnn._backends.opencl.generator import Generator
 from tnn._backends.opencl.products import Products
 from tnn._backends.opencl.sweep_source import FORMS
 from tnn._plan import commands
-from tnn._plan.commands import AtStep, Command, DropWeights, Loop, Plan, Stage, require_complete
+from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage, require_complete
 from tnn._plan.stores import FEED, STATE
 
 
@@ -32,14 +32,11 @@ class Translation:
         self._of_stage: dict[Stage, list[Call]] = {}
         self._of_loop: dict[Loop, _LoopCalls] = {}
         self._before: dict[Command, list[Call]] = {}
-        for phase in map(plan.phases.__getitem__, phases):
-            for command in phase:
-                self._translate(command)
-            # Dropped weights are new in every chunk, and another chunk's may be packed between the two directions.
+        for command in (command for phase in phases for command in plan.phases[phase]):
+            self._translate(command)
+            # Dropped and computed weights are new in every chunk, and another chunk's may be packed meanwhile.
             if packing := self.products.take_dropped_packing():
-                preparations = commands.Carry | commands.Clear | DropWeights
-                first_work = next(command for command in phase if not isinstance(command, preparations))
-                self._before[first_work] = packing
+                self._before[command] = packing
         self.packing = self.products.take_parameter_packing()
 
     @property
@@ -99,7 +96,7 @@ class Translation:
             self._of_stage[stage] = STAGES[type(stage)](self, stage, once_a_chunk)
         return self._of_stage[stage]
 
-    def _sweeps(self, stage: commands.Sweeps, once_a_chunk: bool) -> list[Call]:
+    def _sweeps(self, stage: commands.Sweeps | commands.Checkpoint, once_a_chunk: bool) -> list[Call]:
         return [self._generator.sweeps(stage)]
 
     def _column_sums(self, stage: commands.ColumnSums, once_a_chunk: bool) -> list[Call]:
@@ -156,7 +153,8 @@ class Translation:
     def _carry(self, stage: commands.Carry, once_a_chunk: bool) -> list[Call]:
         family, layout, by_space = self.family, self._plan.layout.state, defaultdict(list)
         for store, state in stage.pairs:
-            by_space[store.space].append([store.view().origin, store.pitch, store.width, state.steps, state.offset])
+            job = [store.view().origin, store.pitch, store.width, state.steps, state.offset, store.left + store.steps]
+            by_space[store.space].append(job)
         args = {"chunk": FEED, "state": STATE, "half_size": layout.half_size, "saves": stage.saves}
 
         def grid(rows: int, steps: int) -> Grid:
@@ -172,6 +170,7 @@ class Translation:
 
 STAGES: dict[type, Callable[..., list[Call]]] = {
     commands.Sweeps: Translation._sweeps,
+    commands.Checkpoint: Translation._sweeps,
     commands.ColumnSums: Translation._column_sums,
     commands.Product: Translation._product,
     commands.SumRows: Translation._sum_rows,

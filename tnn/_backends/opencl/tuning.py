@@ -47,7 +47,7 @@ def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
     if not tiles.fits(device):
         return None
     backend, wiring = OpenCLBackend(device, [tiles]), wire(_TABLE)
-    layout, capacity = Layout(wiring), Capacity(rows=1, steps=_ROWS)
+    layout, capacity = Layout(wiring, wiring.lookahead), Capacity(rows=1, steps=_ROWS)
     planner = Planner(
         wiring, layout, PlannerOptions(), Request(True, ("y",), ("y",)), capacity, backend.largest_buffer // 4
     )

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tnn._graph.wiring import Layer, Port, Wiring
+from tnn._primitives.arithmetic import compute
 from tnn._primitives.node import Axis, NoDerivative
-from tnn._primitives.types import Shape, Type
-from tnn._primitives.value import Value, apply
+from tnn._primitives.types import Type
+from tnn._primitives.value import Value, node_of, value_of
 from tnn.interop._foreign import GATES, ONNX_ACTIVATIONS, ONNX_GATES, ONNX_PEEPHOLES, reorder_gates
 from tnn.interop._onnx_writer.graph import END
 from tnn.interop._onnx_writer.timeline import Timeline
@@ -37,8 +38,8 @@ class WholeCell(NoDerivative, listed=False):
 
     crosses = Axis.COLUMNS | Axis.TIME
 
-    def shape(self, *args: Type) -> Shape:
-        return (self.dim,)
+    def columns(self, *args: Type) -> int:
+        return self.dim
 
     def rate(self, *args: Type) -> int:
         return 1
@@ -77,7 +78,7 @@ def _is_plain(wiring: Wiring, layer: Layer, direction: int) -> bool:
 def _stand_in(cell: Cell) -> Layer:
     def define(step: Step, x: Value, **_: Any) -> list[Value]:
         # An LSTM's second port is wrong here, but nothing reads it.
-        return [apply(WholeCell(cell, step.dim), x)] * len(cell.layer.outputs)
+        return [value_of(compute(WholeCell(cell, step.dim), node_of(x)))] * len(cell.layer.outputs)
 
     return replace(cell.layer, type=replace(cell.layer.type, define=define), inputs=cell.layer.inputs[:1])
 

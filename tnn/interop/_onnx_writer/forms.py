@@ -12,7 +12,7 @@ import numpy as np
 
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._primitives import arithmetic, functions, parameters, reductions, slicing, time
+from tnn._primitives import arithmetic, axes, functions, parameters, reductions, slicing, time
 from tnn._primitives.node import Node, require_forms
 from tnn.interop._onnx_writer.cells import WholeCell, write_cell
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Graph
@@ -27,6 +27,7 @@ class Scope:
     timeline: Timeline
     column_shape: str  # (steps, batch, 1), or (batch, 1) in a loop
     has_input: Callable[[], str]
+    in_loop: bool = False
 
     def write(self, node: Node, *sources: str) -> str:
         """Add what computes the node from its sources' tensors."""
@@ -37,6 +38,11 @@ class Scope:
         """The node's tensor with all its axes."""
         return tensor if node.type.rate else self.graph.op("Expand", tensor, self.column_shape)
 
+    def shaped(self, node: Node, tensor: str, *shape: int) -> str:
+        """The node's tensor, or one with the same steps and rows, with these axes after those."""
+        leading = [0] * (0 if node.type.rate is None else 1 if self.in_loop else 2)
+        return self.graph.op("Reshape", tensor, self.graph.ints([*leading, *shape]))
+
 
 def _comparison(op_type: str) -> Callable[..., str]:
     return lambda scope, node, primitive, *args: scope.graph.op("Cast", scope.graph.op(op_type, *args), to=FLOAT)
@@ -44,6 +50,33 @@ def _comparison(op_type: str) -> Callable[..., str]:
 
 def _same(scope: Scope, node: Node, primitive: Any, x: str) -> str:
     return x
+
+
+def _copy(scope: Scope, node: Node, primitive: Any, x: str) -> str:
+    return scope.full(node.args[0], x)
+
+
+def _expm1(scope: Scope, node: Node, primitive: Any, x: str) -> str:
+    """tanh(x / 2) * (exp(x) + 1), which has no cancellation near 0."""
+    graph = scope.graph
+    half = graph.op("Tanh", graph.op("Mul", x, graph.floats(0.5)))
+    return graph.op("Mul", half, graph.op("Add", graph.op("Exp", x), graph.floats(1)))
+
+
+def _log1p(scope: Scope, node: Node, primitive: Any, x: str) -> str:
+    """The quotient undoes the rounding of 1 + x."""
+    graph = scope.graph
+    total = graph.op("Add", x, graph.floats(1))
+    mended = graph.op("Mul", graph.op("Log", total), graph.op("Div", x, graph.op("Sub", total, graph.floats(1))))
+    is_itself = graph.op("Or", graph.op("Equal", total, graph.floats(1)), graph.op("Equal", x, graph.floats(np.inf)))
+    return graph.op("Where", is_itself, x, mended)
+
+
+def _noise(scope: Scope, node: Node, primitive: Any) -> NoReturn:
+    raise TNNError(
+        f"The layer {quoted(node.owner)} draws noise, with step.noise, and ONNX cannot draw the same. Feed the noise "
+        "as an input, or export outputs that do not depend on this layer."
+    )
 
 
 def _only_in_training(scope: Scope, node: Node, *_: Any) -> NoReturn:
@@ -67,26 +100,71 @@ def _concat(scope: Scope, node: Node, primitive: Any, *parts: str) -> str:
     return scope.graph.op("Concat", *(map(scope.full, node.args, parts) if node.type.rate else parts), axis=-1)
 
 
-def _regroup(scope: Scope, node: Node, primitive: slicing.Regroup, x: str) -> str:
-    graph = scope.graph
-    groups = graph.op("Gather", x, graph.ints(primitive.table), axis=-1)
-    return graph.op("ReduceSum", groups, graph.ints([-1]), keepdims=0)
+def _spread(scope: Scope, node: Node, primitive: axes.Spread, x: str) -> str:
+    graph, pattern = scope.graph, primitive.pattern
+    reached = graph.op("Gather", x, graph.ints(pattern.reached_columns()), axis=-1)
+    if pattern.reached == pattern.width:
+        return reached
+    narrow = scope.shaped(node, reached, *(dim.size if dim.stride else 1 for dim in pattern.dims))
+    return scope.shaped(node, graph.op("Expand", narrow, graph.ints([dim.size for dim in pattern.dims])), node.width)
 
 
-def _rows(graph: Graph, parameter: parameters.Parameter, start: int, rows: int) -> str:
+def _fold(scope: Scope, node: Node, primitive: axes.Fold, x: str) -> str:
+    graph, pattern = scope.graph, primitive.pattern
+    if folded := [number - len(pattern.dims) for number, dim in enumerate(pattern.dims) if not dim.stride]:
+        x = scope.shaped(node, x, *(dim.size for dim in pattern.dims))
+        is_sum = isinstance(primitive, axes.FoldSum)
+        x = graph.op("ReduceSum", x, graph.ints(folded)) if is_sum else graph.op("ReduceMax", x, axes=folded)
+        x = scope.shaped(node, x, pattern.reached)
+    sources = np.full(node.width, -1)
+    sources[pattern.reached_columns()] = np.arange(pattern.reached)
+    if np.array_equal(sources, np.arange(node.width)):
+        return x
+    return graph.where(graph.floats(sources >= 0), graph.op("Gather", x, graph.ints(sources), axis=-1))
+
+
+def _running_sum(scope: Scope, node: Node, primitive: axes.RunningSum, x: str) -> str:
+    lines = scope.shaped(node, x, node.width // primitive.length // primitive.inner, primitive.length, primitive.inner)
+    sums = scope.graph.op("CumSum", lines, scope.graph.ints(-2), reverse=int(primitive.backwards))
+    return scope.shaped(node, sums, node.width)
+
+
+def _take(scope: Scope, node: Node, primitive: axes.Take, x: str) -> str:
+    """Only a gradient has several terms in a place."""
+    lines = scope.shaped(
+        node, x, node.width // len(primitive.table) // primitive.inner, primitive.length, primitive.inner
+    )
+    return scope.shaped(
+        node, scope.graph.op("Gather", lines, scope.graph.ints(primitive.pairs()[1]), axis=-2), node.width
+    )
+
+
+def _run_of(graph: Graph, parameter: parameters.Parameter, start: int, size: int) -> str:
     """A tied parameter is stored once. Runtimes fold its slices and transposes as they load the model."""
-    whole = graph.constants.parameter(parameter.name)
-    return whole if rows == parameter.shape[0] else graph.slice(whole, start, start + rows)
+    whole = graph.op("Reshape", graph.constants.parameter(parameter.name), graph.ints([-1]))
+    return whole if size == parameter.size else graph.slice(whole, start, start + size)
 
 
 def _vector(scope: Scope, node: Node, primitive: parameters.Vector) -> str:
-    return _rows(scope.graph, primitive.parameter, primitive.start, node.width)
+    return _run_of(scope.graph, primitive.parameter, primitive.start, node.width)
 
 
 def _mat_mul(scope: Scope, node: Node, primitive: parameters.MatMul, x: str) -> str:
-    graph, (band,) = scope.graph, primitive.matrix.bands  # Only the fused schedule stacks bands.
-    rows = _rows(graph, band.parameter, band.first_row, band.rows)
-    return graph.op("MatMul", x, rows if primitive.matrix.transposed else graph.op("Transpose", rows, perm=[1, 0]))
+    (band,), transposed, parts = primitive.matrix  # Only the fused schedule stacks bands.
+    weights = _run_of(scope.graph, band.parameter, band.start, band.rows * band.width)
+    return _times(scope, node, parameters.Times(band.width, transposed, parts), x, weights)
+
+
+def _times(scope: Scope, node: Node, primitive: parameters.Times, x: str, weights: str) -> str:
+    graph, parts = scope.graph, primitive.parts
+    groups = [parts.groups] * (parts.groups > 1)
+    weights = graph.op("Reshape", weights, graph.ints([*groups, -1, primitive.width]))
+    if not primitive.transposed:
+        weights = graph.op("Transpose", weights, perm=[0, 2, 1] if groups else [1, 0])
+    if parts.number == 1:
+        return graph.op("MatMul", x, weights)
+    by_part = scope.shaped(node, x, *parts, node.args[0].width // parts.number)
+    return scope.shaped(node, graph.op("MatMul", by_part, weights), node.width)
 
 
 def _gather(scope: Scope, node: Node, primitive: parameters.Gather, index: str) -> str:
@@ -116,21 +194,27 @@ def _shift(scope: Scope, node: Node, primitive: time.Shift, tapped: str) -> str:
 # An operator that takes the same arguments, or a function from (scope, node, primitive, *sources) to a tensor.
 FORMS: dict[type, str | Callable[..., str]] = {
     arithmetic.Constant: lambda scope, node, primitive: scope.graph.floats([primitive.number] * node.width),
+    arithmetic.Table: lambda scope, node, primitive: scope.graph.floats(primitive.numbers),
     arithmetic.Add: "Add",
     arithmetic.Subtract: "Sub",
     arithmetic.Negate: "Neg",
     arithmetic.Multiply: "Mul",
     arithmetic.Chain: _only_in_training,
     arithmetic.Divide: "Div",
+    arithmetic.Power: "Pow",
+    arithmetic.Log: "Log",
     arithmetic.Greater: _comparison("Greater"),
     arithmetic.AtLeast: _comparison("GreaterOrEqual"),
     arithmetic.Equal: _comparison("Equal"),
     arithmetic.Where: lambda scope, node, primitive, *args: scope.graph.where(*args),
     arithmetic.Maximum: "Max",
     arithmetic.Widen: lambda scope, node, primitive, x: scope.graph.op("Expand", x, scope.graph.ints([node.width])),
+    arithmetic.Copy: _copy,
     arithmetic.StopGradient: _same,
     functions.Exp: "Exp",
-    functions.Log: "Log",
+    functions.Expm1: _expm1,
+    functions.Log1p: _log1p,
+    functions.Erf: "Erf",
     functions.Sqrt: "Sqrt",
     functions.Abs: "Abs",
     functions.Sin: "Sin",
@@ -142,11 +226,21 @@ FORMS: dict[type, str | Callable[..., str]] = {
     reductions.RowMax: lambda scope, node, primitive, x: scope.graph.op("ReduceMax", x, axes=[-1]),
     reductions.StepSum: _step_sum,
     reductions.ChunkSum: _only_in_training,
+    reductions.Total: _only_in_training,
+    reductions.SegmentSum: _only_in_training,
     slicing.Slice: _slice,
     slicing.Concat: _concat,
-    slicing.Regroup: _regroup,
+    axes.Spread: _spread,
+    axes.Window: _only_in_training,  # `without_windows` has replaced the others.
+    axes.FoldSum: _fold,
+    axes.FoldMax: _fold,
+    axes.RunningSum: _running_sum,
+    axes.Take: _take,
     parameters.Vector: _vector,
     parameters.MatMul: _mat_mul,
+    parameters.Times: _times,
+    parameters.TimesGradient: _only_in_training,
+    parameters.Noise: _noise,
     parameters.Gather: _gather,
     parameters.OneHot: _one_hot,
     parameters.DrawMask: _only_in_training,
@@ -159,7 +253,7 @@ FORMS: dict[type, str | Callable[..., str]] = {
     time.Shift: _shift,
     time.Found: lambda scope, node, primitive: scope.timeline.found(primitive.offset),
     time.Emitted: _only_in_training,
-    time.PortCopy: _same,
+    time.PortCopy: _copy,
     WholeCell: lambda scope, node, cell, x: write_cell(scope.timeline, cell, scope.full(node.args[0], x)),
 }
 require_forms("The ONNX export", FORMS, lambda primitive: True)

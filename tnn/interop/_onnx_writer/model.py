@@ -19,13 +19,14 @@ from tnn.interop._onnx_writer.forms import Scope
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Constants, Graph
 from tnn.interop._onnx_writer.scan import Scan
 from tnn.interop._onnx_writer.timeline import EMIT, FLAGS, Timeline
+from tnn.interop._onnx_writer.windows import without_windows
 
 _OPSET, _IR_VERSION = 17, 8
 
 
 def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, streaming: bool) -> onnx.ModelProto:
     # ONNX's cells cannot start afresh in the middle of a row.
-    dataflow = lower(model.wiring if flags else with_whole_cells(model.wiring), training=False)
+    dataflow = without_windows(lower(model.wiring if flags else with_whole_cells(model.wiring), training=False))
     keys = keys or _without_losses(dataflow) or list(dataflow.outputs)
     roots = [dataflow.outputs[key] for key in keys]
     nodes = dataflow.ancestors(roots)

@@ -7,7 +7,7 @@ earlier one, whatever the signs of the offsets. What a node computes outside the
 from collections.abc import Collection, Mapping
 
 from tnn._graph.cycles import Group, in_flow_order
-from tnn._primitives.dataflow import Dataflow, offset_of
+from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node
 from tnn._primitives.time import Shift
 from tnn.interop._onnx_writer.forms import Scope
@@ -77,7 +77,7 @@ class Scan:
 
     def _age(self, source: Node, reader: Node) -> int:
         """How many iterations before the reader's its source was computed."""
-        return self.direction * offset_of(reader) + self.lags[reader] - self.lags[source]
+        return self.direction * reader.primitive.offsets[0] + self.lags[reader] - self.lags[source]
 
     def _margins(self, lag: int) -> tuple[int, int]:
         """The idle iterations that lie before the first step and after the last."""
@@ -100,7 +100,8 @@ class Scan:
     def _step(self, node: Node, column_shape: str) -> str:
         if isinstance(node.primitive, Shift):
             return self._shift(node, node.primitive)
-        scope = Scope(self.body, self.timeline, column_shape, lambda: self._scan_over(self.timeline.found(0), 1, node))
+        timeline = self.timeline
+        scope = Scope(self.body, timeline, column_shape, lambda: self._scan_over(timeline.found(0), 1, node), True)
         return scope.write(node, *(self._read(arg, node) for arg in node.args))
 
     def _shift(self, node: Node, shift: Shift) -> str:

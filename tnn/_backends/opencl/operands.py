@@ -1,0 +1,65 @@
+"""What generated source is built from: numbers, blocks, and the addresses of stores.
+
+Source holds widths and pitches, but no names, positions or numbers of rows: those come at run time, from the table `at`
+and the feed. So equal layers share a kernel, and nothing that a user wrote reaches the compiler.
+
+An address may use the step `t`, the row `b`, and `site`, which is t * rows + b.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tnn._plan.stores import SEGMENT, View
+
+
+def literal(number: float) -> str:
+    with np.errstate(over="ignore"):
+        single = np.float32(number)
+    if np.isfinite(single):
+        return f"{float(single):.9e}f"
+    return "NAN" if np.isnan(single) else "-INFINITY" if single < 0 else "INFINITY"
+
+
+@dataclass
+class Operands:
+    """The buffers and run-time numbers that one kernel's source refers to."""
+
+    spaces: list[str] = field(default_factory=list)
+    table: list[int] = field(default_factory=list)
+    _positions: dict[Hashable, int] = field(default_factory=dict)
+
+    def numbers(self, key: Hashable, *numbers: int) -> int:
+        if key not in self._positions:
+            self._positions[key] = len(self.table)
+            self.table += numbers
+        return self._positions[key]
+
+    def pointer(self, key: Hashable, space: str, origin: int) -> str:
+        if space not in self.spaces:
+            self.spaces.append(space)
+        return f"space{self.spaces.index(space)} + at[{self.numbers(key, origin)}]"
+
+    def start(self, view: View) -> str:
+        """The address of the view's first element."""
+        return f"{self.pointer(view.store, view.store.space, view.origin - view.column)} + {view.column}"
+
+    def row(self, view: View) -> str:
+        """Its address for this site."""
+        store = view.store
+        if store.timeless:
+            return self.start(view)
+        site = "(long)b" if store.transient else f"(site - {view.shift}L * rows)" if view.shift else "site"
+        if store.rolls:
+            ring = store.left + store.steps
+            site = f"(((long)((uint)(t + {ring + store.left - view.shift}) % {ring}) - {store.left}) * rows + b)"
+        return f"{self.start(view)} + {site} * {store.pitch}"
+
+    def row_of_segment(self, view: View) -> str:
+        """The same in a store that has a step for each segment."""
+        return f"{self.start(view)} + ((long)((uint)t / {SEGMENT}) * rows + b) * {view.store.pitch}"
+
+
+def block(opening: str, lines: list[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *(f"    {line}" for line in lines), "}"]

@@ -1,0 +1,237 @@
+"""Scans: the loops of large states, whose history never goes to main memory.
+
+A state is *large* if a step works it out from far fewer numbers, as in `S = keep * S + outer(k, v)`. So are the wide
+nodes that follow from it. All that reads them joins their loop, so that their stores need only the last steps. The
+forward pass saves a checkpoint for each segment of steps, and the backward pass replays one segment at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tnn._graph.cycles import find_groups
+from tnn._primitives.arithmetic import compute
+from tnn._primitives.axes import Fold, FoldSum, Spread, Window, fold_sum
+from tnn._primitives.dataflow import Dataflow, in_order
+from tnn._primitives.node import Axis, Node, Work
+from tnn._primitives.pattern import Dim, Pattern
+from tnn._primitives.reductions import RowSum, SegmentSum
+from tnn._primitives.time import GradientOf, Shift
+
+SMALLEST_STATE = 256  # floats
+SMALLEST_PART = 1024  # floats of the widest node: with fewer, a step of a part is mostly overhead
+
+
+@dataclass(eq=False)
+class Scan:
+    direction: int
+    large: set[Node]
+    members: set[Node] = field(default_factory=set)  # The large nodes, their readers, and all that lies between those.
+    parts: int = 1  # Each member is this many equal runs of columns, and a run depends on no other.
+    replays: set[Node] = field(default_factory=set)  # In a backward pass: the large nodes of the forward one.
+
+
+class _Graph(NamedTuple):
+    dataflow: Dataflow
+    nodes: list[Node]
+    readers: dict[Node, list[Node]]
+    pinned: Collection[Node]  # These need all their steps.
+
+    @staticmethod
+    def of(dataflow: Dataflow, nodes: list[Node], pinned: Collection[Node]) -> _Graph:
+        readers = defaultdict(list)
+        for node in nodes:
+            for source in dataflow.sources(node):
+                readers[source].append(node)
+        return _Graph(dataflow, nodes, readers, pinned)
+
+    def large_from(self, starts: Iterable[Node], width: int, direction: int) -> set[Node]:
+        """The wide nodes that follow from these, as far as nothing needs them at other steps or all at once."""
+        large: set[Node] = set()
+        stack = list(starts)
+        while stack:
+            node = stack.pop()
+            is_wide = 4 * node.width > width or node.primitive.work is Work.VIEW
+            if node not in large and is_wide and self._can_roll(node, direction):
+                large.add(node)
+                stack += self.readers[node]
+        return large
+
+    def large_round(self, shift: Node) -> set[Node]:
+        """The same from a read of the last step, if they lead round to what it reads."""
+        assert isinstance(shift.primitive, Shift)
+        large = self.large_from([shift], shift.width, shift.primitive.offset)
+        return large if self.dataflow.taps[shift.primitive.tap] in large else set()
+
+    def _can_roll(self, node: Node, direction: int) -> bool:
+        if node in self.pinned or node.primitive.work is Work.STAGE:
+            return False
+        if Axis.TIME in node.primitive.crosses and not isinstance(node.primitive, Shift):
+            return False
+        for reader in self.readers[node]:
+            primitive = reader.primitive
+            if primitive.work is Work.STAGE or isinstance(primitive, Window):
+                return False
+            if isinstance(primitive, Shift) and primitive.offset != direction:
+                return False
+            if primitive.work is Work.VIEW and not self._can_roll(reader, direction):
+                return False
+        return True
+
+
+def forward_scans(dataflow: Dataflow, roots: list[Node], pinned: set[Node], carried: Mapping[Node, int]) -> list[Scan]:
+    """`carried` has the number of steps that each tap hands to the next chunk."""
+    if not any(node.type.expanded and isinstance(node.primitive, Spread) for node in dataflow.builder.nodes):
+        return []
+    graph = _Graph.of(dataflow, dataflow.ancestors(roots), pinned)
+    scans = []
+    for shift in graph.nodes:
+        if isinstance(shift.primitive, Shift) and abs(shift.primitive.offset) == 1 and shift.width >= SMALLEST_STATE:
+            direction = shift.primitive.offset
+            own = graph._replace(pinned=pinned | {tap for tap, steps in carried.items() if steps != direction})
+            if (large := own.large_round(shift)) and _is_worth_replaying(dataflow, shift, large):
+                scans.append(Scan(direction, large))
+    return _joined(graph, scans)
+
+
+def backward_scans(dataflow: Dataflow, nodes: list[Node], pinned: set[Node], forward: list[Scan]) -> list[Scan]:
+    """`nodes` are the backward pass's own. Each scan mirrors one of the forward pass, so it too can be one loop."""
+    graph, scans = _Graph.of(dataflow, nodes, pinned), []
+    mirrored = {
+        node.primitive.tap.shift: node
+        for node in nodes
+        if isinstance(node.primitive, Shift) and isinstance(node.primitive.tap, GradientOf)
+    }
+    for scan in forward:
+        shifts = [node for node in scan.large if isinstance(node.primitive, Shift)]
+        readers = [reader for node in scan.large for reader in graph.readers[node]]
+        large = graph.large_from(readers, min(shift.width for shift in shifts), -scan.direction)
+        large = large.union(*(graph.large_round(mirrored[shift]) for shift in shifts if shift in mirrored))
+        if large or readers:
+            scans.append(Scan(-scan.direction, large, set(readers), replays=scan.large))
+    joined = _joined(graph, scans)
+    assert len(joined) == len(scans), "A backward scan cannot be one loop."
+    return joined
+
+
+def with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], Node] | None:
+    """From each of `nodes` to its stand-in, once the sums that a scan cannot finish are taken in two steps.
+
+    Those are the sums across its parts, and those over all steps and rows. It gives None if there are none.
+    """
+    scan_of = {node: scan for scan in scans for node in scan.members}
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        args, scan = [new.get(argument, argument) for argument in node.args], scan_of.get(node)
+        node.builder.owner = node.owner
+        if scan and node.primitive.work is Work.COLUMN_SUMS:
+            args = [compute(SegmentSum(scan.direction), *args)]
+        elif scan and not _stays_in_parts(node, scan.members, scan.parts):
+            new[node] = _in_two_steps(node, args[0], scan.parts)
+            continue
+        if args != list(node.args):
+            new[node] = node.builder.make(node.primitive, *args)
+    return (lambda node: new.get(node, node)) if new else None
+
+
+def _is_worth_replaying(dataflow: Dataflow, shift: Node, large: set[Node]) -> bool:
+    """A replay needs the rest of what the state is made of, for every step. That must be far less than the state."""
+    stack, seen, needed = list(dataflow.sources(shift)), set(), 0
+    while stack:
+        if (node := stack.pop()) in seen or not node.type.rate:
+            continue
+        seen.add(node)
+        if isinstance(node.primitive, Spread) and node not in large:
+            needed += node.primitive.pattern.reached
+        elif node in large or node.type.expanded:
+            stack += dataflow.sources(node)
+        else:
+            needed += node.width
+    return 2 * needed <= shift.width
+
+
+def _joined(graph: _Graph, scans: list[Scan]) -> list[Scan]:
+    """Give each its members. Those that share any become one, and one that cannot be a single loop is left out."""
+    if not scans:
+        return []
+    inside = set(graph.nodes)
+    edges: list[tuple[Node | Scan, Node | Scan, int]] = [e for e in graph.dataflow.edges(graph.nodes) if e[0] in inside]
+    for scan in scans:
+        for node in scan.members.union(scan.large, *(graph.readers[node] for node in scan.large)):
+            edges += [(node, scan, 0), (scan, node, 0)]
+    joined = []
+    for group in find_groups([*graph.nodes, *scans], edges):
+        own = [member for member in group.members if isinstance(member, Scan)]
+        if not own:
+            continue
+        members, direction = {member for member in group.members if isinstance(member, Node)}, own[0].direction
+        pools = any(node.primitive.work is Work.STAGE and Axis.TIME in node.primitive.crosses for node in members)
+        if not pools and all(direction * offset >= 0 for _, _, offset in group.edges):
+            large, replays = (set().union(*sets) for sets in zip(*((s.large, s.replays) for s in own), strict=True))
+            joined.append(Scan(direction, large, members, _parts(graph, members, replays), replays))
+    return joined
+
+
+def _parts(graph: _Graph, members: set[Node], replays: set[Node]) -> int:
+    """The most that it can be cut into. A sum across parts is no obstacle if the loop does not read it."""
+    together = members | replays
+    widest = max(node.width for node in together)
+    last_sums = {node for node in members if _summing(node) and members.isdisjoint(graph.readers[node])}
+
+    def allows(parts: int) -> bool:
+        return all(
+            _stays_in_parts(node, together, parts) or (node in last_sums and _has_partial_sums(node, parts))
+            for node in together
+        )
+
+    common = math.gcd(*(node.width for node in together - last_sums))
+    return next((n for n in range(widest // SMALLEST_PART, 1, -1) if common % n == 0 and allows(n)), 1)
+
+
+def _stays_in_parts(node: Node, together: set[Node], parts: int) -> bool:
+    primitive = node.primitive
+    if parts == 1 or node.width % parts:
+        return parts == 1
+    if isinstance(primitive, Spread):
+        return node.args[0] not in together or primitive.pattern.keeps_parts(parts, node.args[0].width)
+    if isinstance(primitive, Fold):
+        return primitive.pattern.reached == node.width and primitive.pattern.keeps_parts(parts, node.width)
+    return Axis.COLUMNS not in primitive.crosses and primitive.work is not Work.STAGE
+
+
+def _summing(node: Node) -> Pattern | None:
+    if isinstance(node.primitive, FoldSum):
+        return node.primitive.pattern
+    return Pattern.of([Dim(node.args[0].width, 0)]) if isinstance(node.primitive, RowSum) else None
+
+
+def _has_partial_sums(node: Node, parts: int) -> bool:
+    """Whether the parts lie along a summed axis, and a result for each is still small."""
+    pattern = _summing(node)
+    if not (pattern and pattern.dims and pattern.reached == node.width):
+        return False
+    return not pattern.dims[0].stride and pattern.dims[0].size % parts == 0 and 8 * parts * node.width <= pattern.width
+
+
+def _in_two_steps(node: Node, terms: Node, parts: int) -> Node:
+    pattern, width = _summing(node), node.width
+    assert pattern
+    first, *rest = pattern.dims
+    each = fold_sum(
+        terms, Pattern.of([Dim(parts, width), Dim(first.size // parts, 0), *rest], pattern.start), parts * width
+    )
+    return fold_sum(each, Pattern.of([Dim(parts, 0), Dim(width, 1)]), width)
+
+
+def replayed(dataflow: Dataflow, scan: Scan, needed: Iterable[Node]) -> list[Node]:
+    """The scan's large nodes that a backward pass, which reads `needed`, has to work out again."""
+    stack, found = [node for node in needed if node in scan.large], set()
+    while stack:
+        if (node := stack.pop()) in scan.large and node not in found:
+            found.add(node)
+            stack += dataflow.sources(node)
+    return in_order(found)
