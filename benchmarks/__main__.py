@@ -1,10 +1,12 @@
 """Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about seven minutes."""
 
 import argparse
+import itertools
 import os
 import statistics
 
 from benchmarks import overheads
+from benchmarks.blocks import BLOCKS, LONG
 from benchmarks.race import check_agreement, race
 from benchmarks.workloads import INFERENCE, SWEEP, TRAINING
 
@@ -65,6 +67,34 @@ def inference(args):
     compare(args, "Inference with two LSTM layers", "infer", INFERENCE, ["tnn", "onnxruntime"], seconds=0.2)
 
 
+def blocks(args):
+    loops = {"PyTorch eager": ("torch", "loop"), "torch.compile": ("torch", "compiled"), "JAX": ("jax", "loop")}
+    forms = {"TNN": ("tnn", "loop"), **loops, "Derived form": ("torch", "derived")}
+    times, ratios = (f"{name} ms" for name in forms), ("Fastest loop / TNN", "Derived form / TNN")
+    heading("Blocks with a matrix for their state", "Block", "Width", "Rows", "Steps", *times, *ratios)
+    for name, work in BLOCKS.items():
+        entries = {
+            label: (f"{engine}_blocks", work._replace(form=form))
+            for label, (engine, form) in forms.items()
+            if engine in args.engines and (form, name) != ("derived", "delta") and name in (args.only or BLOCKS)
+        }
+        if results := race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.5, gpu=args.gpu):
+            check_agreement(name, results)
+            peers = ([results[label].seconds for label in own if label in results] for own in (loops, ["Derived form"]))
+            ratios = (f"{min(own) / results['TNN'].seconds:.2f}" if own and "TNN" in results else "-" for own in peers)
+            row(*work[:4], *(milliseconds(results[label]) if label in results else "-" for label in forms), *ratios)
+
+
+def long(args):
+    heading(f"One Mamba block, {LONG.width} wide", "Task", "Rows", "Steps", "ms", "Peak MB")
+    for task, times in itertools.product(("train", "infer"), (1, 10)):
+        work = LONG._replace(steps=times * LONG.steps)
+        (result,) = race(
+            task, {task: ("tnn_blocks", work)}, rounds=min(args.rounds, 3), seconds=0, gpu=args.gpu
+        ).values()
+        row(task, work.rows, work.steps, milliseconds(result), megabytes(result))
+
+
 def length(args):
     heading("Ten times the steps", "Workload", "Steps", "ms", "Times as long", "Peak MB")
     for name in [name for name in args.only or ["char"] if name in TRAINING | SWEEP]:
@@ -88,11 +118,11 @@ def planning(args):
         row(*case, f"{statistics.median(overheads.planning(*case) for _ in range(min(args.rounds, 3))):.2f}")
 
 
-SUITES = {suite.__name__: suite for suite in (train, sweep, inference, length, startup, planning)}
+SUITES = {suite.__name__: suite for suite in (train, sweep, inference, blocks, long, length, startup, planning)}
 
 
 def main():
-    workloads = [*TRAINING, *SWEEP, *INFERENCE]
+    workloads = [*TRAINING, *SWEEP, *INFERENCE, *BLOCKS]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

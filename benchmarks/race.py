@@ -96,7 +96,7 @@ def _serve(pipe, engine, task, work, gpu, folders):
     try:
         step, description = getattr(importlib.import_module(f"benchmarks.engines.with_{engine}"), task)(work, gpu)
     except ImportError as error:
-        if engine == "tnn":
+        if engine.startswith("tnn"):
             raise
         pipe.send(str(error))
     else:

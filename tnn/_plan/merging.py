@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from tnn._graph.cycles import find_groups
+from tnn._plan.stores import ALIGNMENT
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.parameters import Band, MatMul, Matrix
@@ -47,7 +48,8 @@ def _sibling_products(dataflow: Dataflow, live: list[Node]) -> dict[Node, Siblin
     group_of = {node: group for group in groups for node in group.members}
     found: dict[Hashable, dict[str, Node]] = defaultdict(dict)
     # Sorted by name, the input's and the state's gates line up, and then they share one gradient.
-    for product, band in sorted(bands.items(), key=lambda item: item[1].parameter.name):
+    # Odd sizes go last, where they push no other off a cache line.
+    for product, band in sorted(bands.items(), key=lambda item: (item[1].rows % ALIGNMENT > 0, item[1].parameter.name)):
         (x,), parameter = product.args, band.parameter
         # One product of each parameter: a launch must not write a tied weight's gradient twice.
         found[x, group_of[x] is group_of[product], parameter.learned, band.mask is None][parameter.name] = product

@@ -12,7 +12,7 @@ from tnn._primitives.node import SAME_STEP, Node, Work
 from tnn._primitives.parameters import MatMul, MatrixGradient, Times, TimesGradient, Vector
 from tnn._primitives.time import Shift
 
-_ALWAYS_TASKS = (Work.REDUCTION, Work.REGROUP, Work.PIECES, Work.COLUMN_SUMS, Work.STAGE)
+_ALWAYS_TASKS = (Work.REDUCTION, Work.PIECES, Work.COLUMN_SUMS, Work.STAGE)
 _READS_MEMORY = (Work.REGROUP, Work.VIEW, Work.SHIFT, Work.STAGE)
 _ENDS_IN_REGISTERS = (Work.POINTWISE, Work.REGROUP, Work.SHIFT)
 # Bounds on one task's expression, which keep planning linear and recursion shallow.
