@@ -1,5 +1,9 @@
 // What generated sweeps need for work along axes. A team's lanes share each of these out, except the takes.
 
+INLINE void fetch(__global const float *from, int width) {
+    for (int j = 0; j < width; j += 16) PREFETCH(from + j);
+}
+
 INLINE void fill(__global float *to, int width, float number) {
     FOR_COLUMNS(j, width) store_part(to + j, number, width - j);
 }

@@ -7,13 +7,30 @@
 
 // The sum or maximum over all the team's lanes.
 INLINE float team_sum(vec x, SHARED) {
-    lanes parts = {x};
+#if V == 16
+    const float8 eight = x.lo + x.hi;
+    const float4 four = eight.lo + eight.hi;
+#elif V == 8
+    const float4 four = x.lo + x.hi;
+#else
+    const float4 four = x;
+#endif
+    const float2 two = four.lo + four.hi;
+    return two.x + two.y;
+}
+
+// Lane i is the sum of the lanes of rows[i]. That takes a third of the work of V sums on their own.
+INLINE vec sum_each(const vec *rows) {
+    vec sums[V];
     #pragma unroll
-    for (int span = V / 2; span; span /= 2)
+    for (int i = 0; i < V; i++) sums[i] = rows[i];
+    #pragma unroll
+    for (int left = V / 2; left; left /= 2)
         #pragma unroll
         for (int i = 0; i < V / 2; i++)
-            if (i < span) parts.lane[i] += parts.lane[i + span];
-    return parts.lane[0];
+            if (i < left)
+                sums[i] = (vec)(sums[2 * i].even, sums[2 * i + 1].even) + (vec)(sums[2 * i].odd, sums[2 * i + 1].odd);
+    return sums[0];
 }
 
 INLINE float team_max(vec x, SHARED) {

@@ -12,9 +12,11 @@ from tnn._backends.opencl.row_source import RowSource
 from tnn._backends.opencl.sweep_source import SweepSource
 from tnn._plan.commands import Checkpoint, ColumnSums, Loop, Product, ScanLoop, Stage, Sweeps
 from tnn._plan.stores import FEED, SEGMENT, View, aligned
+from tnn._primitives.axes import Spread
 from tnn._primitives.node import Axis
 
 _SITE = "const long site = (long)t * rows + b;"
+_LONGEST_FETCH = 512  # floats
 _OWN_ROWS = "const int top = cut(rows, TEAM, TEAMS), bottom = cut(rows, TEAM + 1, TEAMS);"
 _ROUNDS = "for (int round = FIRST_STEP; round < FIRST_STEP + STEP_COUNT; round++)"
 
@@ -70,13 +72,15 @@ class Generator:
     def _scan(self, scan: ScanLoop) -> Call:
         """With no product to share among rows, a team takes one part of one row at a time, which stays in its cache."""
         family, operands, forwards = self.family, Operands(), scan.direction > 0
+        has_products = any(isinstance(stage, Product) for stage in scan.stages)
 
         def stages(own: list[Stage]) -> list[str]:
             return [line for stage in own for line in block("", self._at_step(scan, stage, operands, scan.parts))]
 
         def over_segment(own: list[Stage], upwards: bool) -> list[str]:
             turns = "t = low; t < high; t++" if upwards else "t = high - 1; t >= low; t--"
-            return block(f"for (int {turns})", stages(own)) if own else []
+            fetching = [] if has_products else _fetch_next_step(own, operands, scan.parts, 1 if upwards else -1)
+            return block(f"for (int {turns})", fetching + stages(own)) if own else []
 
         number = "round" if forwards else f"(steps - 1) / {SEGMENT} - round"
         segment = [
@@ -89,7 +93,7 @@ class Generator:
             *over_segment(scan.body, forwards),
         ]
         lines, rounds = ["const int steps = chunk[STEPS];"], block(_ROUNDS, segment)
-        if any(isinstance(stage, Product) for stage in scan.stages):
+        if has_products:
             return _call([*lines, _OWN_ROWS, *rounds], operands, lambda rows, steps: Grid(min(rows, family.cores)))
         own = f"const int top = unit / {scan.parts}, bottom = top + 1, part = unit % {scan.parts};"
         lines += block(f"FOR_SHARE(unit, (long)rows * {scan.parts})", [own, *rounds])
@@ -186,6 +190,25 @@ class Generator:
 
 def _pitched(view: View, operands: Operands) -> str:
     return f"{operands.row(view)}, {view.store.pitch}"
+
+
+def _fetch_next_step(stages: list[Stage], operands: Operands, parts: int, direction: int) -> list[str]:
+    """A part's small operands lie far apart from step to step, where no processor would think to look."""
+    runs: dict[tuple[View, int], None] = {}  # The first part's columns, and how far on each next part's are.
+    for sweep in (sweep for stage in stages if isinstance(stage, Sweeps) for sweep in stage.sweeps):
+        for view in (*sweep.loads.values(), *(view for _, view in sweep.writes)):
+            runs[view.part(0, view.width // parts or 1), view.width // parts] = None
+        for node, view in sweep.operands.items():
+            if isinstance(node.primitive, Spread) and (pattern := node.primitive.pattern).dims:
+                (size, stride, _), *rest = pattern.dims
+                span = 1 + sum((dim.size - 1) * dim.stride for dim in rest) + (-(-size // parts) - 1) * stride
+                runs[view.part(pattern.start, span), size // parts * stride] = None
+    lines = [
+        f"fetch({operands.row(view._replace(shift=view.shift - direction))} + part * {pace}, {view.width});"
+        for view, pace in runs
+        if 0 < view.width <= _LONGEST_FETCH and not (view.store.timeless or view.store.rolls or view.store.transient)
+    ]
+    return block("", ["const int b = top;", _SITE, *lines])
 
 
 def _is_streamed(view: View) -> bool:

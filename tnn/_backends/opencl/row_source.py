@@ -11,7 +11,8 @@ from tnn._backends.opencl.operands import Operands, block
 from tnn._backends.opencl.sweep_source import FORMS, Reduction, SweepSource
 from tnn._plan.commands import Sweep
 from tnn._plan.stores import SEGMENT, View
-from tnn._primitives.axes import Fold, RunningSum, Spread
+from tnn._primitives.arithmetic import Chain, Multiply
+from tnn._primitives.axes import Fold, FoldSum, RunningSum, Spread
 from tnn._primitives.node import Node
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.reductions import RowReduction, SegmentSum
@@ -19,6 +20,7 @@ from tnn._primitives.reductions import RowReduction, SegmentSum
 Writes = list[tuple[Node, View]]
 
 _ROLLED = '_Pragma("unroll 1")'
+_UNROLLED = 4  # Vectors, in the innermost loop of a nest.
 _SHORTEST_RUN = 4  # Columns. It is no use cutting every node's vectors shorter than this for the sake of one read.
 
 
@@ -27,6 +29,7 @@ class RowSource(SweepSource):
 
     def along_row(self, first: str = "0", last: str | None = None, *, parts: int = 1) -> list[str]:
         """The whole sweep of one site or, with a single loop, of some of its columns."""
+        self._callers_loops = int(parts > 1)
         self._closing: list[list[str]] = [[] for _ in self.levels]
         overlaps = f"(i{len(self.sizes) - 1} + LANE_NUMBERS >= start) & " * bool(self.sizes[-1] % self.count)
         self.body.append(f"const ivec fresh = {overlaps}(LANE_NUMBERS < {self.count});")
@@ -37,7 +40,8 @@ class RowSource(SweepSource):
         if all(node.width == 1 for node, _ in self.sweep.writes) and self.sweep.width == 1:
             return self.setup + self._closing[0]
         loop = f"for (int start = {first} + LANE * V; start < {last or self.sizes[-1]}; start += LANES * V)"
-        lines = [_ROLLED, *block(loop, self.body)]
+        is_short = len(self.sizes) > 1 and self.sizes[-1] <= _UNROLLED * self.v
+        lines = ['_Pragma("unroll")' if is_short else _ROLLED, *block(loop, self.body)]
         for level in range(len(self.sizes) - 1, 0, -1):
             inside, counter = [*self.levels[level], *lines, *self._closing[level]], f"i{level - 1}"
             if level == 1 and parts > 1:
@@ -59,7 +63,7 @@ class RowSource(SweepSource):
             case SegmentSum(direction):
                 opens = f"t % {SEGMENT} == 0" if direction > 0 else f"(t + 1) % {SEGMENT} == 0 || t + 1 == chunk[STEPS]"
                 self.setup.append(f"const bool {to}_opens = {opens};")
-                total = _reduction(node).step.format(f"load_part({to} + j, {count})", name)
+                total = self._with_term(node, f"load_part({to} + j, {count})")
                 self.body.append(f"store_part({to} + j, {to}_opens ? {name} : {total}, {count});")
             case _ if node.width == 1:
                 self._closing[0].append(f"if (LANE == 0) *{to} = first_lane({name});")
@@ -80,7 +84,15 @@ class RowSource(SweepSource):
             self.setup.append(f"fill({to}{f' + part * {own}' * (parts > 1)}, {own}, {form.start});")
         if kept_levels < len(strides):
             self.levels[kept_levels].append(f"vec {to}_sum = {form.start};")
-            self.body.append(f"{to}_sum = {form.step.format(f'{to}_sum', term)};")
+            self.body.append(f"{to}_sum = {self._with_term(node, f'{to}_sum')};")
+            if self._sums_by_vectors(node, strides[:kept_levels]):
+                lane = f"i{kept_levels - 1} % V"
+                self.setup.append(f"vec {to}_sums[V];")
+                self._closing[kept_levels] += [
+                    f"{to}_sums[{lane}] = {to}_sum;",
+                    f"if ({lane} == V - 1) store({place} - (V - 1), sum_each({to}_sums));",
+                ]
+                return
             total = f"{to}_total"
             self._closing[kept_levels] += [
                 f"const float {total} = {form.finish}({to}_sum, shared);",
@@ -89,8 +101,22 @@ class RowSource(SweepSource):
         else:
             if revisits:
                 self.body.append(f"const vec {to}_sum = load_strided({place}, {strides[-1]}, {self.count});")
-                term = form.step.format(f"{to}_sum", term)
+                term = self._with_term(node, f"{to}_sum")
             self.body.append(f"store_strided({place}, {strides[-1]}, {term}, {self.count});")
+
+    def _with_term(self, node: Node, total: str) -> str:
+        """A product goes straight into a sum, as one instruction. Any other node must round as it does elsewhere."""
+        form, (term,) = _reduction(node), node.args
+        if form is not FORMS[FoldSum] or term in self.sweep.loads or not isinstance(term.primitive, Multiply):
+            return form.step.format(total, self.names[node])
+        first, second = self._args(term)
+        counts = f"fresh & ({first} != 0.0f)" if isinstance(term.primitive, Chain) else "fresh"
+        return f"{counts} ? {total} + {first} * {second} : {total}"
+
+    def _sums_by_vectors(self, node: Node, kept: list[int]) -> bool:
+        """Whether its results come a whole vector's worth after another, so their lanes can be added up together."""
+        is_in_order = all(kept) and kept[-1:] == [1] and len(kept) > self._callers_loops
+        return isinstance(node.primitive, FoldSum) and is_in_order and self.sizes[len(kept) - 1] % self.v == 0
 
 
 def in_nests(sweep: Sweep, operands: Operands, v: int, parts: int, fetching: list[str]) -> list[str]:

@@ -181,7 +181,7 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     arithmetic.Subtract: "{0} - {1}",
     arithmetic.Negate: "-{0}",
     arithmetic.Multiply: "{0} * {1}",
-    arithmetic.Chain: "{0} != 0.0f ? {0} * {1} : (vec)0.0f",
+    arithmetic.Chain: "{0} != 0.0f ? {0} * {1} : {0}",
     arithmetic.Divide: "{0} / {1}",
     arithmetic.Power: "pow({0}, {1})",
     arithmetic.Log: "fast_log({0})",
