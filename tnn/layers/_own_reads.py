@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tnn._errors import ConfigError, quoted, suggest
 from tnn._primitives.arithmetic import Constant, Where, compute
 from tnn._primitives.axes import Window
-from tnn._primitives.node import Builder, Node
+from tnn._primitives.node import SAME_STEP, Builder, Node
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.time import Found, PortCopy, Shift
 from tnn._primitives.types import Shape, Type
@@ -48,13 +48,17 @@ class OwnReads:
         self.taps[tap] = compute(PortCopy(tap), node)
 
     def delay(self, node: Node, shape: Shape, steps: int) -> Node:
-        offset = steps * self.direction
+        if not (offset := steps * self.direction):
+            self.reads.append(OwnRead(self._named("#0"), shape, SAME_STEP))  # The layer takes `reverse` all the same.
+            return node
         shifted = self._shift(self._tap(node), shape, node.type.bound, offset)
         if not node.type.is_index:
             return shifted
         return compute(Where(), self.found(offset), shifted, self._builder.make(Constant(-1.0, is_index=True)))
 
     def window(self, node: Node, shape: Shape, count: int, dilation: int, ahead: int) -> Node:
+        if count == 1:
+            return self.delay(node, shape, 0)
         tap, pace = self._tap(node), dilation * self.direction
         pattern = Pattern.of([Dim(count, 0, -pace), Dim(node.width, 1)], 0, (count - 1 - ahead) * pace)
         self.reads.append(OwnRead(tap, shape, pattern.offsets))

@@ -115,9 +115,11 @@ class Step:
 
     def constant(self, value: float | np.ndarray, width: int = 1) -> Value:
         """A number in every column, or an array."""
-        if isinstance(value, np.ndarray) and value.size > 1:
+        if isinstance(value, np.ndarray) and value.ndim and (value.size > 1 or width == 1):
             return constant_of(self._builder, value)
-        return value_of(self._builder.make(Constant(float(value), size("a constant's width", width))))
+        return value_of(
+            self._builder.make(Constant(float(np.asarray(value).item()), size("a constant's width", width)))
+        )
 
     def dropout(self, x: Value, rate: float, *, locked: bool = False) -> Value:
         """In training, `x` with each element dropped at this rate and the rest scaled up."""
@@ -153,7 +155,7 @@ class Step:
     def delay(self, x: Value, k: int) -> Value:
         """`x` at step t - k, or zeros where that finds nothing. A negative k looks ahead."""
         node, steps = node_of(x), _within("a delay", k, -LARGEST_SIZE, LARGEST_SIZE)
-        return value_of(self._own_reads.delay(node, x.shape, steps), x.shape) if steps else x
+        return value_of(self._own_reads.delay(node, x.shape, steps), x.shape)
 
     def window(self, x: Value, n: int, *, dilation: int = 1, ahead: int = 0) -> Value:
         """The last n steps of `x`, oldest first, as (n, *x.shape), with zeros where a read finds nothing.
@@ -163,7 +165,7 @@ class Step:
         node, count = node_of(x), _within("a window's length", n, 1, LARGEST_SIZE)
         dilation = _within("a window's dilation", dilation, 1, LARGEST_SIZE // count)
         ahead, shape = _within("a window's `ahead`", ahead, 0, count - 1), shapes.checked((count, *x.shape))
-        return value_of(self._own_reads.window(node, x.shape, count, dilation, ahead) if count > 1 else node, shape)
+        return value_of(self._own_reads.window(node, x.shape, count, dilation, ahead), shape)
 
     def _mask(self, name: str, rate: float, locked: bool) -> Mask | None:
         if not 0 <= rate < 1:

@@ -20,6 +20,8 @@ from tnn._primitives.reductions import RowReduction, SegmentSum
 Writes = list[tuple[Node, View]]
 
 _ROLLED = '_Pragma("unroll 1")'
+# No result needs this barrier. But PoCL 3 loses writes if lanes that went different ways meet a loop before one.
+_REJOIN = "TEAM_BARRIER;"
 _UNROLLED = 4  # Vectors, in the innermost loop of a nest.
 _SHORTEST_RUN = 4  # Columns. It is no use cutting every node's vectors shorter than this for the sake of one read.
 
@@ -156,7 +158,7 @@ def by_lanes(sweep: Sweep, operands: Operands, lanes: int, parts: int) -> list[s
     for node, view in sweep.writes:
         if _is_fold(node, sweep):
             source = SweepSource(sweep.only([(node, view)]), operands, 1)
-            lines += ["TEAM_BARRIER;"] * bool(lines)  # The results need none, but PoCL 3 loses some without it.
+            lines += [_REJOIN] * bool(lines)
             lines += block("", _fold_by_lanes(source, node, operands.row(view), lanes, parts))
     return lines
 
@@ -173,17 +175,16 @@ def _fold_by_lanes(source: SweepSource, node: Node, row: str, lanes: int, parts:
 
     term = [f"const int start = {_moved('result', kept, 1)} + {_moved('term', folded, 1)};", *source.body]
     term.append(f"sum = {form.scalar.format('sum', source.names[node])};")
-    each = [f"float sum = {form.start};", *block(_shared_loop("term", "0", terms, share_terms), term)]
-    each += [f"sum = {form.finish}(sum, shared);"] * share_terms
-    each.append(f"{'if (LANE == 0) ' * share_terms}to[{pattern.start} + {_moved('result', kept, 2)}] = sum;")
+    write, start = f"to[{pattern.start} + {_moved('result', kept, 2)}] = sum;", f"float sum = {form.start};"
+    if share_terms:
+        each = [start, *block(f"for (int term = LANE; term < {terms}; term += LANES)", term)]
+        each += [f"sum = {form.finish}(sum, shared);", f"if (LANE == 0) {write}", _REJOIN]
+        loop = block(f"for (int result = {first}; result < {first} + {results}; result++)", each)
+    else:
+        each = [start, *block(f"for (int term = 0; term < {terms}; term++)", term), write]
+        loop = block(f"for (int result = {first} + LANE; result < {first} + {results}; result += LANES)", each)
     gaps = [f"fill(to, {node.width}, 0.0f);", "TEAM_BARRIER;"] * (pattern.reached < node.width)
-    loop = block(_shared_loop("result", first, results, not share_terms), each)
     return [*source.setup, f"__global float *const to = {row};", *gaps, *loop]
-
-
-def _shared_loop(counter: str, first: str, count: int, is_shared: bool) -> str:
-    start, step = (f"{first} + LANE", "LANES") if is_shared else (first, "1")
-    return f"for (int {counter} = {start}; {counter} < {first} + {count}; {counter} += {step})"
 
 
 def _moved(counter: str, dims: list[tuple[int, int, int]], field: int) -> str:
