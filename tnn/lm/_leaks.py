@@ -62,6 +62,11 @@ def _connections(net: BaseNetwork) -> nx.DiGraph:
             + (f"  (offset {edge['offset']})" if edge["offset"] else "")
             + "  (a layer that reads later steps)" * bool(ahead.get(target)),
         )
+    # A reversed state is a loop, so no delay makes up for it.
+    for name, layer in layers.items():
+        for read in layer.own_reads or ():
+            if read.offsets[0] < 0 and not read.tap.startswith(f"{name}:#"):
+                graph.add_edge(name, name, offset=-1, text=printable(f"{read.tap}  (a state that runs backward)"))
     return graph
 
 
