@@ -1,10 +1,14 @@
-"""The kernels' own exp, log, sigmoid, tanh and softplus against NumPy's in float64."""
+"""The kernels' own elementary functions against NumPy's in float64."""
+
+import math
 
 import numpy as np
 import pytest
+from own_types import forget_own_types  # noqa: F401
 from tables import table
 
 import tnn
+from tnn import ops
 
 EXACT = {
     "Exp": np.exp,
@@ -12,6 +16,9 @@ EXACT = {
     "Tanh": np.tanh,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Softplus": lambda x: np.logaddexp(x, 0),
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "erf": np.vectorize(math.erf),
 }
 WIDTH = 200_003
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e4, -1e4, 3e38, -3e38, 88.7, 88.8, -1.0], np.float32)
@@ -20,6 +27,8 @@ SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e4, -1e4, 3e38, -3e38, 
 @pytest.fixture(params=["cpu", "gpu"])
 def apply(request, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", request.param)
+    for name in "expm1", "log1p", "erf":
+        tnn.layer(name)(lambda step, x, *, function=name: getattr(ops, function)(x))
     wires = [wire for name in EXACT for wire in [("<input>.x", name), (name, f"<output>.{name}")]]
     net = tnn.Network(table({"x": WIDTH}, {name: {"type": name} for name in EXACT}, *wires), 1, 1, backend="opencl")
     return lambda x: {

@@ -1,0 +1,179 @@
+"""What plans with axes store, and what they do not."""
+
+import numpy as np
+import pytest
+from compare import assert_close
+from own_types import forget_own_types  # noqa: F401
+from tables import exact, one_layer, table
+
+import tnn
+from tnn import ops
+from tnn._backends.opencl.families import CpuFamily, GpuFamily
+from tnn._backends.opencl.tiles import CpuTiles, GpuTiles
+from tnn._backends.opencl.translation import Translation
+from tnn._engine import plan_for
+from tnn._plan.commands import Loop, OuterProducts, Product, ScanLoop, stages_of
+
+STEPS = 160
+FAMILIES = [CpuFamily(CpuTiles(8, 6, 2), cores=4), GpuFamily(GpuTiles(32, 64, 32, 4, 4), cores=4)]
+
+
+def plan_of(spec, width=8, train=True, rows=1, steps=STEPS):
+    return plan_for(tnn.Network(one_layer(spec, width), rows, steps, backend="numpy"), train)
+
+
+def widest_history(plan):
+    return max(store.width for store in plan.stores if store.steps == plan.capacity.steps)
+
+
+def stages(plan):
+    return [stage for phase in plan.phases.values() for command in phase for stage in stages_of(command)]
+
+
+def scans(commands):
+    return [command for command in commands if isinstance(command, ScanLoop)]
+
+
+def outer(step, x):
+    return step.linear(x, "k", 32)[:, None] * step.linear(x, "v", 32)
+
+
+def with_state(read):
+    def define(step, x):
+        memory = 0.5 * step.state("memory", (32, 32)) + outer(step, x)
+        step.update("memory", memory)
+        return read(step, x, memory)
+
+    return define
+
+
+def rotating(step, x):
+    memory = step.state("memory", (32, 32))
+    memory += memory @ outer(step, x) + outer(step, x)
+    step.update("memory", memory)
+    return memory @ step.linear(x, "q", 32)
+
+
+NEVER_STORED = {
+    "broadcast": lambda step, x: ops.max(ops.tanh(outer(step, x) + step.linear(x, "b", 32)), axis=0),
+    "reshaped": lambda step, x: ops.sum(outer(step, x).reshape(4, 8, 32) * x[:4, None, None], axis=(0, 2)),
+    "transposed": lambda step, x: outer(step, x).T @ step.linear(x, "q", 32),
+    "sliced": lambda step, x: ops.sum(outer(step, x)[4:20, ::2], axis=1),
+    "with a parameter": lambda step, x: ops.sum(outer(step, x) * ops.exp(step.parameter("a", (32, 32))), axis=0),
+    "window": lambda step, x: ops.max(step.window(step.linear(x, "k", 32), 9) ** 2 * step.linear(x, "q", 32), axis=0),
+    "state": with_state(lambda step, x, memory: memory @ step.linear(x, "q", 32)),
+    "transposed state": with_state(lambda step, x, memory: memory.T @ step.linear(x, "q", 32)),
+    "state times an outer product": rotating,
+    "state read twice": with_state(lambda step, x, memory: memory @ step.linear(memory @ np.ones(32), "q", 32)),
+}
+
+
+@pytest.mark.parametrize("name", NEVER_STORED)
+@pytest.mark.parametrize("train", [False, True])
+def test_nothing_expanded_is_stored_for_every_step(name, train):
+    tnn.layer("Mine")(NEVER_STORED[name])
+    assert widest_history(plan_of({"type": "Mine"}, train=train)) <= 3 * 32  # The merged products.
+
+
+@pytest.mark.parametrize(
+    ("spec", "width", "state"),
+    [
+        ({"type": "Mamba"}, 128, 256 * 16),
+        ({"type": "mLSTM", "dim": 128, "heads": 4}, 8, 4 * 32 * 32),
+        ({"type": "DeltaNet", "dim": 128, "heads": 4}, 8, 4 * 32 * 32),
+    ],
+)
+def test_a_large_state_keeps_two_steps_to_infer_and_checkpoints_to_train(spec, width, state):
+    def steps_kept(plan):
+        return sorted(store.left + store.steps for store in plan.stores if store.width == state and not store.timeless)
+
+    assert steps_kept(plan_of(spec, width, train=False)) == [2]
+    plan = plan_of(spec, width)
+    assert max(steps_kept(plan)) == 17 and STEPS // 16 in steps_kept(plan)
+    (forward,), (backward,) = scans(plan.forward), scans(plan.backward)
+    assert backward.replay and forward.parts == backward.parts == 4
+    for family in FAMILIES:
+        translation = Translation(plan, ["forward", "backward"], family, loop_kernels=True)
+        for scan in forward, backward:
+            ((call, rounds),) = translation.launches(scan, 1, STEPS)
+            assert call.grid(1, len(rounds)).teams == 4  # One row, on every core.
+
+
+def test_a_product_in_the_loop_does_not_bring_the_history_back():
+    @tnn.layer("Mine", outputs=["h"])
+    def mine(step, x, h_prev):
+        return with_state(lambda step, x, memory: memory @ x[:32])(step, ops.concat(h_prev, x))
+
+    plan = plan_of({"type": "Mine", "dim": 32})
+    assert widest_history(plan) <= 2 * 32
+    assert all(any(isinstance(stage, Product) for stage in scan.body) for scan in scans(plan.forward + plan.backward))
+
+
+def test_a_state_that_is_an_output_keeps_its_history():
+    tnn.layer("Mine")(with_state(lambda step, x, memory: memory))
+    plan = plan_of({"type": "Mine"})
+    assert not scans(plan.forward) and any(isinstance(command, Loop) for command in plan.forward)
+
+
+def test_two_scans_that_share_a_broadcast_and_a_parameter_stay_apart():
+    @tnn.layer("Mine")
+    def mine(step, x, query):
+        memory = step.parameter("keep", (32, 32), 0.5) * step.state("memory", (32, 32)) + x[:, None] * x
+        step.update("memory", memory)
+        return memory @ query
+
+    layers = {"a": {"type": "Mine"}, "b": {"type": "Mine", "params": {"keep": "a.keep"}}}
+    layers["back"] = {"type": "RNN", "dim": 32, "reverse": True}
+    wires = [("<input>.x", port) for port in ("a.x", "a.query", "b.x")]
+    config = table({"x": 32}, layers, *wires, ("a", "back"), ("back", "b.query"), ("b", "<output>.y"))
+    x, results = np.random.default_rng(0).normal(0, 0.2, (20, 2, 32)), []
+    for net in exact(config, 2, 20), exact(config, 2, 20, schedule="dfs"):
+        results.append(
+            net.propagate({"x": x}, train=True) | net.backpropagate({"y": x}, wrt_inputs=True) | {**net.grads}
+        )
+    assert_close(*results, 1e-10)
+    plan = plan_for(exact(config, 2, STEPS), True)
+    assert len(scans(plan.backward)) == 2 and widest_history(plan) == 32
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda step, x: x[:, None] @ step.parameter("w", (4, 6, 5)),
+        lambda step, x: step.parameter("w", (4, 5, 6)) @ x[:, :, None],
+        lambda step, x: x @ step.parameter("w", (5, 6)).T,
+        lambda step, x: x @ ops.exp(step.parameter("w", (6, 5))),
+        lambda step, x: x @ step.parameter("w", (5, 9))[:, :6].T,
+        lambda step, x: step.linear(x, "w", 5),
+    ],
+)
+def test_a_product_with_a_parameter_is_one_tuned_product(product):
+    tnn.layer("Mine")(lambda step, x: product(step, x.reshape(4, 6)))
+    plan = plan_of({"type": "Mine"}, 24)
+    assert [stage.parts.number for stage in stages(plan) if isinstance(stage, Product | OuterProducts)] == [4, 4]
+    assert widest_history(plan) <= 24
+
+
+@pytest.mark.parametrize(
+    ("small", "large"),
+    [
+        ({"type": "DeltaNet", "dim": 64, "heads": 2}, {"dim": 2048, "heads": 16}),
+        ({"type": "mLSTM", "dim": 64, "heads": 2}, {"dim": 2048, "heads": 16}),
+        ({"type": "Attention", "dim": 32, "heads": 2, "window": 4}, {"dim": 512, "heads": 16, "window": 512}),
+        ({"type": "Conv", "dim": 8, "kernel": 2, "groups": 2}, {"kernel": 100, "groups": 4}),
+    ],
+)
+def test_plans_and_source_do_not_grow_with_heads_or_windows(small, large):
+    def sizes(spec):
+        plan = plan_of(spec)
+        translations = (Translation(plan, list(plan.phases), family, True) for family in FAMILIES)
+        sources = ([call.kernel for call in each.calls(1) if call.generated] for each in translations)
+        return np.array([len(stages(plan)), len(plan.stores), *("\n".join(own).count("\n") for own in sources)])
+
+    assert (sizes(small | large) <= 1.1 * sizes(small)).all()
+
+
+@pytest.mark.parametrize(("train", "most"), [(True, 1.2e9), (False, 0.5e9)])
+def test_a_long_mamba_block_plans_little_memory_in_proportion_to_its_steps(train, most):
+    short, long = (4 * sum(plan_of({"type": "Mamba"}, 768, train, 8, n).spaces.values()) for n in (1024, 10240))
+    assert short < most and long < 10.1 * short
