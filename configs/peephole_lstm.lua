@@ -1,16 +1,9 @@
 -- A language model on a peephole LSTM, wired gate by gate: the gates also see the cell state c.
-local vocab, hidden = vars.vocab or 65, vars.hidden or 128
+local graph, language_model = require("tnn.graph"), require("tnn.language_model")
+local hidden = vars.hidden or 128
 
-local cell = {type = "Graph", inputs = {x = hidden}, layers = {}, connections = {}}
-
--- Add a layer to the cell. Each source is a port, or {port, delay}.
-local function add(name, layer, ...)
-  cell.layers[name] = layer
-  for port, source in ipairs({...}) do
-    if type(source) == "string" then source = {source, 0} end
-    table.insert(cell.connections, {source[1], name .. "[" .. port .. "]", source[2]})
-  end
-end
+-- add(name, layer, sources...) puts a layer into the cell. Each source is a port, or {port, delay}.
+local cell, add = graph{inputs = {x = hidden}, outputs = {h = "h"}}
 
 for _, gate in ipairs({"i", "f", "g", "o"}) do
   add("x_" .. gate, {type = "Affine", dim = hidden, init = {bias = gate == "f" and 1 or 0}}, "<input>.x")
@@ -29,31 +22,9 @@ add("written", {type = "Multiply"}, "i", "g")
 add("c", {type = "Add"}, "kept", "written")
 add("squashed", {type = "Tanh"}, "c")
 add("h", {type = "Multiply"}, "o", "squashed")
-table.insert(cell.connections, {"h", "<output>.h"})
 
-local layers = {
-  embed = {type = "Embedding", vocab = vocab, dim = hidden},
-  out = {type = "Affine", dim = vocab},
-  ce = {type = "SoftmaxCE"},
-}
-local connections = {
-  {"<input>.tokens", "embed.ids"},
-  {"out.y", "ce.logits"},
-  {"<input>.targets", "ce.label"},
-  {"ce.loss", "<output>.loss"},
-  {"out.y", "<output>.logits"},
-}
-local below = "embed.y"
-for n = 1, vars.layers or 2 do
-  layers["cell" .. n] = cell
-  table.insert(connections, {below, "cell" .. n .. ".x"})
-  below = "cell" .. n .. ".h"
-end
-table.insert(connections, {below, "out.x"})
-
-return {
-  inputs = {tokens = "index", targets = "index"},
-  layers = layers,
-  connections = connections,
+return language_model{
+  vocab = vars.vocab or 65, dim = hidden, layers = vars.layers or 2,
+  cell = cell, ports = {"x", "h"},
   train = {optimizer = "adam", lr = 0.003},
 }

@@ -1,26 +1,13 @@
 -- The small Penn Treebank model of Zaremba, Sutskever and Vinyals (2014), "Recurrent Neural Network Regularization".
+local language_model = require("tnn.language_model")
 local hidden = 200
 local init = {type = "uniform", scale = 0.1}  -- every weight and bias in [-0.1, 0.1]
 
-return {
-  inputs = {tokens = "index", targets = "index"},
-  layers = {
-    embed = {type = "Embedding", vocab = vars.vocab, dim = hidden, init = init},
-    lstm1 = {type = "LSTM", dim = hidden, forget_bias = 0, init = init},
-    lstm2 = {type = "LSTM", dim = hidden, forget_bias = 0, init = init},
-    out = {type = "Affine", dim = vars.vocab, init = init},
-    ce = {type = "SoftmaxCE"},
-  },
-  connections = {
-    {"<input>.tokens", "embed.ids"},
-    {"embed.y", "lstm1.x"},
-    {"lstm1.h", "lstm2.x"},
-    {"lstm2.h", "out.x"},
-    {"out.y", "ce.logits"},
-    {"<input>.targets", "ce.label"},
-    {"ce.loss", "<output>.loss"},
-    {"out.y", "<output>.logits"},
-  },
+return language_model{
+  vocab = vars.vocab, dim = hidden, layers = 2,
+  name = "lstm", cell = {type = "LSTM", dim = hidden, forget_bias = 0, init = init}, ports = {"x", "h"},
+  embed = {init = init},
+  out = {init = init},
   train = {
     unit = "word",
     batch_size = 20,

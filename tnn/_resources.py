@@ -10,3 +10,4 @@ _ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 KERNELS = _ROOT / "kernels"
 CONFIGS = _ROOT / "configs"
+LUA_MODULES = CONFIGS / "tnn"

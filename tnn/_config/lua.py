@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tnn._config import lua_worker
+from tnn._config.modules import modules_for, what_can_be_required
 from tnn._errors import ConfigError, printable, quoted, suggest
 from tnn._resources import CONFIGS
 
@@ -48,7 +49,8 @@ class Table(dict[str, Any]):
 def load_config(path: str | os.PathLike[str], /, **vars: object) -> Table:
     """Run a Lua file, or a shipped config given by name, and return its table as a dict.
 
-    The file sees the keyword arguments as `vars.NAME`. It has no access to files, processes, modules or Python.
+    The file sees the keyword arguments as `vars.NAME`. It can `require` the shipped modules, such as
+    "tnn.language_model", and has no access to files, processes or Python.
 
         config = tnn.load_config("lstm_lm", vocab=65, hidden=128)
     """
@@ -144,7 +146,7 @@ def _run(origin: str, source: bytes, given: dict[bytes, Any]) -> dict[str, Any]:
     lupa = importlib.util.find_spec("lupa")
     if lupa is None or lupa.origin is None:
         raise ConfigError(f"{printable(origin)}: reading Lua needs the package lupa. Run: pip install lupa")
-    request = marshal.dumps((str(Path(lupa.origin).parents[1]), source, given))
+    request = marshal.dumps((str(Path(lupa.origin).parents[1]), source, given, modules_for(source)))
     command = [sys.executable, "-I", "-S", lua_worker.__file__]
     too_slow = {"error": f"still running after {lua_worker.MAX_SECONDS} s. Look for an endless loop or a slow pattern."}
     try:
@@ -187,13 +189,17 @@ def _explain(origin: str, source: bytes, problem: str, vars_unset: frozenset[str
     number, lines = 0, source.splitlines()
     if located := re.match(r"config:(\d{1,9}): (.*)", problem, re.DOTALL):
         number, problem = int(located[1]), located[2]
+    if problem == "attempt to call a nil value (global 'require')":
+        problem = "require cannot load this."
     message = [f"{origin}:{number}: {problem[:500]}" if number else f"{origin}: {problem[:500]}"]
     if 0 < number <= len(lines):
         line = lines[number - 1].decode(errors="replace").expandtabs(2).strip()
         message.append(f"  {line[:200]}")
         if re.search(r"near '<\\\d+>'", problem):
             message.append("Outside strings and comments Lua takes only ASCII: retype this line's quotes and spaces.")
-    if withheld := re.search(rf"global '({_WITHHELD.pattern})'", problem):
+    if problem.startswith("require cannot load ") or "global 'require'" in problem:
+        message.append(what_can_be_required())
+    elif withheld := re.search(rf"global '({_WITHHELD.pattern})'", problem):
         message.append(f"A config has no {withheld[1]}: it cannot reach outside itself. Pass values in through vars.")
     elif vars_unset and "nil" in problem:
         names = ", ".join(f"vars.{name}" for name in sorted(vars_unset)[:20])

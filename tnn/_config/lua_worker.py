@@ -97,7 +97,7 @@ def main() -> None:
 
         _signal.signal(_signal.SIGPROF, _signal.SIG_DFL)
         _signal.setitimer(_signal.ITIMER_PROF, MAX_SECONDS)
-    lupa_folder, source, given = marshal.loads(sys.stdin.buffer.read())
+    lupa_folder, source, given, modules = marshal.loads(sys.stdin.buffer.read())
     sys.path.append(lupa_folder)
     from lupa import lua54
 
@@ -110,7 +110,8 @@ def main() -> None:
     )
     with open(os.path.join(os.path.dirname(__file__), "sandbox.lua"), "rb") as file:
         sandbox = lua.compile(file.read(), name=b"=sandbox")
-    run, entries, address, notes = sandbox(source, lua.table_from(given, recursive=True), MAX_INSTRUCTIONS, give_up)
+    given, modules = lua.table_from(given, recursive=True), lua.table_from(modules)
+    run, entries, address, notes = sandbox(source, given, modules, MAX_INSTRUCTIONS, give_up)
 
     answer: dict[str, object] = {}
     try:

@@ -1,5 +1,5 @@
--- What a config can see. Only the names put into `env` are within its reach: no files, processes, modules or Python.
-local source, given, max_instructions, give_up = ...
+-- What a config can see. Only the names put into `env` are within its reach: no files, processes or Python.
+local source, given, modules, max_instructions, give_up = ...
 
 local HOOK_INTERVAL = 1000
 local MAX_PRINTED_LINES = 1000
@@ -90,6 +90,26 @@ function env.print(...)
   local words = table.pack(...)
   for i = 1, words.n do words[i] = tostring(words[i]) end
   if #notes.printed < MAX_PRINTED_LINES then table.insert(notes.printed, table.concat(words, "  "):sub(1, 1000)) end
+end
+
+-- The shipped modules run under the config's limits, but with globals of their own, which the config cannot rebind.
+local module_env, loaded = {}, {}
+for name, value in next, env do module_env[name] = value end
+module_env._G, module_env.vars = nil, nil
+
+function module_env.require(name)
+  loaded[name] = loaded[name] or assert(load(modules[name], "=" .. name, "t", module_env))()
+  return loaded[name]
+end
+
+if next(modules) then
+  function env.require(name)
+    if type(name) ~= "string" then error("require cannot load a " .. type(name) .. " value.", 0) end
+    if not modules[name] or name:find("^tnn%._") then error('require cannot load "' .. name:sub(1, 100) .. '".', 0) end
+    return module_env.require(name)
+  end
+  -- `return helper{...}` would be a tail call, which forgets its line. Lua makes none where a variable is to be closed.
+  source = "local _no_tail_calls <close> = nil; " .. source
 end
 
 setmetatable(env, {__index = function(_, name)
