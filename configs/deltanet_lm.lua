@@ -27,5 +27,6 @@ return language_model{
   vocab = vars.vocab, dim = hidden, layers = vars.layers or 2,
   name = "block", cell = chain{width = hidden, {mix = mix}, {feed = feed}}, norm = norm,
   tied = vars.tied,
+  embed = {init = {type = "normal", scale = vars.tied and 0.1 or 1}},  -- large, or the blocks drown it
   train = {optimizer = "adam", lr = 0.003, clip_norm = 1},
 }

@@ -1,5 +1,8 @@
 """The shipped configs compute what their comments say, and wired cells cost no more than built-in ones."""
 
+import hashlib
+import json
+
 import numpy as np
 import pytest
 from compare import assert_close
@@ -92,3 +95,24 @@ def test_the_slstms_stabiliser_cancels_and_keeps_it_finite():
     assert_close(net.propagate(feed)["logits"], logits, 1e-9)
     net.params["cell1.x_i.bias"] = np.full(19, 1e4)
     assert np.isfinite(net.propagate(feed)["logits"]).all()
+
+
+# Taken from the files of release 1.0.
+DIGESTS = {
+    "bidirectional_tagger": "46da06d03026",
+    "gru_lm": "7df8c3753d67",
+    "lstm_lm": "b62dc65dbad3",
+    "peephole_lstm": "ffe6fb91e1d6",
+    "ptb_small": "41617e288aee",
+    "slstm": "c332fa96dea0",
+    "tdnn_lstm": "d85483afdd22",
+    "two_delays": "ce8e2b16cf50",
+    "wired_gru": "a0c675e5eff2",
+    "wired_lstm": "20e2c874450d",
+}
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_a_config_gives_the_very_table_that_a_half_done_run_holds(name):
+    config = tnn.load_config(name, vocab=7, hidden=5, layers=3, dropout=0.25, tied=True)
+    assert hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12] == DIGESTS[name]
