@@ -23,6 +23,20 @@ optimizer.step()
 optimizer.grad_norm
 print(time.perf_counter() - start)
 """
+_OWN_CELL = """
+import sys, time
+start = time.perf_counter()
+sys.path.insert(0, "examples")
+import numpy as np, tnn, cells
+net = tnn.Network(cells.TABLES[sys.argv[1]], batch_size=8, chunk_size=64, backend="opencl")
+optimizer = tnn.SGD(net, lr=0.1, clip_norm=5.0)
+net.propagate({"x": np.ones((64, 8, net.inputs["x"]))}, train=True)
+net.backpropagate({"y": 1 / 8}, wrt_inputs=True)
+optimizer.step()
+optimizer.grad_norm
+print(time.perf_counter() - start)
+"""
+OWN_CELLS = ["RWKV-7", "S4D", "ON-LSTM", "sLSTM", "LTC", "ConvLSTM", "VRNN"]
 # A chain of Affine and Tanh layers, with every tenth an LSTM.
 _PLAN = """
 import gc, sys, time
@@ -61,6 +75,13 @@ def start_up(rounds, source=HERE):
             "a new network": first_step(128),
             "a network seen before": statistics.median(first_step(128) for _ in range(rounds)),
         }
+
+
+def own_cells():
+    """The same for each cell of examples/cells.py, as a new network on a machine that has run TNN before."""
+    with tempfile.TemporaryDirectory() as cache:
+        _seconds(_FIRST_STEP, HERE, 96, TNN_CACHE_DIR=cache)
+        return {name: _seconds(_OWN_CELL, HERE, name, TNN_CACHE_DIR=cache) for name in OWN_CELLS}
 
 
 def planning(schedule, layers, steps, source=HERE):

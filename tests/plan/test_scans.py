@@ -72,7 +72,7 @@ NEVER_STORED = {
 @pytest.mark.parametrize("train", [False, True])
 def test_nothing_expanded_is_stored_for_every_step(name, train):
     tnn.layer("Mine")(NEVER_STORED[name])
-    assert widest_history(plan_of({"type": "Mine"}, train=train)) <= 3 * 32  # The merged products.
+    assert widest_history(plan_of({"type": "Mine"}, train=train)) <= 4 * 32  # A partial sum from each part.
 
 
 @pytest.mark.parametrize(
