@@ -38,9 +38,13 @@ def outer(step, x):
     return step.linear(x, "k", 32)[:, None] * step.linear(x, "v", 32)
 
 
-def with_state(read):
+def rank_two(step, x):
+    return step.linear(x, "k", 64).reshape(32, 2) @ step.linear(x[:4], "v", 64).reshape(2, 32)
+
+
+def with_state(read, added=outer):
     def define(step, x):
-        memory = 0.5 * step.state("memory", (32, 32)) + outer(step, x)
+        memory = 0.5 * step.state("memory", (32, 32)) + added(step, x)
         step.update("memory", memory)
         return read(step, x, memory)
 
@@ -63,6 +67,7 @@ NEVER_STORED = {
     "window": lambda step, x: ops.max(step.window(step.linear(x, "k", 32), 9) ** 2 * step.linear(x, "q", 32), axis=0),
     "state": with_state(lambda step, x, memory: memory @ step.linear(x, "q", 32)),
     "transposed state": with_state(lambda step, x, memory: memory.T @ step.linear(x, "q", 32)),
+    "state of rank-two updates": with_state(lambda step, x, memory: memory @ step.linear(x, "q", 32), rank_two),
     "state times an outer product": rotating,
     "state read twice": with_state(lambda step, x, memory: memory @ step.linear(memory @ np.ones(32), "q", 32)),
 }

@@ -28,7 +28,7 @@ def describe(net: BaseNetwork, origin: str, train: bool = True) -> str:
         + table([], ports),
         ["Layers", *table(["name", "type", "widths", "reads"], layers)],
         _parameters(wiring),
-        _time(net),
+        _time(net, plans[train]),
         _memory(net, plans),
         _schedule(plans[train], net.schedule, train),
     ]
@@ -88,7 +88,7 @@ def _parameters(wiring: Wiring) -> list[str]:
     return ["Parameters", *table(["name", "shape", "size", ""], rows, right=[2])] if rows else []
 
 
-def _time(net: BaseNetwork) -> list[str]:
+def _time(net: BaseNetwork, plan: Plan) -> list[str]:
     wiring = model_of(net).wiring
     rows = [
         ("loop", f"{'forward' if direction > 0 else 'backward'} in time through {listing(members, 30)}")
@@ -97,9 +97,10 @@ def _time(net: BaseNetwork) -> list[str]:
     delays = wiring.carried()
     margins = (f"{tap} {steps:,}" for tap, (steps, _) in delays.items())
     rows.append(("left margins", f"{listing(margins, 30)} (steps carried between chunks)" if delays else "none"))
-    states = {read.tap: read.shape for read in wiring.own_reads() if "#" not in read.tap}
-    if states:
-        rows.append(("own state", listing((f"{tap} {' x '.join(map(str, s))}" for tap, s in states.items()), 30)))
+    in_scans = {store.name for store in plan.stores if store.rolls}
+    for tap, shape in {read.tap: read.shape for read in wiring.own_reads() if read.is_state}.items():
+        kept = "a scan keeps its last steps" if tap in in_scans else "stored for every step"
+        rows.append(("own state", f"{tap}, {' x '.join(map(str, shape))}: {kept}"))
     ahead = f"{counted(net.lookahead, 'step')}, the right margin of every store" if net.lookahead else "none"
     if wiring.has_backward_loop:
         ahead += ". A backward loop starts at the last step fed, so outputs depend on the chunk"

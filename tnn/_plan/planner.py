@@ -15,7 +15,7 @@ from tnn._plan.fused import schedule_fused
 from tnn._plan.layout import Capacity, Layout, SideBySide
 from tnn._plan.merging import merge_products
 from tnn._plan.recompute import StoreOrRecompute
-from tnn._plan.scans import Scan, backward_scans, forward_scans, replayed, with_partial_sums
+from tnn._plan.scans import Scan, backward_scans, forward_scans, is_dear, replayed, with_partial_sums
 from tnn._plan.staging import Stager
 from tnn._plan.stores import SEEDS, SEGMENT, Store, View
 from tnn._plan.tasks import Task, find_tasks
@@ -264,6 +264,7 @@ class Planner:
         for scan in scans:  # What is small and reads a large node is stored, since nothing else can read that.
             large = scan.large | scan.replays
             ports = ports + [node for node in scan.members - large if not large.isdisjoint(dataflow.sources(node))]
+            ports += filter(is_dear, scan.replays)
         return find_tasks(dataflow, live, ports, given)
 
     def _store_or_recompute(self, dataflow: Dataflow, stager: Stager) -> StoreOrRecompute:

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tnn._graph.cycles import find_groups
-from tnn._primitives.arithmetic import compute
+from tnn._primitives.arithmetic import Log, Power, compute
 from tnn._primitives.axes import Fold, FoldSum, Spread, Window, fold_sum
 from tnn._primitives.dataflow import Dataflow, in_order
+from tnn._primitives.functions import Function
 from tnn._primitives.node import Axis, Node, Work
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.reductions import RowSum, SegmentSum
@@ -93,8 +94,9 @@ def forward_scans(dataflow: Dataflow, roots: list[Node], pinned: set[Node], carr
         if isinstance(shift.primitive, Shift) and abs(shift.primitive.offset) == 1 and shift.width >= SMALLEST_STATE:
             direction = shift.primitive.offset
             own = graph._replace(pinned=pinned | {tap for tap, steps in carried.items() if steps != direction})
-            if (large := own.large_round(shift)) and _is_worth_replaying(dataflow, shift, large):
-                scans.append(Scan(direction, large))
+            if large := own.large_round(shift):
+                large |= own.large_from(_wide_ingredients(dataflow, shift), shift.width, direction)
+                scans += [Scan(direction, large)] * _is_worth_replaying(dataflow, shift, large)
     return _joined(graph, scans)
 
 
@@ -136,6 +138,23 @@ def with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], 
         if args != list(node.args):
             new[node] = node.builder.make(node.primitive, *args)
     return (lambda node: new.get(node, node)) if new else None
+
+
+def is_dear(node: Node) -> bool:
+    """Too dear to work out again in the body of a backward scan, when the replay has just had it."""
+    return isinstance(node.primitive, Function | Log | Power)
+
+
+def _wide_ingredients(dataflow: Dataflow, shift: Node) -> list[Node]:
+    """What a state is made of that is wide, and follows from little: a sum of outer products, or a matrix of decays."""
+    stack, seen, found = list(dataflow.sources(shift)), set(), []
+    while stack:
+        if (node := stack.pop()) not in seen and node.width >= shift.width and node.type.rate:
+            seen.add(node)
+            if (isinstance(node.primitive, Fold) or is_dear(node)) and node.args[0].type.expanded:
+                found.append(node)
+            stack += node.args if node.primitive.work is Work.POINTWISE else ()
+    return found
 
 
 def _is_worth_replaying(dataflow: Dataflow, shift: Node, large: set[Node]) -> bool:

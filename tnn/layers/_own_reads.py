@@ -18,6 +18,10 @@ class OwnRead(NamedTuple):
     shape: Shape
     offsets: range
 
+    @property
+    def is_state(self) -> bool:
+        return self.tap.rpartition(":")[2].isidentifier()
+
 
 class OwnReads:
     """For one run of a definition. `traced` is what the first run read, which settles what is carried."""

@@ -65,7 +65,7 @@ def _connections(net: BaseNetwork) -> nx.DiGraph:
     # A reversed state is a loop, so no delay makes up for it.
     for name, layer in layers.items():
         for read in layer.own_reads or ():
-            if read.offsets[0] < 0 and not read.tap.startswith(f"{name}:#"):
+            if read.offsets[0] < 0 and read.is_state:
                 graph.add_edge(name, name, offset=-1, text=printable(f"{read.tap}  (a state that runs backward)"))
     return graph
 
