@@ -8,6 +8,7 @@ import numpy as np
 
 from tnn._engine import model_of
 from tnn._errors import ConfigError, TNNError, printable, quoted
+from tnn._graph.type_choice import PinnedTable
 from tnn._model_file import ModelFile, read
 from tnn._model_file.reading import damaged
 from tnn._network import Network
@@ -34,7 +35,7 @@ def build(model: ModelFile, path: object, **options: Any) -> Network:
     if options["dtype"] == "float64":
         options.setdefault("backend", "numpy")
     try:
-        net = Network(model.config, **options)
+        net = Network(PinnedTable(model.config, model.built_in_types, is_saved=True), **options)
     except ConfigError as error:
         raise ConfigError(f"Cannot build the network saved in {printable(path)}: {error}") from error
     _assign(net.params, model.params, "parameter", path)
@@ -44,7 +45,7 @@ def build(model: ModelFile, path: object, **options: Any) -> Network:
             net.set_state(model.state)
         except TNNError as error:
             raise damaged(path, f"its carried state does not fit its network ({error})") from error
-    net.train_steps = model.train_steps
+    net.train_steps, net.noise_counter = model.train_steps, model.noise_counter
     model_of(net).extras = model.extras
     return net
 

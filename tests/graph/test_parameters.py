@@ -91,3 +91,61 @@ def test_blend_refuses_another_architecture():
         with pytest.raises(tnn.TNNError, match=r"b\.(weight|bias)"):
             net.blend(exact(config, seed=1), 0.5)
     assert_close(net.params, before, 0)
+
+
+def stepped(config, backend):
+    """Each parameter's gradient, and how far one step of SGD at rate 1 moves it."""
+    net = tnn.Network(config, 2, 3, backend=backend)
+    before = dict(net.params)
+    net.propagate({"x": np.random.default_rng(0).normal(size=(3, 2, 4))}, train=True)
+    net.backpropagate({"y": 1})
+    tnn.SGD(net, lr=1).step()
+    return dict(net.grads), {name: before[name] - net.params[name] for name in before}
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+def test_frozen_and_lr_scale_name_single_parameters(backend):
+    """The mLSTM's weights share an input, so frozen and learned ones lie in one merged product."""
+    cell = {"type": "mLSTM", "dim": 4, "heads": 2}
+    options = {"frozen": {"weight_k": True, "bias_o": True, "weight_q": False}, "lr_scale": {"weight_v": 0.25}}
+    free, _ = stepped(one_layer(cell, 4), "numpy")
+    grads, moved = stepped(one_layer(cell | options, 4), backend)
+    rates = {"layer.weight_k": 0, "layer.bias_o": 0, "layer.weight_v": 0.25}
+    assert all(free[name].all() for name in rates)
+    assert_close(grads, {name: bool(rates.get(name, 1)) * free[name] for name in free})
+    assert_close(moved, {name: rates.get(name, 1) * free[name] for name in free}, floor=0.01)
+    assert not moved["layer.weight_k"].any()
+
+
+def nested(inner=None, **options):
+    layers = {"a": {"type": "Affine", "dim": 4}, "b": {"type": "RNN", "dim": 4}, "c": {"type": "Tanh"}}
+    layers["d"] = {"type": "Affine", "dim": 4, **(inner or {})}
+    graph = table({"x": 4}, layers, *zip(["<input>.x", *layers], [*layers, "<output>.y"], strict=True))
+    return one_layer({"type": "Graph", **one_layer({"type": "Graph", **graph}, 4), **options}, 4)
+
+
+def test_a_graph_names_parameters_that_only_some_of_its_layers_have():
+    free, _ = stepped(nested(), "numpy")
+    config = nested({"frozen": {"bias": True}}, frozen={"weight": True}, lr_scale={"weight_hh": 0.5})
+    rates = {"layer.layer.a.weight": 0, "layer.layer.d.bias": 0, "layer.layer.b.weight_hh": 0.5}
+    assert_close(stepped(config, "numpy")[1], {name: rates.get(name, 1) * free[name] for name in free})
+    assert_close(stepped(nested(frozen=[], lr_scale={}), "numpy")[1], free)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (nested({"frozen": {"wieght": True}}), r'd" \(Affine\): frozen names .* "wieght". Did you mean "weight"'),
+        (nested({"lr_scale": {"weight_hh": 2}}), r'\(Affine\): lr_scale names the parameter "weight_hh"'),
+        (nested(lr_scale={"weight_h": 2}), r'"layer" \(Graph\): lr_scale names .* Did you mean "weight_[hi]h"'),
+        (nested({"frozen": {"bias": 1}}), r"frozen.bias = 1. Give it true or false"),
+        (nested({"lr_scale": {"bias": -1}}), r"lr_scale.bias = -1. Give it a number that is 0 or more"),
+        (nested({"frozen": ["bias"]}), r"write frozen = \{weight = true\}"),
+        (nested({"params": {"weight": "a.weight"}, "frozen": {"weight": True}}), r'tied to "a.weight"'),
+        (one_layer({"type": "BatchNorm", "frozen": {"running_mean": True}}), r'names the parameter "running_mean"'),
+        (one_layer({"type": "Tanh", "frozen": {"weight": True}}), r"none to choose from"),
+    ],
+)
+def test_a_bad_setting_for_one_parameter_is_refused(config, message):
+    with pytest.raises(tnn.ConfigError, match=message):
+        exact(config)

@@ -2,6 +2,6 @@
 
 from tnn._engine.frame import Frame
 from tnn._engine.model import Extras, Model
-from tnn._engine.network import BaseNetwork, beside, frame_of, model_of, plan_for
+from tnn._engine.network import BaseNetwork, beside, frame_of, model_of, plan_for, take_noise
 
-__all__ = ["BaseNetwork", "Extras", "Frame", "Model", "beside", "frame_of", "model_of", "plan_for"]
+__all__ = ["BaseNetwork", "Extras", "Frame", "Model", "beside", "frame_of", "model_of", "plan_for", "take_noise"]

@@ -51,8 +51,9 @@ def prepare(
     chosen: ChosenRows = slice(None),
     counter: int = 0,
     first_row: int = 0,
+    seed_hash: int | None = None,
 ) -> Feed:
-    """`counter` and `first_row` say which random masks to draw."""
+    """The last three say which masks and noise to draw. The seed is the model's unless it is given."""
     needs, layout = model.needs, model.layout.feed
     flags = None if flags is None else numbers("flags", flags)
     first_ages, halves = state.marks(chosen)
@@ -75,7 +76,8 @@ def prepare(
 
     block = np.zeros(layout.size(rows, steps), model.backend.dtype)
     ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
-    control = [steps, emitted, counter & 0xFFFFFFFF, first_row, model.seed_hash, 0, rows, layout.pitch]  # See Control.
+    seed_hash = model.seed_hash if seed_hash is None else seed_hash
+    control = [steps, emitted, counter & 0xFFFFFFFF, first_row, seed_hash, 0, rows, layout.pitch]  # See Control.
     block.view(np.uint32)[: len(control)] = control
     block[ages_start:halves_start] = ages.ravel()
     block[halves_start:].view(np.int32)[:rows] = halves

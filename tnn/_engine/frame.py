@@ -9,6 +9,7 @@ from tnn._backends.interface import Buffer
 from tnn._engine.feeds import Feed
 from tnn._engine.model import Model
 from tnn._engine.program import Memory, Program, Runnable
+from tnn._engine.slow_builds import COMPILING
 from tnn._engine.state import State, within_sequence
 from tnn._errors import TNNError
 from tnn._plan import GradientRequest, Request
@@ -144,8 +145,15 @@ class Frame:
         return shared | self._memory | self.program.scratch
 
     def _run(self, loaded: Runnable, commands: tuple[Command, ...]) -> None:
-        feed = self.feed
-        loaded.executable.run(commands, self._buffers(), feed.rows, feed.steps, self.model.weights.version.number)
+        feed, backend = self.feed, self.model.backend
+        arguments = commands, self._buffers(), feed.rows, feed.steps, self.model.weights.version.number
+        if feed.rows in loaded.compiled_for or backend.name == "numpy":
+            loaded.executable.run(*arguments)
+            return
+        with self.program.clock.watching(COMPILING):
+            loaded.executable.run(*arguments)
+            backend.read([])  # A driver may compile a kernel only as it starts it.
+        loaded.compiled_for.add(feed.rows)
 
     def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
         feed, layout = self.feed, self.plan.seeds

@@ -1,13 +1,18 @@
 """Finds what cannot fit, before anything is allocated."""
 
+import math
 from typing import NamedTuple
 
 from tnn._backends.interface import Backend
 from tnn._errors import printable, quoted
-from tnn._graph.wiring import Wiring
+from tnn._graph.wiring import Layer, Wiring
 from tnn._plan.commands import Plan
 from tnn._plan.layout import Capacity, Layout
+from tnn._plan.stores import Store
 from tnn._primitives.types import columns
+from tnn.layers._own_reads import OwnRead
+
+_STATE = "the carried state"
 
 
 class Sizes(NamedTuple):
@@ -45,8 +50,8 @@ def memory_problem(
         * columns(width)
         for port, width in wiring.widths.items()
     }
-    own = {f"the store {quoted(store.name)}": store.size for store in (plan.stores if plan else ())}
-    shared = {"the feed": layout.feed.size(rows, steps), "the carried state": 2 * sizes.rows * layout.state.half_size}
+    own = {_called(store): store.size for store in (plan.stores if plan else ())}
+    shared = {"the feed": layout.feed.size(rows, steps), _STATE: 2 * sizes.rows * layout.state.half_size}
     stores = ports | own | shared
     name = max(stores, key=stores.__getitem__)
     working = sum(plan.spaces.values()) if plan else ports.get(name, 0)
@@ -59,6 +64,8 @@ def memory_problem(
     if largest > stores[name] and largest > working / 2:
         heaviest = max(parameters.values.values(), key=lambda store: store.size)
         name, remedy = "the parameters", f"Reduce the widths or vocabulary of {quoted(heaviest.name)}."
+    elif culprit := _own_read_to_blame(wiring, layout, sizes, plan, name):
+        remedy = f"{_describe(*culprit)}, or batch_size ({sizes.rows:,}) or chunk_size ({sizes.chunk:,})."
     elif furthest and abs(furthest.offset) > sizes.chunk:
         remedy = f"Its margin comes from {furthest.written} so reduce that offset, or batch_size ({sizes.rows:,})."
     else:
@@ -69,3 +76,36 @@ def memory_problem(
         f"{show_bytes(largest * itemsize)} for {name}. {printable(backend.description)} has "
         f"{show_bytes(backend.memory)}, and at most {show_bytes(backend.largest_buffer)} in one buffer. {remedy}"
     )
+
+
+def _called(store: Store) -> str:
+    return f"the store {quoted(store.name)}"
+
+
+def _own_read_to_blame(
+    wiring: Wiring, layout: Layout, sizes: Sizes, plan: Plan | None, largest: str
+) -> tuple[Layer, OwnRead] | None:
+    """The state, delay or window that the largest thing is for, or that makes the look-ahead outgrow the chunk."""
+    reads = [(layer, read) for layer in wiring.layers.values() for read in layer.own_reads or ()]
+    if largest == _STATE and layout.state.stores:
+        tap = max(layout.state.stores, key=lambda tap: layout.state.stores[tap].size)
+        reads = [(layer, read) for layer, read in reads if read.tap == tap]
+    elif sizes.chunk < sizes.lookahead == wiring.lookahead:
+        of_connections = max((-edge.offset for edge in wiring.edges()), default=0)
+        reads = [(layer, read) for layer, read in reads if -read.offsets[0] > max(of_connections, 0)]
+    else:
+        stores = [store for store in (plan.stores if plan else ()) if _called(store) == largest]
+        reads = [(layer, read) for layer, read in reads if any(store.owner == layer.name for store in stores)]
+    return max(reads, key=lambda pair: _reach(pair[1]) * math.prod(pair[1].shape), default=None)
+
+
+def _reach(read: OwnRead) -> int:
+    return max(-read.offsets[0], read.offsets[-1])
+
+
+def _describe(layer: Layer, read: OwnRead) -> str:
+    name, way = read.tap.rpartition(":")[2], "back" if _reach(read) == read.offsets[-1] else "ahead"
+    if not name.startswith("#"):
+        return f"That is for {layer}, whose state {name} has shape {read.shape}. Reduce it"
+    kind = "window" if len(read.offsets) > 1 else "delay"
+    return f"That is for {layer}, whose {kind} of shape {read.shape} reaches {_reach(read):,} steps {way}. Reduce it"

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,12 @@ from tnn._engine.state import State
 from tnn._engine.weights import Weights
 from tnn._errors import TNNError
 from tnn._graph import wire
+from tnn._graph.lowering import lower
+from tnn._graph.type_choice import PinnedTable, pins_of
 from tnn._graph.wiring import Wiring
 from tnn._plan import PlannerOptions, Request
 from tnn._plan.layout import Layout
+from tnn._primitives.parameters import Noise
 from tnn._primitives.types import LARGEST_SIZE, Key
 
 
@@ -46,9 +50,9 @@ class ModelOptions(NamedTuple):
 
 class Model:
     def __init__(self, config: dict[str, Any], options: ModelOptions, wiring: Wiring | None = None) -> None:
-        self.config = config
+        self.config = dict(config)
         self.options = options
-        self.wiring = wiring = wiring or wire(config)
+        self.wiring = wiring = wiring or wire(config, pins=pins_of(config))
         self.outputs = wiring.outputs
         self.losses = wiring.losses
         self.needs = InputNeeds(wiring)
@@ -61,6 +65,11 @@ class Model:
         self.weights = Weights(wiring, self.layout.parameters, self.backend, options.seed)
         self.programs = Programs(wiring, self.layout, self.backend, options.planner, self.usual_sizes)
         self.extras = Extras()
+
+    @cached_property
+    def draws_noise(self) -> bool:
+        """Outside training. Only then does a network's noise counter move."""
+        return any(isinstance(node.primitive, Noise) for node in lower(self.wiring, False).builder.nodes)
 
     def sizes(self, batch_size: Any, chunk_size: Any) -> Sizes:
         """These sizes, unless they are no sizes or cannot fit in memory."""
@@ -88,7 +97,8 @@ class Model:
         return Request(True, outputs, tuple(key for key in self.outputs if key in outputs or key in losses))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.config, self.options), self._contents()
+        table = PinnedTable(self.config, self.wiring.built_in_types, is_saved=True)
+        return Model, (table, self.options), self._contents()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         """It shares the wiring, which never changes, and so needs no layer type to be registered still."""

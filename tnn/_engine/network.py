@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tnn._backends.selection import BACKENDS
 from tnn._config.plain import Config, plain_table
-from tnn._engine import checks, feeds
+from tnn._engine import checks, feeds, noise
 from tnn._engine.frame import Frame
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model, ModelOptions
+from tnn._engine.slow_builds import WIRING, BuildClock
 from tnn._errors import TNNError, quoted
 from tnn._graph import wire
+from tnn._graph.type_choice import PinnedTable, is_overridden, pins_of
 from tnn._plan import PASSES, GradientRequest, PlannerOptions
 from tnn._plan.commands import Plan
 from tnn._primitives.time import SeedKey
@@ -54,7 +56,9 @@ class BaseNetwork:
             ),
         )
         table, origin = plain_table(config)
-        model = Model(table, options, wire(table, origin))
+        with BuildClock().watching(WIRING):
+            wiring = wire(table, origin, pins_of(config))
+        model = Model(table, options, wiring)
         self._open(model, model.usual_sizes, outputs_may_change=True)
 
     def _open(self, model: Model, sizes: Sizes, outputs_may_change: bool) -> None:
@@ -62,12 +66,16 @@ class BaseNetwork:
         self._carried = model.new_state(sizes.rows)
         self._frame: Frame | None = None
         self._outputs_may_change = outputs_may_change  # Then all the state must stay right, not only these outputs'.
-        self._train_steps = self._noise_steps = self._first_row = 0
+        self._train_steps = self._noise_counter = self._first_row = 0
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the table, as plain data."""
-        return copy.deepcopy(self._model.config)
+        """A copy of the table, as plain data.
+
+        If your own type has taken the name of a built-in one that this network uses, the copy still means the built-in.
+        """
+        table, built_in = copy.deepcopy(self._model.config), self._model.wiring.built_in_types
+        return PinnedTable(table, built_in, is_saved=False) if any(map(is_overridden, built_in)) else table
 
     @cached_property
     def graph(self) -> "nx.MultiDiGraph[str]":
@@ -146,8 +154,17 @@ class BaseNetwork:
         self._train_steps = checks.whole_number("train_steps", count, 0, 2**63 - 1)
 
     @property
+    def noise_counter(self) -> int:
+        """What `step.noise` draws from outside training. Put an earlier value back to draw the same again."""
+        return self._noise_counter
+
+    @noise_counter.setter
+    def noise_counter(self, counter: int) -> None:
+        self._noise_counter = checks.whole_number("noise_counter", counter, 0, noise.COUNTERS - 1)
+
+    @property
     def first_row(self) -> int:
-        """The global number of row 0, for random masks, when a batch is shared among networks."""
+        """The global number of row 0, for masks and noise, when a batch is shared among networks."""
         return self._first_row
 
     @first_row.setter
@@ -181,14 +198,18 @@ class BaseNetwork:
                 raise TNNError(
                     f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
                 )
-        counters = self._train_steps if train else self._noise_steps, self._first_row
-        prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, *counters)
+        counter = self._train_steps if train else self._noise_counter
+        seed_hash = model.seed_hash if train else noise.seed_for(counter, model.seed_hash)
+        draws = counter, self._first_row, seed_hash
+        prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, *draws)
         program = model.programs.load(model.request(train, keys, arrays), self._sizes)
         self._frame = None  # The new one can then take over its memory.
         frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
-        self._train_steps += prepared.emitted * train
-        self._noise_steps += prepared.emitted * (not train)
+        if train:
+            self._train_steps += prepared.emitted
+        elif model.draws_noise:
+            self._noise_counter = noise.after(counter, prepared.emitted)
         self._frame = frame
         return results
 
@@ -292,13 +313,22 @@ def plan_for(
     """The plan that `propagate` would run on a feed with every input. Nothing is allocated or compiled."""
     model = net._model
     request = model.request(train, model.output_keys(outputs), model.wiring.inputs)
-    return model.programs.find(request, net._sizes).planner.plan(gradients)
+    return model.programs.find(request, net._sizes).plan(gradients)
 
 
-def beside(net: BaseNetwork, batch_size: int, chunk_size: int) -> BaseNetwork:
+def take_noise(net: BaseNetwork) -> int:
+    """A counter for work of any length beside the network, which will not draw that noise itself."""
+    counter = net._noise_counter
+    if net._model.draws_noise:
+        net._noise_counter = (counter + noise.SERIES) % noise.COUNTERS
+    return counter
+
+
+def beside(net: BaseNetwork, batch_size: int, chunk_size: int, noise_counter: int = 0) -> BaseNetwork:
     """Another front for the same model, with a clean state of its own, that is always asked for the same outputs."""
     other = BaseNetwork.__new__(BaseNetwork)
     other._open(net._model, Sizes(batch_size, chunk_size, net.lookahead), outputs_may_change=False)
+    other._noise_counter, other._first_row = noise_counter, net._first_row
     net._frame = None  # It would no longer be clear which chunk was the last.
     return other
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tnn._backends.interface import Backend, Buffer, Executable
 from tnn._engine.memory import Sizes, memory_problem
+from tnn._engine.slow_builds import PLANNING, BuildClock
 from tnn._errors import TNNError
 from tnn._graph.wiring import Wiring
 from tnn._plan import GradientRequest, Planner, PlannerOptions, Request
@@ -26,16 +27,24 @@ class Runnable(NamedTuple):
     plan: Plan
     executable: Executable
     commands: tuple[Command, ...]
+    compiled_for: set[int]  # The numbers of rows that it has run on. Another may need other kernels.
 
 
 class Program:
     """It holds nothing of any one call, so any number of frames can use it."""
 
     def __init__(
-        self, request: Request, planner: Planner, backend: Backend, loop_kernels: bool, check: Callable[[Plan], None]
+        self,
+        request: Request,
+        planner: Planner,
+        backend: Backend,
+        loop_kernels: bool,
+        check: Callable[[Plan], None],
+        clock: BuildClock,
     ) -> None:
         self.request = request
         self.planner = planner
+        self.clock = clock
         plan = planner.plan()
         self.capacity = plan.capacity
         self.floats = sum((plan.scratch | plan.kept).values()) + plan.layout.feed.size(*self.capacity)
@@ -45,23 +54,27 @@ class Program:
         self._runnables: dict[GradientRequest | None, Runnable] = {}
         self._spare: tuple[Memory, weakref.ref[object]] | None = None  # The last frame's memory, and that frame.
 
+    def plan(self, gradients: GradientRequest | None) -> Plan:
+        with self.clock.watching(PLANNING):
+            return self.planner.plan(gradients)
+
     def forward(self) -> Runnable:
         if None not in self._runnables:
             plan = self.planner.plan()
             self._make_room(plan)
             executable = self._backend.load(plan, list(plan.phases), self._loop_kernels)
             if self.planner.likeliest:
-                self._runnables[self.planner.likeliest] = Runnable(plan, executable, tuple(plan.backward))
-            self._runnables[None] = Runnable(plan, executable, (*plan.forward, *plan.commit))
+                self._runnables[self.planner.likeliest] = Runnable(plan, executable, tuple(plan.backward), set())
+            self._runnables[None] = Runnable(plan, executable, (*plan.forward, *plan.commit), set())
         return self._runnables[None]
 
     def backward(self, gradients: GradientRequest) -> Runnable:
         self.forward()
         if gradients not in self._runnables:
-            plan = self.planner.plan(gradients)
+            plan = self.plan(gradients)
             self._make_room(plan)
             executable = self._backend.load(plan, ["backward"], self._loop_kernels)
-            self._runnables[gradients] = Runnable(plan, executable, tuple(plan.backward))
+            self._runnables[gradients] = Runnable(plan, executable, tuple(plan.backward), set())
         return self._runnables[gradients]
 
     def memory_for(self, frame: object) -> Memory:
@@ -143,8 +156,10 @@ class Programs:
             if problem := memory_problem(wiring, layout, sizes, backend, plan):
                 raise TNNError(problem)
 
-        planner = Planner(wiring, layout, options, request, capacity, backend.largest_buffer // backend.dtype.itemsize)
-        return Program(request, planner, backend, "loop_kernels" not in options.disabled, check)
+        clock, most_floats = BuildClock(), backend.largest_buffer // backend.dtype.itemsize
+        with clock.watching(PLANNING):
+            planner = Planner(wiring, layout, options, request, capacity, most_floats)
+            return Program(request, planner, backend, "loop_kernels" not in options.disabled, check, clock)
 
 
 def _rounded_up(count: int, usual: int) -> int:

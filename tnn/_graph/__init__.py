@@ -8,14 +8,15 @@ from tnn._graph.loops import check_loops, refuse_sums_over_time
 from tnn._graph.own_loops import check_own_reads
 from tnn._graph.parameters import resolve_parameters
 from tnn._graph.reading import read_table, remove_junctions
+from tnn._graph.type_choice import PinnedTable
 from tnn._graph.widths import infer_widths
 from tnn._graph.wiring import Wiring
 
 
-def wire(table: dict[str, Any], origin: Origin | None = None) -> Wiring:
+def wire(table: dict[str, Any], origin: Origin | None = None, pins: PinnedTable | None = None) -> Wiring:
     """Check a plain table and work out all that follows from it."""
     try:
-        wiring = read_table(table)
+        wiring = read_table(table, pins)
         check_loops(wiring)
         infer_widths(wiring)
         refuse_sums_over_time(wiring)

@@ -1,27 +1,30 @@
 """Reads one entry of a table's `layers`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from tnn._errors import ConfigError, quoted
-from tnn._graph.foreign_words import suggest_option, suggest_type, suggest_value
+from tnn._errors import ConfigError, printable, quoted
+from tnn._graph.foreign_words import suggest_option, suggest_value
+from tnn._graph.type_choice import PinnedTable, choose_type
 from tnn._graph.wiring import Layer
 from tnn.layers._options import NotNegative, Size, convert, describe
-from tnn.layers._registry import COMMON_OPTIONS, REQUIRED, TYPES
+from tnn.layers._registry import COMMON_OPTIONS, REQUIRED
 
 
-def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> Layer:
-    """`inherited` holds the options that enclosing Graphs set for all their layers."""
-    type_name = entry.get("type")
-    if not isinstance(type_name, str) or type_name not in TYPES:
-        own = "(register one of your own with tnn.layer; on the command line, use --plugin)"
-        problem = "has no type" if type_name is None else f"has the unknown type {quoted(type_name)} {own}"
-        raise ConfigError(f"layer {quoted(name)} {problem}. {suggest_type(type_name, [*TYPES, 'Graph'])}")
-    kind = TYPES[type_name]
-    owner = f"layer {quoted(name)} ({type_name})"
+class Inherited(NamedTuple):
+    """An option that an enclosing Graph sets for all its layers."""
+
+    value: Any
+    graph: str
+
+
+def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Inherited], pins: PinnedTable | None) -> Layer:
+    kind = choose_type(name, entry.get("type"), pins)
+    owner = f"layer {quoted(name)} ({kind.name})"
     # Whether it reads other steps, and so takes `reverse`, shows only when its definition runs.
     known = [*kind.options, *(key for key in COMMON_OPTIONS if key != "reverse" or kind.loops)]
     refuse_unknown({key: value for key, value in entry.items() if key != "reverse"}, known, owner)
-    entry = inherited | entry
+    given_by = {key: setting.graph for key, setting in inherited.items() if key not in entry}
+    entry = {key: setting.value for key, setting in inherited.items()} | entry
     options = {key: option(entry, key, *declared, owner) for key, declared in kind.options.items()}
     ties = entry.get("params") or {}
     if not isinstance(ties, dict) or not all(isinstance(tie, str) for tie in ties.values()):
@@ -38,9 +41,23 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Any]) -> L
         reverse=option(entry, "reverse", bool, None, owner),
         ties=ties,
         init=entry.get("init"),
-        frozen=option(entry, "frozen", bool, False, owner),
-        lr_scale=option(entry, "lr_scale", NotNegative, 1.0, owner),
+        frozen=_by_parameter(entry, "frozen", bool, False, owner),
+        lr_scale=_by_parameter(entry, "lr_scale", NotNegative, 1.0, owner),
+        given_by=given_by,
     )
+
+
+def _by_parameter(entry: dict[str, Any], key: str, annotation: Any, default: Any, owner: str) -> Any:
+    """One value for all of a layer's parameters, or a table of values for those that it names."""
+    given = entry.get(key)
+    if isinstance(given, dict) or given == []:  # Lua has one empty table for both.
+        named = {f"{key}.{printable(name)}": name for name in given}
+        return {name: option({path: given[name]}, path, annotation, default, owner) for path, name in named.items()}
+    try:
+        return option(entry, key, annotation, default, owner)
+    except ConfigError as error:
+        example = "true" if annotation is bool else "0.1"
+        raise ConfigError(f"{error} For single parameters, write {key} = {{weight = {example}}}.") from None
 
 
 def refuse_unknown(entry: dict[str, Any], known: list[str], owner: str) -> None:

@@ -1,15 +1,21 @@
 """Names each parameter, and resolves ties."""
 
+from functools import cache
+from typing import TypeVar
+
 from tnn._errors import ConfigError, quoted, suggest
 from tnn._graph.initializers import choose_initializers
 from tnn._graph.wiring import Layer, Owned, Wiring
 from tnn._primitives.parameters import Parameter
+
+Setting = TypeVar("Setting", bool, float)
 
 
 def resolve_parameters(wiring: Wiring) -> None:
     declared = {
         f"{layer.name}.{name}": (layer, name) for layer in wiring.layers.values() for name in layer.declarations
     }
+    _check_named_parameters(wiring)
     owned = {}
     for layer in wiring.layers.values():
         for name in layer.ties.keys() - layer.declarations.keys():
@@ -20,9 +26,10 @@ def resolve_parameters(wiring: Wiring) -> None:
             raise ConfigError(f"{layer}: {error}") from None
         for name, declaration in layer.declarations.items():
             if name not in layer.ties:
-                learned = declaration.role != "statistic" and not layer.frozen
+                learned = declaration.role != "statistic" and not _setting(layer.frozen, name, False)
                 parameter = Parameter(f"{layer.name}.{name}", declaration.shape, learned)
-                owned[parameter.name] = Owned(parameter, declaration, initializers[name], layer.lr_scale)
+                lr_scale = _setting(layer.lr_scale, name, 1.0)
+                owned[parameter.name] = Owned(parameter, declaration, initializers[name], lr_scale)
     wiring.parameters = dict(sorted(owned.items()))
     resolved = {name: own.parameter for name, own in owned.items()}
     for full_name, (layer, name) in declared.items():
@@ -34,6 +41,36 @@ def resolve_parameters(wiring: Wiring) -> None:
             full_name = _follow(*declared[full_name], declared)
         layer.parameters[name] = resolved[full_name]
         resolved |= dict.fromkeys(seen, resolved[full_name])
+
+
+def _setting(given: Setting | dict[str, Setting], name: str, default: Setting) -> Setting:
+    return given.get(name, default) if isinstance(given, dict) else given
+
+
+def _learned(layer: Layer) -> list[str]:
+    return [name for name, declaration in layer.declarations.items() if declaration.role != "statistic"]
+
+
+def _check_named_parameters(wiring: Wiring) -> None:
+    """A layer's `frozen` and `lr_scale` name parameters of its own, and a Graph's those of any layer in it."""
+
+    @cache
+    def within(graph: str) -> list[str]:
+        layers = (layer for layer in wiring.layers.values() if layer.name.startswith(f"{graph}."))
+        return sorted({name for layer in layers for name in _learned(layer)})
+
+    for layer in wiring.layers.values():
+        for key, given in ("frozen", layer.frozen), ("lr_scale", layer.lr_scale):
+            graph = layer.given_by.get(key)
+            for name in given if isinstance(given, dict) else ():
+                if name not in (known := within(graph) if graph else _learned(layer)):
+                    owner = f"layer {quoted(graph)} (Graph)" if graph else layer
+                    raise ConfigError(f"{owner}: {key} names the parameter {quoted(name)}. {suggest(name, known)}")
+                if name in layer.ties and not graph:
+                    raise ConfigError(
+                        f"{layer}: {key} names {quoted(name)}, which is tied to {quoted(layer.ties[name])}. "
+                        "Set it in the layer that owns that."
+                    )
 
 
 def _follow(layer: Layer, name: str, declared: dict[str, tuple[Layer, str]]) -> str:

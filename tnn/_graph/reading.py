@@ -6,7 +6,8 @@ from typing import Any
 
 from tnn._config.connections import INPUT, OUTPUT, End, check_name, parse_connection, show
 from tnn._errors import ConfigError, quoted, suggest
-from tnn._graph.layer_options import option, read_layer, refuse_unknown
+from tnn._graph.layer_options import Inherited, option, read_layer, refuse_unknown
+from tnn._graph.type_choice import PinnedTable
 from tnn._graph.wiring import Connection, Layer, Port, Wiring
 from tnn._primitives.types import INDEX, Key, Width
 from tnn.layers._options import Size
@@ -31,12 +32,12 @@ class _Side:
 _Sides = tuple[_Side, _Side]  # inputs, outputs
 
 
-def read_table(table: dict[str, Any]) -> Wiring:
+def read_table(table: dict[str, Any], pins: PinnedTable | None = None) -> Wiring:
     refuse_unknown(table, [*_PARTS, "train"], "the table")
     if table.get("train") not in (None, []) and not isinstance(table["train"], dict):
         raise ConfigError(f"train is {quoted(table['train'])}. It must be a table of settings, such as {{lr = 0.01}}.")
     wiring = Wiring()
-    _Level(wiring, "", {}).read(table)
+    _Level(wiring, "", {}, pins).read(table)
     wired = Counter(target.layer for target in wiring.connections)
     for layer in wiring.layers.values():
         if layer.type.inputs is None:
@@ -48,7 +49,8 @@ def read_table(table: dict[str, Any]) -> Wiring:
 class _Level:
     """The top table, or one nested in it."""
 
-    def __init__(self, wiring: Wiring, prefix: str, inherited: dict[str, Any]) -> None:
+    def __init__(self, wiring: Wiring, prefix: str, inherited: dict[str, Inherited], pins: PinnedTable | None) -> None:
+        self.pins = pins
         self.wiring = wiring
         self.prefix = prefix
         self.inherited = inherited
@@ -102,7 +104,7 @@ class _Level:
             raise ConfigError(f'layer {quoted(name)} is {quoted(entry)}. Write a table, such as {{type = "Tanh"}}.')
         if entry.get("type") == "Graph":
             return self._read_nested(name, entry)
-        layer = self._add(read_layer(name, entry, self.inherited))
+        layer = self._add(read_layer(name, entry, self.inherited, self.pins))
         return (
             _Side({key: Port(name, key) for key in layer.inputs}, grows_as=name if layer.type.inputs is None else None),
             _Side({key: Port(name, key) for key in layer.outputs}),
@@ -113,8 +115,8 @@ class _Level:
         refuse_unknown(entry, ["type", "dim", *_PARTS, *_INHERITED], owner)
         if name.count(".") >= DEEPEST_NESTING:
             raise ConfigError(f"{owner} is nested more than {DEEPEST_NESTING} deep. Lay some levels flat.")
-        inherited = self.inherited | {key: entry[key] for key in _INHERITED if key in entry}
-        inputs, outputs = _Level(self.wiring, name + ".", inherited).read(entry)
+        inherited = self.inherited | {key: Inherited(entry[key], name) for key in _INHERITED if key in entry}
+        inputs, outputs = _Level(self.wiring, name + ".", inherited, self.pins).read(entry)
         for port in outputs.ports.values():
             self.wiring.layers[port.layer].dim = option(entry, "dim", Size, None, owner)
         return inputs, outputs

@@ -62,8 +62,9 @@ class Layer:
     reverse: bool | None = None  # None if the option is not given.
     ties: dict[str, str] = field(default_factory=dict)
     init: Any = None
-    frozen: bool = False
-    lr_scale: float = 1.0
+    frozen: bool | dict[str, bool] = False  # For all its parameters, or by name.
+    lr_scale: float | dict[str, float] = 1.0
+    given_by: dict[str, str] = field(default_factory=dict)  # For those of the three that it inherits, the Graph.
     # An Identity that stands for a port of a nested Graph, and the width that the Graph declares for it.
     junction: bool = False
     declared: Width | None = None
@@ -155,6 +156,11 @@ class Wiring:
     def parameter_count(self) -> int:
         """How many numbers `net.params` holds."""
         return sum(own.parameter.size for own in self.parameters.values() if own.declaration.role != "statistic")
+
+    @property
+    def built_in_types(self) -> list[str]:
+        """The names of those that the table uses."""
+        return sorted({layer.type.name for layer in self.layers.values() if layer.type.built_in and not layer.junction})
 
     def feeding(self, layer: Layer) -> list[Connection]:
         return [self.connections[Port(layer.name, key)] for key in layer.inputs]

@@ -29,6 +29,8 @@ class ModelFile:
     lookahead: int | None
     dtype: str
     train_steps: int
+    noise_counter: int
+    built_in_types: list[str]
     params: Arrays
     statistics: Arrays
     state: Arrays

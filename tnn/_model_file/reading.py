@@ -39,6 +39,8 @@ _FIELD_CHECKS = {
     "lookahead": lambda value: value is None or _is_whole(value, 0),
     "dtype": lambda value: value in ("float32", "float64"),
     "train_steps": lambda value: _is_whole(value, 0) and value < 2**63,
+    "noise_counter": lambda value: _is_whole(value, 0) and value < 2**63,
+    "built_in_types": lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
     "optimizer": lambda value: value is None or isinstance(value, dict),
     "extras": lambda value: isinstance(value, dict),
 }
@@ -58,6 +60,7 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
         raise TNNError(
             f"Cannot read the model {printable(file)}: {printable(error.strerror or error)}. Check the path."
         ) from error
+    description = {"noise_counter": 0, "built_in_types": []} | description  # Release 1.0 wrote neither.
     for name, is_valid in _FIELD_CHECKS.items():
         if name not in description or not is_valid(description[name]):
             raise damaged(file, f"its {name} is missing or wrong ({quoted(description.get(name))})")
@@ -74,6 +77,8 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
         lookahead=description["lookahead"],
         dtype=description["dtype"],
         train_steps=description["train_steps"],
+        noise_counter=description["noise_counter"],
+        built_in_types=description["built_in_types"],
         params=groups["params"],
         statistics=groups["statistics"],
         state=groups["state"],

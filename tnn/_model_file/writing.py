@@ -40,12 +40,14 @@ def save(
     description = {
         "version": VERSION,
         "config": net.config,
+        "built_in_types": model_of(net).wiring.built_in_types,
         "seed": net.seed,
         "batch_size": net.batch_size if batch_size is None else batch_size,
         "chunk_size": net.chunk_size,
         "lookahead": model_of(net).options.lookahead,
         "dtype": np.dtype(net.dtype).name,
         "train_steps": net.train_steps,
+        "noise_counter": net.noise_counter,
         "optimizer": settings,
         "extras": extras.metadata,
     }

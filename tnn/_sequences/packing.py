@@ -108,7 +108,11 @@ def _lay_out(net: BaseNetwork, lengths: dict[int, int]) -> list[list[Piece]]:
 
 def chunk_size_for(net: BaseNetwork, longest: int) -> int:
     """The network's own, or more if it needs sequences whole and the longest would not fit."""
-    return max(net.chunk_size, longest) if model_of(net).needs_whole_sequences else net.chunk_size
+    model = model_of(net)
+    if not model.needs_whole_sequences:
+        return net.chunk_size
+    # Noise is drawn by a step's place in its row, which must then not depend on the network's chunk_size.
+    return max(1 if model.draws_noise else net.chunk_size, longest)
 
 
 def borders_matter(net: BaseNetwork) -> bool:

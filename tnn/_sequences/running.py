@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tnn._engine import BaseNetwork, beside, model_of
+from tnn._engine import BaseNetwork, beside, model_of, take_noise
 from tnn._engine.checks import whole_number
 from tnn._primitives.node import Axis
 from tnn._primitives.types import LARGEST_SIZE, Key
@@ -21,7 +21,7 @@ def run(
     lengths = [extended_length(sequence, extend) for sequence in checked]
     results = [{key: np.zeros((length, net.outputs[key]), net.dtype) for key in keys} for length in lengths]
     longest_first = sorted(range(len(checked)), key=lambda index: -lengths[index])  # leaves the least padding
-    net = beside(net, _rows_for(net, lengths), chunk_size_for(net, max(lengths, default=0)))
+    net = beside(net, _rows_for(net, lengths), chunk_size_for(net, max(lengths, default=0)), take_noise(net))
     for feed, flags, pieces in pack(net, checked, longest_first, extend):
         for key, array in net.propagate(feed, flags, outputs=keys).items():
             for index, row, at, start, steps in pieces:

@@ -1,12 +1,12 @@
 """Feeding a network as data arrives."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._engine import BaseNetwork, beside, model_of
+from tnn._engine import BaseNetwork, beside, model_of, take_noise
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._primitives.types import Key
@@ -35,6 +35,7 @@ class _Held(NamedTuple):
 class _Position:
     """How far a stream has come. It is replaced whole, so that a refused push changes nothing."""
 
+    noise_counter: int  # at the first held step
     state: dict[str, np.ndarray] | None = None  # the network's state before the held steps; None at the start
     held: _Held | None = None
     steps: int = 0  # how many are held
@@ -57,7 +58,7 @@ class Stream:
         self._keys = model_of(net).output_keys(outputs)
         self._rows = net.batch_size
         self._has_batch_axis = True
-        self._position = _Position()
+        self._position = _Position(take_noise(net))
 
     def push(self, feed: Given) -> Arrays:
         """Take `(steps, batch, width)` arrays, and return the outputs that are now final, which may be none.
@@ -72,7 +73,7 @@ class Stream:
                 f"The feed holds {quoted(list(arrays))}, but earlier ones held {quoted(list(old.held.arrays))}. "
                 "Push the same inputs each time."
             )
-        position = _Position(old.state, _Held(arrays, old.held), old.steps + steps_of(arrays), old.returned)
+        position = replace(old, held=_Held(arrays, old.held), steps=old.steps + steps_of(arrays))
         outputs, self._position = self._advance(position, self._final_steps(position.steps))
         self._has_batch_axis = has_batch_axis
         return self._shaped(outputs)
@@ -81,7 +82,7 @@ class Stream:
         """End the sequences and return the rest of their outputs. The next push starts new ones."""
         self._check_rows()
         outputs, _ = self._advance(self._position, self._position.steps)
-        self._position = _Position()
+        self._position = _Position(take_noise(self._net))
         return self._shaped(outputs)
 
     def _check_rows(self) -> None:
@@ -103,8 +104,8 @@ class Stream:
         net, state, outputs = self._net, position.state, []
         held = position.held.joined()
         flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
-        done = 0
-        net = beside(net, self._rows, chunk_size_for(net, position.steps))
+        done, counter = 0, position.noise_counter
+        net = beside(net, self._rows, chunk_size_for(net, position.steps), counter)
         if state is None:
             flags[0] |= Flag.SEQ_START
         else:
@@ -118,9 +119,9 @@ class Stream:
             # A short feed also emits steps that have not seen their look-ahead. Its state is
             # then of no use, and the next push runs that chunk again.
             if (stop := min(start + net.chunk_size, position.steps)) <= final:
-                state, done = net.get_state(), stop
+                state, counter, done = net.get_state(), net.noise_counter, stop
         rest = {key: array[done:].copy() for key, array in held.items()}
-        return outputs, _Position(state, _Held(rest, None), position.steps - done, final - done)
+        return outputs, _Position(counter, state, _Held(rest, None), position.steps - done, final - done)
 
     def _shaped(self, outputs: list[Arrays]) -> Arrays:
         net, joined = self._net, {}

@@ -13,8 +13,13 @@ Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 REQUIRED = inspect.Parameter.empty
 COMMON_OPTIONS = ("type", "dim", "params", "init", "frozen", "lr_scale", "reverse")
-# Programs may have had types of these names before they were built in, so those still win.
-AFTER_1_0 = {"Mamba", "mLSTM", "DeltaNet", "MinGRU", "Conv", "Attention", "RMSNorm", "SiLU", "GELU", "LogSoftmax"}
+# The types of release 1.0. This list is final: programs may have had types of any other name, so theirs win.
+_FIRST_TYPES = """
+    Abs Add Affine BatchNorm Bias Combiner Concat Constant Divide Dropout Embedding Exp Graph GRU Identity LSTM
+    LayerNorm Log MSE Maximum Mean Multiply Parameter RNN ReLU Reciprocal Repeat SELU Scale Sigmoid SigmoidCE Softmax
+    SoftmaxCE Softplus Split Sqrt Square StopGradient Subtract Tanh Transpose
+"""
+RESERVED = frozenset(_FIRST_TYPES.split())
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,11 @@ class LayerType:
 
     @property
     def built_in(self) -> bool:
-        return str(getattr(self.define, "__module__", "")).startswith("tnn.layers.")
+        return BUILT_IN.get(self.name) is self
 
 
-TYPES: dict[str, LayerType] = {}
+TYPES: dict[str, LayerType] = {}  # What each name means in a new table.
+BUILT_IN: dict[str, LayerType] = {}  # With those that a user's type hides.
 
 
 def layer(
@@ -53,13 +59,14 @@ def layer(
     The function's first argument is a `tnn.Step`. Its other positional arguments are the input ports
     (`*xs` gives numbered ones), and its keyword-only arguments are the options, checked by their annotations.
 
-        @tnn.layer("MinGRU", outputs=["h"])
-        def min_gru(step, x, h_prev):
+        @tnn.layer("MyCell", outputs=["h"])
+        def my_cell(step, x, h_prev):
             z, candidate = ops.split(step.linear(x, "weight", 2 * step.dim), 2)
             return h_prev + ops.sigmoid(z) * (candidate - h_prev)
 
     Args:
-        name: The `type` in a table. Registering it again replaces it; built-in names are refused.
+        name: The `type` in a table. Registering it again replaces it. The names that release 1.0 had built in are
+            refused; yours wins over a type that was built in later.
         outputs: The output ports' names (default "y", or "loss"), or a function from the options to a count
             of numbered ports.
         indices: The input ports that take an index.
@@ -72,7 +79,8 @@ def layer(
         raise TNNError('tnn.layer needs the name of the type, as in @tnn.layer("MyCell").')
 
     def register(define: Definition) -> Definition:
-        if name == "Graph" or (name in TYPES and TYPES[name].built_in and name not in AFTER_1_0):
+        is_ours = str(getattr(define, "__module__", "")).startswith("tnn.layers.") and name not in BUILT_IN
+        if name in RESERVED and not is_ours:
             raise TNNError(f"{quoted(name)} is a built-in layer type. Give yours another name.")
         inputs, options = _read_signature(name, define)
         named = () if callable(outputs) else _names(outputs or ["loss" if loss else "y"])
@@ -88,9 +96,10 @@ def layer(
             problem = f"has no port {quoted(min(unknown))}" if unknown else "is a loss, so it needs a named label port"
             raise TNNError(f"Layer type {quoted(name)} {problem}. Mend the function's arguments or tnn.layer's.")
         ports = (lambda given: tuple(range(1, outputs(given) + 1))) if callable(outputs) else (lambda _: named)
-        TYPES[name] = LayerType(
-            name, define, inputs, ports, options, own_loops, _names(indices), loss, same_width, widths
-        )
+        kind = LayerType(name, define, inputs, ports, options, own_loops, _names(indices), loss, same_width, widths)
+        if is_ours:
+            BUILT_IN[name] = kind
+        TYPES[name] = TYPES.get(name, kind) if is_ours else kind
         return define
 
     return register

@@ -6,7 +6,7 @@ from typing import Any, overload
 import numpy as np
 
 from tnn import _model_file
-from tnn._engine import beside, model_of
+from tnn._engine import beside, model_of, noise, take_noise
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import Extras, ModelFile
@@ -26,7 +26,7 @@ class LanguageModel:
     """A network with inputs `tokens` and `targets` and outputs `logits` and `loss`, and the vocabulary it uses.
 
     `batching` says how it reads: "stream" carries state from line to line, and "sentences" starts each line afresh.
-    The methods leave the network's size, carried state and random counters as they found them, so they can be called
+    The methods leave the network's size, carried state and `train_steps` as they found them, so they can be called
     between training steps. From here on, `network.save` and `tnn.export_onnx` keep the vocabulary too.
     """
 
@@ -108,12 +108,14 @@ class LanguageModel:
         length = Rule("", int).check("length", length)
         temperature = Rule("", float).check("temperature", temperature)
         top_k = None if top_k is None else Rule("", int, least=1).check("top_k", top_k)
-        rng = np.random.default_rng(None if seed is None else checked("seed", seed))
+        seed = None if seed is None else checked("seed", seed)
+        rng = np.random.default_rng(seed)
         vocabulary = self.vocabulary
         # The unknown token may stand for a word in a sample, but it is not a character.
         banned = vocabulary._unknown_id if vocabulary.unit == "char" else None
-        predictor = Predictor(beside(self.network, 1, 1), vocabulary._end_id if self.batching == "sentences" else None)
         unread, drawn = [vocabulary._end_id, *vocabulary.encode(prompt).tolist()], []
+        net = beside(self.network, 1, 1, take_noise(self.network) if seed is None else noise.counter_for(seed))
+        predictor = Predictor(net, vocabulary._end_id if self.batching == "sentences" else None)
         for _ in range(length):
             unread = [draw(predictor.logits_after(unread), temperature, top_k, banned, rng)]
             drawn += unread

@@ -25,10 +25,11 @@ class Predictor:
                 logits = self._step(self._waiting)
                 del self._waiting[0]
         if self._waiting:
-            state = self._net.get_state()
+            state, counter = self._net.get_state(), self._net.noise_counter
             for first in range(len(self._waiting)):
                 logits = self._step(self._waiting[first:])
             self._net.set_state(state)
+            self._net.noise_counter = counter
         return logits
 
     def _step(self, known: list[int]) -> np.ndarray:

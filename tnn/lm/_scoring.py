@@ -83,7 +83,9 @@ def _losses(
         steps = max(1, min(_MAX_TOKENS, _MAX_LOGITS // int(net.outputs["logits"])) // rows.count)
     else:
         steps = min(chunk_size, rows.length)
-    net = beside(net, rows.count, steps)
+    # Always the same noise, so a score is the weights' alone, and a run does not depend on when it was validated.
+    net = beside(net, rows.count, steps, noise_counter=0)
+    net.first_row = 0
     for start in range(0, rows.length, steps):
         before_chunk()
         chunk = rows.chunk(start, steps + net.lookahead)
