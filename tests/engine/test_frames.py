@@ -117,6 +117,34 @@ def test_gradients_pass_through_the_carried_state_on_opencl():
     check_through_state(config, net.params, random_feed(net, rng, 8, 2), flags, [3, 4], 1e-4, backend="opencl")
 
 
+OWN_READS = {
+    "Mamba": {"type": "Mamba", "state": 32},
+    "DeltaNet": {"type": "DeltaNet", "dim": 24, "heads": 2},
+    "mLSTM": {"type": "mLSTM", "dim": 24, "heads": 2},
+    "MinGRU": {"type": "MinGRU", "dim": 3},
+    "Conv": {"type": "Conv", "dim": 3, "kernel": 4, "dilation": 2},
+    "Attention": {"type": "Attention", "dim": 4, "heads": 2, "window": 6},
+}
+EXACT = {"backend": "numpy", "dtype": "float64"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, EXACT | {"schedule": schedule}) for name in OWN_READS for schedule in ("fused", "dfs")),
+        ("Mamba", {"backend": "opencl"}),
+    ],
+)
+def test_gradients_pass_through_a_layers_own_state_and_windows(name, options):
+    """The first three have a state of 256 floats or more, which is replayed. Some chunks are shorter than a window."""
+    config, rng, flags = one_layer(OWN_READS[name], 4), np.random.default_rng(0), np.full((45, 3), 3)
+    flags[[4, 21], [1, 2]] |= tnn.Flag.SEQ_START
+    flags[1:3, 2] = flags[42:, 1] = 0
+    randomise(net := exact(config), rng)
+    tolerance = 1e-4 if options["backend"] == "opencl" else 1e-9
+    check_through_state(config, net.params, random_feed(net, rng, 45, 3), flags, [3, 4, 6, 41], tolerance, **options)
+
+
 def test_a_frame_that_must_run_again_is_refused_once_its_state_has_moved_on():
     model = model_of(exact(CELL))
     state, feed = model.new_state(1), {"x": np.ones((2, 1, 3))}
