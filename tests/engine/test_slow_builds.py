@@ -54,13 +54,12 @@ def test_slow_planning_says_so_once_while_it_goes_on(monkeypatch):
 def test_the_first_forward_and_backward_pass_say_that_they_compile_and_later_ones_start_no_thread(monkeypatch):
     net = tnn.Network(CONFIG, 1, 2, backend="opencl")
     backend, listener = model_of(net).backend, listen(monkeypatch)
-    read = backend.read
+    read, is_cold = backend.read, True
 
     def slow_driver(parts):
         """PoCL compiles while the host waits for the queue."""
-        if not parts:
-            while "compiling" not in listener.getvalue():
-                listener.wait()
+        while is_cold and "compiling" not in listener.getvalue():
+            listener.wait()
         return read(parts)
 
     monkeypatch.setattr(backend, "read", slow_driver)
@@ -68,6 +67,7 @@ def test_the_first_forward_and_backward_pass_say_that_they_compile_and_later_one
         work()
         assert sum("compiling" in line for line in listener.lines()) == 1 and not watchers()
         listener.seek(0), listener.truncate()
+    is_cold = False
     monkeypatch.setattr(threading, "Thread", None)
     net.propagate({"x": FEED["x"][:1]}, train=True)
     net.backpropagate({"y": 1})

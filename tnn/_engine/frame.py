@@ -152,7 +152,7 @@ class Frame:
             return
         with self.program.clock.watching(COMPILING):
             loaded.executable.run(*arguments)
-            backend.read([])  # A driver may compile a kernel only as it starts it.
+            backend.read([(self._memory[FEED], 0, 1)])  # To wait: a driver may compile a kernel only as it starts it.
         loaded.compiled_for.add(feed.rows)
 
     def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:

@@ -44,6 +44,8 @@ _FIELD_CHECKS = {
     "optimizer": lambda value: value is None or isinstance(value, dict),
     "extras": lambda value: isinstance(value, dict),
 }
+# The optional fields, as a file without them means them.
+_SINCE_1_0: dict[str, Any] = {"noise_counter": 0, "built_in_types": []}
 
 
 def damaged(path: object, cause: str) -> TNNError:
@@ -60,7 +62,7 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
         raise TNNError(
             f"Cannot read the model {printable(file)}: {printable(error.strerror or error)}. Check the path."
         ) from error
-    description = {"noise_counter": 0, "built_in_types": []} | description  # Release 1.0 wrote neither.
+    description = _SINCE_1_0 | description
     for name, is_valid in _FIELD_CHECKS.items():
         if name not in description or not is_valid(description[name]):
             raise damaged(file, f"its {name} is missing or wrong ({quoted(description.get(name))})")
