@@ -10,6 +10,7 @@ import numpy as np
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._engine import BaseNetwork
+from tnn._graph.type_choice import PinnedTable
 from tnn._graph.wiring import Layer, Port, Wiring
 from tnn._primitives.types import INDEX, Key
 
@@ -69,6 +70,7 @@ class Subject:
             connections += [[str(Port("layer", key)), f"{OUTPUT}.{key}"] for key in layer.outputs]
             entry = {**layer.options, "type": layer.type.name, "dim": layer.dim}
             entry |= {"reverse": True} if layer.reverse else {}
-            config = {"inputs": inputs, "layers": {"layer": entry}, "connections": connections}
+            table = {"inputs": inputs, "layers": {"layer": entry}, "connections": connections}
+            config = PinnedTable(table, wiring.built_in_types, is_saved=False)
             arrays = {f"layer.{name}": self.arrays[parameter.name] for name, parameter in layer.parameters.items()}
             yield layer, Subject(config, arrays, feed, self.flags, len(self.flags), self.seed)

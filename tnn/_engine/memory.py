@@ -105,7 +105,7 @@ def _reach(read: OwnRead) -> int:
 
 def _describe(layer: Layer, read: OwnRead) -> str:
     name, way = read.tap.rpartition(":")[2], "back" if _reach(read) == read.offsets[-1] else "ahead"
-    if not name.startswith("#"):
+    if read.is_state:
         return f"That is for {layer}, whose state {name} has shape {read.shape}. Reduce it"
     kind = "window" if len(read.offsets) > 1 else "delay"
     return f"That is for {layer}, whose {kind} of shape {read.shape} reaches {_reach(read):,} steps {way}. Reduce it"
