@@ -15,14 +15,14 @@ from tnn._plan.fused import schedule_fused
 from tnn._plan.layout import Capacity, Layout, SideBySide
 from tnn._plan.merging import merge_products
 from tnn._plan.recompute import StoreOrRecompute
-from tnn._plan.scans import Scan, backward_scans, forward_scans, is_dear, replayed, with_partial_sums
+from tnn._plan.scans import Scan, with_backward_scans, with_forward_scans
 from tnn._plan.staging import Stager
-from tnn._plan.stores import SEEDS, SEGMENT, Store, View
+from tnn._plan.stores import SEEDS, Store, View
 from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
-from tnn._primitives.time import Carried, SeedKey, Shift
+from tnn._primitives.time import Carried, SeedKey
 from tnn._primitives.types import Key
 
 PASSES = {
@@ -110,7 +110,8 @@ class Planner:
         if options.runs("merge_products"):
             self._dataflow = merge_products(self._dataflow, self._forward_roots())
         if options.runs("scan"):
-            self._find_scans()
+            steps = {name: store.steps for name, store in layout.state.stores.items()}
+            self._dataflow, self._scans = with_forward_scans(self._dataflow, request.outputs + request.seedable, steps)
         self._forward = self._plan_forward(self._needed_by(widest) if widest.seeds else [])
 
     def plan(self, gradients: GradientRequest | None = None) -> Plan:
@@ -133,28 +134,8 @@ class Planner:
         seedable = [self._dataflow.outputs[key] for key in self._request.seedable]
         return [*self._ports(), *seedable, *self._dataflow.updates]
 
-    def _find_scans(self) -> None:
-        while True:
-            dataflow, roots = self._dataflow, self._forward_roots()
-            outputs = {dataflow.outputs[key] for key in (*self._request.outputs, *self._request.seedable)}
-            carried = {dataflow.taps[name]: store.steps for name, store in self._layout.state.stores.items()}
-            self._scans = forward_scans(dataflow, roots, outputs, carried)
-            if not (self._scans and (new := with_partial_sums(self._scans, dataflow.ancestors(roots)))):
-                return
-            self._dataflow = dataflow.mapped(dataflow.builder, new)
-
-    def _with_scans(self, backward: Backward) -> tuple[Backward, list[Scan]]:
-        forward = set(self._dataflow.ancestors(self._forward_roots())) if self._scans else set()
-        while self._scans:
-            read = backward.dataflow.ancestors([*_results(backward), *backward.parameters], known=forward)
-            nodes = [node for node in read if node not in forward]
-            scans = backward_scans(
-                backward.dataflow, nodes, {*backward.leaving, *backward.inputs.values()}, self._scans
-            )
-            if not (new := with_partial_sums(scans, nodes)):
-                return backward, scans
-            backward = backward.mapped(new)
-        return backward, []
+    def _forward_nodes(self) -> set[Node]:
+        return set(self._dataflow.ancestors(self._forward_roots()))
 
     def _differentiate(self, gradients: GradientRequest) -> Backward:
         """The seeds alone decide the nodes. Those that lead to nothing that is wanted are never planned."""
@@ -165,15 +146,14 @@ class Planner:
         inputs, delays = backward.inputs if gradients.wrt_inputs else {}, backward.delays if gradients.wrt_state else []
         wanted = replace(backward, inputs=inputs, delays=delays, ports={})
         if backward.ports:
-            reached = set(backward.dataflow.ancestors([*_results(wanted), *backward.parameters]))
+            reached = set(backward.dataflow.ancestors(wanted.roots))
             wanted.ports = {name: node for name, node in backward.ports.items() if node in reached}
         return wanted
 
     def _needed_by(self, gradients: GradientRequest) -> list[Node]:
         """The forward pass's nodes that a backward pass reads."""
-        forward = set(self._dataflow.ancestors(self._forward_roots()))
-        backward = self._differentiate(gradients)
-        read = backward.dataflow.ancestors([*_results(backward), *backward.parameters], known=forward)
+        forward, backward = self._forward_nodes(), self._differentiate(gradients)
+        read = backward.dataflow.ancestors(backward.roots, known=forward)
         return [node for node in read if node in forward]
 
     def _plan_forward(self, needed_later: list[Node]) -> Plan:
@@ -181,11 +161,9 @@ class Planner:
         tasks = self._tasks(dataflow, ports, [*dataflow.updates, *needed_later], self._scans)
         stager = self._stager = Stager(dataflow, tasks, layout, self._capacity)
         for scan in self._scans:
-            # The next chunk starts from the last step emitted, which lies before the look-ahead.
-            stager.rings |= _rings(dataflow, scan, min(layout.lookahead, self._capacity.steps) * (scan.direction > 0))
-            for shift in replayed(dataflow, scan, needed_later):
-                if isinstance(shift.primitive, Shift):
-                    stager.keep_checkpoints(dataflow.taps[shift.primitive.tap])
+            stager.rings |= scan.rings(dataflow, min(layout.lookahead, self._capacity.steps))
+            for state in scan.states_to_save(dataflow, needed_later):
+                stager.keep_checkpoints(state)
         if self._is_dfs:
             depth_first = DepthFirst(tasks, set(dataflow.ancestors(ports)), self._by_node)
             self._order = depth_first.order(self._capacity.steps)
@@ -215,8 +193,10 @@ class Planner:
 
     @_without_collections()
     def _plan_backward(self, gradients: GradientRequest) -> Plan:
-        backward, scans = self._with_scans(self._differentiate(gradients))
-        dataflow, results = backward.dataflow, _results(backward)
+        backward, scans = self._differentiate(gradients), self._scans
+        if scans:
+            backward, scans = with_backward_scans(backward, self._forward_nodes(), scans)
+        dataflow, results = backward.dataflow, backward.results
         widths = {
             key: (dataflow.taps[key.tap] if isinstance(key, Carried) else dataflow.outputs[key]).width
             for key in gradients.seeds
@@ -226,7 +206,7 @@ class Planner:
         stager = Stager(dataflow, tasks, self._layout, self._capacity)
         stager.start_from(self._kept, self._stager, seeds.views)
         for scan in scans:
-            stager.rings |= _rings(dataflow, scan) | dict.fromkeys(scan.replays, SEGMENT + 1)
+            stager.rings |= scan.rings(dataflow)
         if self._is_dfs:
             depth_first = DepthFirst(tasks, set(dataflow.ancestors(results, self._kept)), self._by_node)
             order = depth_first.order(self._capacity.steps) if self._by_node else self._order[::-1]
@@ -261,10 +241,7 @@ class Planner:
             ports = ports + [argument for node in computed for argument in node.args if argument.owner != node.owner]
         elif not self._options.runs("fuse_pointwise"):
             ports = ports + [node for node in computed if node.args]
-        for scan in scans:  # What is small and reads a large node is stored, since nothing else can read that.
-            large = scan.large | scan.replays
-            ports = ports + [node for node in scan.members - large if not large.isdisjoint(dataflow.sources(node))]
-            ports += filter(is_dear, scan.replays)
+        ports = ports + [node for scan in scans for node in scan.tasks(dataflow)]
         return find_tasks(dataflow, live, ports, given)
 
     def _store_or_recompute(self, dataflow: Dataflow, stager: Stager) -> StoreOrRecompute:
@@ -290,17 +267,6 @@ class Planner:
             plan.scratch[space] = max(size, plan.scratch.get(space, 0))
         kept = allocation.all_at_once([store for store in stores if store in lasting])
         plan.kept |= allocation.allocate(kept, "kept", self._largest_buffer)
-
-
-def _results(backward: Backward) -> list[Node]:
-    """The nodes that are read from outside a backward pass, or that `dfs` promises a store."""
-    return [*backward.ports.values(), *backward.inputs.values(), *(node for _, node in backward.delays)]
-
-
-def _rings(dataflow: Dataflow, scan: Scan, more: int = 0) -> dict[Node, int]:
-    """How many steps each large node keeps: one, and a state the one before too, and `more`."""
-    states = [dataflow.taps[node.primitive.tap] for node in scan.members if isinstance(node.primitive, Shift)]
-    return {node: 2 + more if node in states else 1 for node in scan.large}
 
 
 def _dropping(stager: Stager) -> list[Command]:

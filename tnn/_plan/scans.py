@@ -7,24 +7,25 @@ forward pass saves a checkpoint for each segment of steps, and the backward pass
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tnn._graph.cycles import find_groups
+from tnn._plan.parts import in_two_steps, most_parts, stays_in_parts
+from tnn._plan.stores import SEGMENT
 from tnn._primitives.arithmetic import Log, Power, compute
-from tnn._primitives.axes import Fold, FoldSum, Spread, Window, fold_sum
+from tnn._primitives.axes import Fold, Spread, Window
+from tnn._primitives.backward import Backward
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.functions import Function
 from tnn._primitives.node import Axis, Node, Work
-from tnn._primitives.pattern import Dim, Pattern
-from tnn._primitives.reductions import RowSum, SegmentSum
+from tnn._primitives.reductions import SegmentSum
 from tnn._primitives.time import GradientOf, Shift
+from tnn._primitives.types import Key
 
 SMALLEST_STATE = 256  # floats
-SMALLEST_PART = 1024  # floats of the widest node: with fewer, a step of a part is mostly overhead
 
 
 @dataclass(eq=False)
@@ -35,15 +36,36 @@ class Scan:
     parts: int = 1  # Each member is this many equal runs of columns, and a run depends on no other.
     replays: set[Node] = field(default_factory=set)  # In a backward pass: the large nodes of the forward one.
 
+    def tasks(self, dataflow: Dataflow) -> list[Node]:
+        """The nodes that it must store. What is small and reads a large node is one, since nothing else can do that."""
+        large = self.large | self.replays
+        readers = [node for node in self.members - large if not large.isdisjoint(dataflow.sources(node))]
+        return [*readers, *filter(_is_dear, self.replays)]
+
+    def rings(self, dataflow: Dataflow, lookahead: int = 0) -> dict[Node, int]:
+        """How many steps each large node keeps. The next chunk starts from the step before the look-ahead."""
+        states = _states_read(dataflow, self.members)
+        own = {node: 2 + lookahead * (self.direction > 0) if node in states else 1 for node in self.large}
+        return own | dict.fromkeys(self.replays, SEGMENT + 1)
+
+    def states_to_save(self, dataflow: Dataflow, needed: Iterable[Node]) -> list[Node]:
+        """Those that a backward pass must replay, if it reads `needed`."""
+        stack, replayed = list(needed), set()
+        while stack:
+            if (node := stack.pop()) in self.large and node not in replayed:
+                replayed.add(node)
+                stack += dataflow.sources(node)
+        return in_order(_states_read(dataflow, replayed))
+
 
 class _Graph(NamedTuple):
     dataflow: Dataflow
     nodes: list[Node]
     readers: dict[Node, list[Node]]
-    pinned: Collection[Node]  # These need all their steps.
+    pinned: set[Node]  # These need all their steps.
 
     @staticmethod
-    def of(dataflow: Dataflow, nodes: list[Node], pinned: Collection[Node]) -> _Graph:
+    def of(dataflow: Dataflow, nodes: list[Node], pinned: set[Node]) -> _Graph:
         readers = defaultdict(list)
         for node in nodes:
             for source in dataflow.sources(node):
@@ -84,12 +106,34 @@ class _Graph(NamedTuple):
         return True
 
 
-def forward_scans(dataflow: Dataflow, roots: list[Node], pinned: set[Node], carried: Mapping[Node, int]) -> list[Scan]:
-    """`carried` has the number of steps that each tap hands to the next chunk."""
-    if not any(node.type.expanded and isinstance(node.primitive, Spread) for node in dataflow.builder.nodes):
-        return []
-    graph = _Graph.of(dataflow, dataflow.ancestors(roots), pinned)
-    scans = []
+def with_forward_scans(
+    dataflow: Dataflow, outputs: Sequence[Key], carried: Mapping[str, int]
+) -> tuple[Dataflow, list[Scan]]:
+    """The scans behind these outputs, in a dataflow that has their partial sums. `carried` has each tap's steps."""
+    scans: list[Scan] = []
+    while any(node.type.expanded and isinstance(node.primitive, Spread) for node in dataflow.builder.nodes):
+        pinned, taps = {dataflow.outputs[key] for key in outputs}, {dataflow.taps[n]: k for n, k in carried.items()}
+        graph = _Graph.of(dataflow, dataflow.ancestors([*pinned, *taps, *dataflow.updates]), pinned)
+        scans = _forward_scans(graph, taps)
+        if not (new := _with_partial_sums(scans, graph.nodes)):
+            break
+        dataflow = dataflow.mapped(dataflow.builder, new)
+    return dataflow, scans
+
+
+def with_backward_scans(backward: Backward, known: set[Node], forward: list[Scan]) -> tuple[Backward, list[Scan]]:
+    """The same for a backward pass. `known` holds the forward pass's nodes."""
+    while True:
+        nodes = [node for node in backward.dataflow.ancestors(backward.roots, known) if node not in known]
+        graph = _Graph.of(backward.dataflow, nodes, {*backward.leaving, *backward.inputs.values()})
+        scans = _backward_scans(graph, forward)
+        if not (new := _with_partial_sums(scans, nodes)):
+            return backward, scans
+        backward = backward.mapped(new)
+
+
+def _forward_scans(graph: _Graph, carried: Mapping[Node, int]) -> list[Scan]:
+    dataflow, pinned, scans = graph.dataflow, graph.pinned, []
     for shift in graph.nodes:
         if isinstance(shift.primitive, Shift) and abs(shift.primitive.offset) == 1 and shift.width >= SMALLEST_STATE:
             direction = shift.primitive.offset
@@ -100,12 +144,12 @@ def forward_scans(dataflow: Dataflow, roots: list[Node], pinned: set[Node], carr
     return _joined(graph, scans)
 
 
-def backward_scans(dataflow: Dataflow, nodes: list[Node], pinned: set[Node], forward: list[Scan]) -> list[Scan]:
-    """`nodes` are the backward pass's own. Each scan mirrors one of the forward pass, so it too can be one loop."""
-    graph, scans = _Graph.of(dataflow, nodes, pinned), []
+def _backward_scans(graph: _Graph, forward: list[Scan]) -> list[Scan]:
+    """Each mirrors one of the forward pass, so it too can be one loop."""
+    scans = []
     mirrored = {
         node.primitive.tap.shift: node
-        for node in nodes
+        for node in graph.nodes
         if isinstance(node.primitive, Shift) and isinstance(node.primitive.tap, GradientOf)
     }
     for scan in forward:
@@ -120,7 +164,7 @@ def backward_scans(dataflow: Dataflow, nodes: list[Node], pinned: set[Node], for
     return joined
 
 
-def with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], Node] | None:
+def _with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], Node] | None:
     """From each of `nodes` to its stand-in, once the sums that a scan cannot finish are taken in two steps.
 
     Those are the sums across its parts, and those over all steps and rows. It gives None if there are none.
@@ -132,15 +176,19 @@ def with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], 
         node.builder.owner = node.owner
         if scan and node.primitive.work is Work.COLUMN_SUMS:
             args = [compute(SegmentSum(scan.direction), *args)]
-        elif scan and not _stays_in_parts(node, scan.members, scan.parts):
-            new[node] = _in_two_steps(node, args[0], scan.parts)
+        elif scan and not stays_in_parts(node, scan.members, scan.parts):
+            new[node] = in_two_steps(node, args[0], scan.parts)
             continue
         if args != list(node.args):
             new[node] = node.builder.make(node.primitive, *args)
     return (lambda node: new.get(node, node)) if new else None
 
 
-def is_dear(node: Node) -> bool:
+def _states_read(dataflow: Dataflow, nodes: Iterable[Node]) -> set[Node]:
+    return {dataflow.taps[node.primitive.tap] for node in nodes if isinstance(node.primitive, Shift)}
+
+
+def _is_dear(node: Node) -> bool:
     """Too dear to work out again in the body of a backward scan, when the replay has just had it."""
     return isinstance(node.primitive, Function | Log | Power)
 
@@ -151,7 +199,7 @@ def _wide_ingredients(dataflow: Dataflow, shift: Node) -> list[Node]:
     while stack:
         if (node := stack.pop()) not in seen and node.width >= shift.width and node.type.rate:
             seen.add(node)
-            if (isinstance(node.primitive, Fold) or is_dear(node)) and node.args[0].type.expanded:
+            if (isinstance(node.primitive, Fold) or _is_dear(node)) and node.args[0].type.expanded:
                 found.append(node)
             stack += node.args if node.primitive.work is Work.POINTWISE else ()
     return found
@@ -191,66 +239,5 @@ def _joined(graph: _Graph, scans: list[Scan]) -> list[Scan]:
         pools = any(node.primitive.work is Work.STAGE and Axis.TIME in node.primitive.crosses for node in members)
         if not pools and all(direction * offset >= 0 for _, _, offset in group.edges):
             large, replays = (set().union(*sets) for sets in zip(*((s.large, s.replays) for s in own), strict=True))
-            joined.append(Scan(direction, large, members, _parts(graph, members, replays), replays))
+            joined.append(Scan(direction, large, members, most_parts(members, replays, graph.readers), replays))
     return joined
-
-
-def _parts(graph: _Graph, members: set[Node], replays: set[Node]) -> int:
-    """The most that it can be cut into. A sum across parts is no obstacle if the loop does not read it."""
-    together = members | replays
-    widest = max(node.width for node in together)
-    last_sums = {node for node in members if _summing(node) and members.isdisjoint(graph.readers[node])}
-
-    def allows(parts: int) -> bool:
-        return all(
-            _stays_in_parts(node, together, parts) or (node in last_sums and _has_partial_sums(node, parts))
-            for node in together
-        )
-
-    common = math.gcd(*(node.width for node in together - last_sums))
-    return next((n for n in range(widest // SMALLEST_PART, 1, -1) if common % n == 0 and allows(n)), 1)
-
-
-def _stays_in_parts(node: Node, together: set[Node], parts: int) -> bool:
-    primitive = node.primitive
-    if parts == 1 or node.width % parts:
-        return parts == 1
-    if isinstance(primitive, Spread):
-        return node.args[0] not in together or primitive.pattern.keeps_parts(parts, node.args[0].width)
-    if isinstance(primitive, Fold):
-        return primitive.pattern.reached == node.width and primitive.pattern.keeps_parts(parts, node.width)
-    return Axis.COLUMNS not in primitive.crosses and primitive.work is not Work.STAGE
-
-
-def _summing(node: Node) -> Pattern | None:
-    if isinstance(node.primitive, FoldSum):
-        return node.primitive.pattern
-    return Pattern.of([Dim(node.args[0].width, 0)]) if isinstance(node.primitive, RowSum) else None
-
-
-def _has_partial_sums(node: Node, parts: int) -> bool:
-    """Whether the parts lie along a summed axis, and a result for each is still small."""
-    pattern = _summing(node)
-    if not (pattern and pattern.dims and pattern.reached == node.width):
-        return False
-    return not pattern.dims[0].stride and pattern.dims[0].size % parts == 0 and 8 * parts * node.width <= pattern.width
-
-
-def _in_two_steps(node: Node, terms: Node, parts: int) -> Node:
-    pattern, width = _summing(node), node.width
-    assert pattern
-    first, *rest = pattern.dims
-    each = fold_sum(
-        terms, Pattern.of([Dim(parts, width), Dim(first.size // parts, 0), *rest], pattern.start), parts * width
-    )
-    return fold_sum(each, Pattern.of([Dim(parts, 0), Dim(width, 1)]), width)
-
-
-def replayed(dataflow: Dataflow, scan: Scan, needed: Iterable[Node]) -> list[Node]:
-    """The scan's large nodes that a backward pass, which reads `needed`, has to work out again."""
-    stack, found = [node for node in needed if node in scan.large], set()
-    while stack:
-        if (node := stack.pop()) in scan.large and node not in found:
-            found.add(node)
-            stack += dataflow.sources(node)
-    return in_order(found)

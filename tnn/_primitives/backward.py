@@ -27,6 +27,15 @@ class Backward:
     ports: dict[str, Node] = field(default_factory=dict)  # Only where ports have stores of their own.
     leaving: set[Node] = field(default_factory=set)  # The gradients that a region hands to nodes outside it.
 
+    @property
+    def results(self) -> list[Node]:
+        """The nodes that are read from outside the pass, or that `dfs` promises a store."""
+        return [*self.ports.values(), *self.inputs.values(), *(node for _, node in self.delays)]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.results, *self.parameters]
+
     def mapped(self, new: Callable[[Node], Node]) -> "Backward":
         return Backward(
             self.dataflow.mapped(self.dataflow.builder, new),
