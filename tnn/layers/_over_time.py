@@ -28,6 +28,8 @@ def conv(
     dim, taken = step.dim, x.width // groups
     if dim % groups or x.width % groups:
         raise ConfigError(f"its {groups} groups must divide both its dim, {dim}, and the {x.width} columns it gets.")
+    if ahead >= kernel:
+        raise ConfigError(f"it has ahead = {ahead}, but a kernel of {kernel} has one tap at this step. Lower ahead.")
     window = step.window(x, kernel, dilation=dilation, ahead=ahead)
     weight = step.parameter("weight", (dim, taken, kernel), fan_in=taken * kernel)
     if groups == dim == x.width:
