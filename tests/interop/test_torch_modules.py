@@ -157,7 +157,7 @@ class LayerNorm(nn.Module):
         (lambda: nn.BatchNorm1d(5), {"type": "LayerNorm"}, "type BatchNorm"),
         (lambda: nn.BatchNorm1d(5, track_running_stats=False), {"type": "LayerNorm"}, "no running statistics"),
         (lambda: nn.LayerNorm((3, 5)), {"type": "LayerNorm"}, "axes"),
-        (lambda: nn.RMSNorm(5), {"type": "LayerNorm"}, "is a RMSNorm"),
+        (lambda: nn.RMSNorm(5), {"type": "LayerNorm"}, "matches a layer of type RMSNorm"),
         (lambda: nn.GroupNorm(1, 5), {"type": "LayerNorm"}, "is a GroupNorm"),
         (LayerNorm, {"type": "LayerNorm"}, "only PyTorch's own"),
     ],

@@ -60,8 +60,8 @@ def adopt_hard_sigmoid(cell: ForeignLayer, option: str, slope: float) -> None:
 
 def unrepresentable(label: str, feature: str) -> TNNError:
     return TNNError(
-        f"{label} has {feature}, which TNN's built-in cells cannot represent. "
-        "Write such a cell as a layer of your own, and assign its weights through net.params."
+        f"{label} has {feature}, which TNN's built-in layers cannot represent. "
+        "Write it as a layer of your own, and assign its weights through net.params."
     )
 
 

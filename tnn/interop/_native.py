@@ -11,6 +11,7 @@ from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, suggest
 from tnn._graph.wiring import Wiring
 from tnn.interop._foreign import GATES, ForeignLayer
+from tnn.layers._registry import AFTER_1_0
 
 LayerNames = str | Sequence[str]
 # The types of layer that apply an activation to their input.
@@ -48,8 +49,12 @@ def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
         loops = [connection.offset for connection in wiring.feeding(layer) if connection.source.layer == name]
         options = layer.options | {"dim": layer.dim, "reverse": min(loops) < 0 if loops else layer.reverse}
         params = {own: parameter.name for own, parameter in layer.parameters.items()}
+        if layer.type.name == "Mamba" and layer.type.built_in:  # The default depends on the width.
+            options["rank"] = layer.parameters["dt_proj"].shape[1]
         started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
-        layers[name] = NativeLayer(name, layer.type.name, options, params, reader_types[name], started)
+        # A user's type may have the name of a newer built-in one, and compute anything.
+        kind = layer.type.name + " (your own)" * (layer.type.name in AFTER_1_0 and not layer.type.built_in)
+        layers[name] = NativeLayer(name, kind, options, params, reader_types[name], started)
     return layers
 
 
@@ -143,7 +148,7 @@ def _restated(source: ForeignLayer, layer: NativeLayer) -> dict[str, np.ndarray]
         values["weight"] = values["weight"].T
     if layer.type in GATES and "bias_ih" not in values:
         values["bias_ih"] = values["bias_hh"] = np.zeros(len(values["weight_hh"]))
-    if layer.type == "Affine" and "bias" not in values:
+    if layer.type in ("Affine", "Conv") and "bias" not in values:
         values["bias"] = np.zeros(len(source.params["weight"]))
     if layer.type in GATES and "bias" in layer.params:
         inner = values.pop("bias_hh")

@@ -15,11 +15,11 @@ from tnn.interop._foreign import GATES
 from tnn.interop._native import NativeLayer, arrays_holding
 from tnn.interop._torch_mapping import Modules, checked_pairs, layers_by_module
 from tnn.interop._torch_reader.checkpoint import Checkpoint, SavedModule
-from tnn.interop._torch_reader.layers import COUNTER, NORMS, is_single_step
+from tnn.interop._torch_reader.layers import NORMS, is_single_step
 from tnn.interop._torch_reader.modules import is_module
-from tnn.interop._torch_reader.names import cell_names
+from tnn.interop._torch_reader.names import BLOCK_TENSORS, COUNTER, cell_names
 
-_TYPES = ("Embedding", "Affine", *GATES, *NORMS)
+_TYPES = ("Embedding", "Affine", "Conv", *GATES, *NORMS, *BLOCK_TENSORS)
 
 
 def to_torch(net: BaseNetwork, layers: Modules = "", *, into: Any = None) -> dict[str, np.ndarray]:
@@ -63,7 +63,8 @@ def _module_weights(net: BaseNetwork, layers: list[NativeLayer], single_step: bo
             f"No one PyTorch module holds {quoted([layer.name for layer in layers])}. Give each a module of its own."
         )
     if first.type not in GATES:
-        values = {name: arrays_holding(net, key)[key] for name, key in first.params.items()}
+        names = BLOCK_TENSORS.get(first.type, {})
+        values = {names.get(name, name): arrays_holding(net, key)[key] for name, key in first.params.items()}
         return values | ({"weight": values["weight"].T} if first.options.get("transpose") else {})
     if single_step:
         return _cell_weights(net, first)
@@ -91,7 +92,7 @@ def _updates(saved: SavedModule, weights: Mapping[str, np.ndarray]) -> dict[str,
     """The values for the module's keys. A missing bias is zeros, on either side; a norm's missing weight, ones."""
     for name, value in weights.items():
         if name not in saved.tensors and (value != (1 if name == "weight" else 0)).any():
-            remedy = "its affine weights" if name == "weight" else "bias=True"
+            remedy = {"weight": "its affine weights", "conv1d.bias": "conv_bias=True"}.get(name, "bias=True")
             raise TNNError(f"{saved.label} has no {quoted(name)}. Build it with {remedy}.")
     return {
         key: weights.get(name, np.zeros(tensor.shape))

@@ -10,7 +10,7 @@ from tnn.layers._registry import layer
 from tnn.layers._step import Step
 
 _MOMENTUM = 0.1
-_FLOAT32_EPSILON = 2.0**-23
+FLOAT32_EPSILON = 2.0**-23
 
 
 @layer("Dropout", same_width=True)
@@ -24,7 +24,7 @@ def layer_norm(step: Step, x: Value, *, eps: NotNegative = 1e-5) -> Value:
 
 
 @layer("RMSNorm", same_width=True)
-def rms_norm(step: Step, x: Value, *, eps: NotNegative = _FLOAT32_EPSILON) -> Value:
+def rms_norm(step: Step, x: Value, *, eps: NotNegative = FLOAT32_EPSILON) -> Value:
     return x * (1 / ops.sqrt(ops.mean(x * x) + eps)) * step.vector("weight", x.width, 1.0)
 
 

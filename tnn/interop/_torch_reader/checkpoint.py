@@ -8,7 +8,7 @@ from typing import Any
 
 from tnn._errors import TNNError, quoted, suggest
 from tnn.interop._torch_reader.modules import is_module, is_parallel_wrapper
-from tnn.interop._torch_reader.names import RAW, is_weight_name, remedy_for
+from tnn.interop._torch_reader.names import RAW, block_type, is_weight_name, remedy_for
 from tnn.interop._torch_reader.safetensors_file import read_safetensors
 from tnn.interop._torch_reader.weight_drop import Path, raw_weights
 
@@ -61,7 +61,14 @@ class Checkpoint:
         for inner in (inner[len(path) :] for inner in self._entries if inner[: len(path)] == path != inner):
             if inner[0] in ("parametrizations", "lora_A", "lora_embedding_A"):
                 raise TNNError(f"The weights of {label} are not plain. {remedy_for([inner[0] + '.'])}")
-        places = {own: [(*path, own)] for own in self._layers[path]}
+        holders = [path]
+        if block_type(self._layers[path]):
+            holders = [inner for inner in self._entries if inner[: len(path)] == path]
+        places = {
+            ".".join((*holder[len(path) :], own)): [(*holder, own)]
+            for holder in holders
+            for own in self._entries.get(holder, {})
+        }
         for own, raw in raw_weights(path, self._layers, self._entries).items():
             places.pop(own + RAW, None)
             places.setdefault(own, []).append(raw)
@@ -97,7 +104,8 @@ class Checkpoint:
         }
         paths = [path for path in weights if weights[path]] + sorted(self._weightless)
         outer = {path[:depth] for path in paths for depth in range(len(path))}
-        return {
+        blocks = {path: own for path, own in self._entries.items() if block_type(own)}
+        return blocks | {
             path: self._entries.get(path, {})
             for path in paths
             if path not in outer or not all(name.endswith(RAW) for name in weights.get(path, []))

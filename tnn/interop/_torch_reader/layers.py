@@ -5,29 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from tnn._errors import TNNError, quoted
-from tnn.interop._foreign import ForeignLayer, cell_type, float_array
+from tnn._errors import TNNError
+from tnn.interop._foreign import ForeignLayer, cell_type
 from tnn.interop._torch_reader.checkpoint import SavedModule
-from tnn.interop._torch_reader.modules import CONVERTIBLE, Settings, read_settings
-from tnn.interop._torch_reader.names import CELL_TENSOR, RAW, cell_names, remedy_for
+from tnn.interop._torch_reader.modules import Settings, read_settings
+from tnn.interop._torch_reader.names import CELL_TENSOR, RAW, block_type, cell_names
+from tnn.interop._torch_reader.over_time import read_attention, read_conv, read_mamba
+from tnn.interop._torch_reader.tensors import Tensors
+from tnn.layers._regularizers import FLOAT32_EPSILON
 
-NORMS = ("LayerNorm", "BatchNorm")
-COUNTER = "num_batches_tracked"  # Changes no output.
+NORMS = ("LayerNorm", "BatchNorm", "RMSNorm")
 
 
 def read_layers(saved: SavedModule, kind: str | None = None) -> list[ForeignLayer]:
     """Without a live module, `kind` tells a Linear from an Embedding, whose weights look alike."""
-    tensors = _Tensors(saved)
+    tensors = Tensors(saved)
     axes = tensors.read("weight", (1, 2, 3, 4, 5)).ndim if "weight" in tensors else None
-    if axes and axes > 2:
+    if axes and axes > 2 and (axes, kind) != (3, "Conv"):
         raise TNNError(
             f"{saved.label} has a weight of {axes} axes, as a convolution does, not the 2 axes of a Linear or an "
-            f"Embedding. Only {CONVERTIBLE} convert; assign other weights through net.params."
+            "Embedding. Load a Conv1d into a layer of type Conv with from_torch, and other weights through net.params."
         )
     settings = None if saved.live is None else read_settings(saved.live, saved.label)
     kind = settings.type if settings else kind
     if any(map(CELL_TENSOR.fullmatch, saved.tensors)):
         layers = _cells(tensors, settings)
+    elif block := block_type(saved.tensors):
+        layers = [read_mamba(tensors) if block == "Mamba" else read_attention(tensors, settings)]
+    elif axes == 3:
+        layers = [read_conv(tensors, settings)]
     elif (settings and kind in NORMS) or axes == 1 or "running_mean" in tensors:
         layers = [_norm(tensors, settings, kind)]
     elif not saved.tensors:
@@ -45,33 +51,7 @@ def is_single_step(saved: SavedModule) -> bool:
     return any(match and not match["place"] for match in map(CELL_TENSOR.fullmatch, saved.tensors))
 
 
-class _Tensors:
-    """A module's tensors, none of which may go unread."""
-
-    def __init__(self, saved: SavedModule) -> None:
-        self.saved, self.label = saved, saved.label
-        self._unread = [name for name in saved.tensors if name != COUNTER]
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.saved.tensors
-
-    def read(self, name: str, axes: tuple[int, ...]) -> np.ndarray:
-        if name not in self:
-            raise self._not_plain(f"has no tensor {quoted(name)}")
-        self._unread = [other for other in self._unread if other != name]
-        stored_as = self.saved.keys[name][-1].rpartition(".")[2]
-        return float_array(self.saved.tensors[name], axes, f"{stored_as} of {self.label}")
-
-    def refuse_unread(self) -> None:
-        if self._unread:
-            raise self._not_plain(f"has the extra tensor {quoted(self.saved.keys[self._unread[0]][-1])}")
-
-    def _not_plain(self, fault: str) -> TNNError:
-        remedy = remedy_for(list(self.saved.tensors)) or "Fold any reparametrisation into plain weights first."
-        return TNNError(f"{self.label} {fault}, so it is none of the plain {CONVERTIBLE}. {remedy}")
-
-
-def _dense(tensors: _Tensors, kind: str | None) -> ForeignLayer:
+def _dense(tensors: Tensors, kind: str | None) -> ForeignLayer:
     params = {"weight": tensors.read("weight", (2,))}
     if "bias" in tensors:
         params["bias"] = tensors.read("bias", (1,))
@@ -79,14 +59,15 @@ def _dense(tensors: _Tensors, kind: str | None) -> ForeignLayer:
     return ForeignLayer(tensors.label, "Embedding" if is_table else "Affine", params)
 
 
-def _norm(tensors: _Tensors, settings: Settings | None, kind: str | None) -> ForeignLayer:
+def _norm(tensors: Tensors, settings: Settings | None, kind: str | None) -> ForeignLayer:
     label, tracked = tensors.label, "running_mean" in tensors
     if kind == "BatchNorm" and not tracked:
         raise TNNError(
             f"{label} has no running statistics, by which TNN's BatchNorm normalises outside training. "
             "Only a BatchNorm1d with track_running_stats=True converts into one."
         )
-    if settings is None and not tracked and "bias" not in tensors:
+    is_rms = kind == "RMSNorm" and not tracked and "bias" not in tensors
+    if settings is None and not tracked and "bias" not in tensors and not is_rms:
         raise TNNError(
             f"{label} has one vector and no bias, which does not tell a LayerNorm from an RMSNorm or a PReLU. "
             "Pass the module, or if it is a LayerNorm, add a bias of zeros to the state dict."
@@ -94,20 +75,22 @@ def _norm(tensors: _Tensors, settings: Settings | None, kind: str | None) -> For
     shape = settings.normalized_shape if settings else None
     if shape and len(shape) > 1:
         raise TNNError(
-            f"{label} normalises over the axes {tuple(shape)}, and TNN's LayerNorm over one step's vector. "
+            f"{label} normalises over the axes {tuple(shape)}, and TNN's {kind} over one step's vector. "
             "If they make up that vector, flatten its weights and assign them through net.params."
         )
     names = [name for name in ("weight", "bias") if name in tensors] + ["running_mean", "running_var"] * tracked
     params = {name: tensors.read(name, (1,)) for name in names}
     if not (shape := next((value.shape for value in params.values()), shape)):
-        raise TNNError(f"{label} was traced and has no weights, so there is nothing to convert. Leave it out.")
+        raise TNNError(f"{label} has no weights and shows no width, so there is nothing to convert. Leave it out.")
+    options = {"eps": settings.eps} if settings else {}
+    if is_rms:
+        options = {"eps": FLOAT32_EPSILON} if settings and settings.eps is None else options
+        return ForeignLayer(label, "RMSNorm", {"weight": np.ones(shape)} | params, options)
     params = {"weight": np.ones(shape), "bias": np.zeros(shape)} | params
-    return ForeignLayer(
-        label, "BatchNorm" if tracked else "LayerNorm", params, {"eps": settings.eps} if settings else {}
-    )
+    return ForeignLayer(label, "BatchNorm" if tracked else "LayerNorm", params, options)
 
 
-def _cells(tensors: _Tensors, settings: Settings | None) -> list[ForeignLayer]:
+def _cells(tensors: Tensors, settings: Settings | None) -> list[ForeignLayer]:
     if is_single_step(tensors.saved):  # The caller's loop decides its direction.
         return [_cell(tensors, "", tensors.label, settings)]
     depth = next(level for level in count(1) if f"weight_ih_l{level}" not in tensors)
@@ -118,7 +101,7 @@ def _cells(tensors: _Tensors, settings: Settings | None) -> list[ForeignLayer]:
     return cells
 
 
-def _cell(tensors: _Tensors, suffix: str, label: str, settings: Settings | None) -> ForeignLayer:
+def _cell(tensors: Tensors, suffix: str, label: str, settings: Settings | None) -> ForeignLayer:
     names = ["weight_ih", "weight_hh"]
     names += ["weight_hr"] if f"weight_hr{suffix}" in tensors else []
     names += ["bias_ih", "bias_hh"] if f"bias_ih{suffix}" in tensors else []

@@ -13,13 +13,21 @@ _TYPES = {name: name for name in ("LSTM", "GRU", "RNN", "Embedding")} | {"Linear
 _TYPES_SINCE_1_0 = frozenset(_TYPES)
 _TYPES |= {"LSTMCell": "LSTM", "GRUCell": "GRU", "RNNCell": "RNN"}
 _TYPES |= {"LayerNorm": "LayerNorm", "BatchNorm1d": "BatchNorm", "SyncBatchNorm": "BatchNorm"}
-CONVERTIBLE = "LSTM, GRU, RNN, their cells, Linear, Embedding, LayerNorm and BatchNorm1d"
+_TYPES |= {"RMSNorm": "RMSNorm", "Conv1d": "Conv", "MultiheadAttention": "Attention", "MambaBlock": "Mamba"}
+_OF_MAMBAPY = ("MambaBlock", "RMSNorm")
+CONVERTIBLE = (
+    "LSTM, GRU, RNN, their cells, Linear, Embedding, Conv1d, MultiheadAttention, LayerNorm, RMSNorm, BatchNorm1d "
+    "and mambapy's MambaBlock"
+)
 
 _NEEDED = {"RNN": ["nonlinearity"], "Embedding": ["max_norm"], "BatchNorm": ["eps"], "LayerNorm": ["eps"]}
+_NEEDED |= {"RMSNorm": ["eps"], "Attention": ["num_heads", "add_zero_attn"]}
+_NEEDED |= {"Conv": ["stride", "dilation", "groups", "padding", "padding_mode"]}
 # Tracing drops a module's attributes, and leaves them as these arguments of the operators that it recorded.
 _TRACED_ARGUMENTS = {
     "aten::layer_norm": ("eps", 4),
     "aten::batch_norm": ("eps", 7),
+    "aten::rms_norm": ("eps", 3),
     "aten::embedding_renorm_": ("max_norm", 2),
 } | {f"aten::{name}": ("dropout", 5) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _TRACED_NONLINEARITIES = {
@@ -37,6 +45,13 @@ class Settings:
     max_norm: float | None = None
     dropout: float = 0.0
     normalized_shape: tuple[int, ...] | None = None
+    num_heads: int = 1
+    add_zero_attn: bool = False
+    stride: tuple[int] = (1,)
+    dilation: tuple[int] = (1,)
+    groups: int = 1
+    padding: tuple[int] | str = (0,)
+    padding_mode: str = "zeros"
 
 
 def is_module(value: object) -> bool:
@@ -54,7 +69,7 @@ def is_parallel_wrapper(module: Any) -> bool:
 def read_settings(module: Any, label: str) -> Settings:
     """Refuses a module that does not convert."""
     kind = _TYPES[_class_name(module, label)]
-    names = ("nonlinearity", "eps", "max_norm", "dropout", "normalized_shape")
+    names = ("nonlinearity", "eps", "max_norm", "dropout", "normalized_shape", *_NEEDED.get(kind, []))
     found = {name: getattr(module, name) for name in names if hasattr(module, name)}
     if _is_scripted(module) and not found:
         found = _traced_settings(module)
@@ -81,7 +96,7 @@ def _class_name(module: Any, label: str) -> str:
         package, _, name = module._c._type().qualified_name().rpartition(".")
         if package.startswith(f"__torch__.{_PACKAGE}") and name in _TYPES:
             return name
-    elif base := library_class(module, _TYPES, (_PACKAGE,)):
+    elif base := library_class(module, _TYPES, (_PACKAGE,)) or library_class(module, _OF_MAMBAPY, ("mambapy.",)):
         warn = base.__name__ in _TYPES_SINCE_1_0
         check_not_overridden(module, base, "forward", label, "the state_dict()", warn=warn)
         return base.__name__
