@@ -78,7 +78,7 @@ def liquid_time_constant(step, x, v_prev, *, unfolds: int = 6):
     def synapses(name, source):
         shape = source.width, step.dim
         opening = step.parameter(f"{name}_slope", shape, 5.0) * (source[:, None] - step.parameter(f"{name}_mid", shape))
-        conductance = ops.softplus(step.parameter(f"{name}_weight", shape)) * ops.sigmoid(opening)
+        conductance = ops.softplus(step.parameter(f"{name}_weight", shape, -np.log(shape[0]))) * ops.sigmoid(opening)
         potential = step.parameter(f"{name}_potential", shape, lambda random, shape: random.choice([-1, 1], shape))
         return ops.sum(conductance * potential, axis=0), ops.sum(conductance, axis=0)
 
