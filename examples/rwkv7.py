@@ -66,7 +66,7 @@ def quiz(rng):
     return {"tokens": np.concatenate([pairs, asked]), "targets": np.concatenate([np.full(2 * KEYS, -1), values[asked]])}
 
 
-def train(backend="auto", steps=300):
+def train(backend="auto", steps=60):
     rng = np.random.default_rng(0)
     net = tnn.Network(CONFIG, batch_size=16, chunk_size=3 * KEYS, backend=backend)
     optimizer = tnn.Adam(net, lr=0.01, clip_norm=1.0)

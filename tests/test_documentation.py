@@ -1,12 +1,14 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from own_types import forget_own_types  # noqa: F401
 
 import tnn
 from tnn._cli import build_parser
@@ -35,6 +37,10 @@ def test_python_examples_run_in_order(page, tmp_path):
 
 @pages_with("lua")
 def test_lua_examples_are_networks(page, tmp_path):
+    for python in blocks(page, "python"):
+        if plugin := re.match(r"# (\w+\.py)\n", python):
+            (tmp_path / plugin[1]).write_text(python)
+            runpy.run_path(str(tmp_path / plugin[1]))
     for lua in blocks(page, "lua"):
         (tmp_path / "example.lua").write_text(lua)
         assert tnn.Network(tnn.load_config(tmp_path / "example.lua", vocab=11), backend="numpy").outputs

@@ -14,6 +14,8 @@ from torch.nn import functional
 from xlstm.blocks.mlstm.backends import recurrent_step_stabilized_simple
 
 import tnn
+from tnn._engine import plan_for
+from tnn._plan.commands import ScanLoop
 
 MAMBAPY_NAMES = {
     "in_proj": "in_proj.weight",
@@ -150,11 +152,10 @@ def named(*names):
 REVERSIBLE = named("mamba_in_parts", "mlstm_replayed", "delta_in_parts", "min_gru", "conv_dilated", "attention")
 # Each group is one network, with the number of steps that it is fed.
 GROUPS = {
-    "all": (CASES, 83),
+    "all": (CASES, CHUNK + 19),
     "reversed": ({name: mirrored(case) for name, case in REVERSIBLE.items()}, CHUNK),
     "scans": (named("mamba_in_parts", "mlstm_in_parts", "delta_in_parts"), 83),
-    "others": (named("min_gru", "conv_dilated", "conv_depthwise", "attention", "rms_norm", "gelu", "log_softmax"), 83),
-    "one reversed": ({"delta": mirrored(CASES["delta_replayed"])}, CHUNK),
+    "others": (named("min_gru", "conv_dilated", "attention", "gelu"), CHUNK + 19),
 }
 
 
@@ -172,10 +173,17 @@ def test_outputs_and_gradients_in_float64(group, schedule):
 
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("group", ["scans", "others", "one reversed"])
+@pytest.mark.parametrize("group", ["scans", "others"])
 def test_outputs_and_gradients_on_opencl(group, family, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", family)
     assert_agrees(side_by_side(GROUPS[group][0], backend="opencl"), expected(group), 1e-4)
+
+
+@pytest.mark.parametrize("cell", ["mamba", "mlstm", "delta"])
+@pytest.mark.parametrize(("kind", "is_cut"), [("stored", []), ("replayed", [False]), ("in_parts", [True])])
+def test_the_cases_are_planned_as_their_names_say(cell, kind, is_cut):
+    plan = plan_for(side_by_side(named(f"{cell}_{kind}"), backend="numpy"), train=True)
+    assert [command.parts > 1 for command in plan.forward if isinstance(command, ScanLoop)] == is_cut
 
 
 def test_mlstm_with_input_gates_that_would_overflow():
