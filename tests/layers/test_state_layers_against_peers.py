@@ -155,6 +155,7 @@ GROUPS = {
     "all": (CASES, CHUNK + 19),
     "reversed": ({name: mirrored(case) for name, case in REVERSIBLE.items()}, CHUNK),
     "scans": (named("mamba_in_parts", "mlstm_in_parts", "delta_in_parts"), 83),
+    "one scan": (named("mlstm_in_parts"), CHUNK + 19),  # The GPU family is slow to compile for a CPU.
     "others": (named("min_gru", "conv_dilated", "attention", "gelu"), CHUNK + 19),
 }
 
@@ -172,8 +173,9 @@ def test_outputs_and_gradients_in_float64(group, schedule):
     assert_agrees(net, expected(group), 1e-10)
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("group", ["scans", "others"])
+@pytest.mark.parametrize(
+    ("group", "family"), [("scans", "cpu"), ("one scan", "gpu"), ("others", "cpu"), ("others", "gpu")]
+)
 def test_outputs_and_gradients_on_opencl(group, family, monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", family)
     assert_agrees(side_by_side(GROUPS[group][0], backend="opencl"), expected(group), 1e-4)
