@@ -11,7 +11,7 @@ from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, suggest
 from tnn._graph.wiring import Wiring
 from tnn.interop._foreign import GATES, ForeignLayer
-from tnn.layers._registry import AFTER_1_0
+from tnn.layers._registry import BUILT_IN
 
 LayerNames = str | Sequence[str]
 # The types of layer that apply an activation to their input.
@@ -53,7 +53,7 @@ def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
             options["rank"] = layer.parameters["dt_proj"].shape[1]
         started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
         # A user's type may have the name of a newer built-in one, and compute anything.
-        kind = layer.type.name + " (your own)" * (layer.type.name in AFTER_1_0 and not layer.type.built_in)
+        kind = layer.type.name + " (your own)" * (layer.type.name in BUILT_IN and not layer.type.built_in)
         layers[name] = NativeLayer(name, kind, options, params, reader_types[name], started)
     return layers
 
