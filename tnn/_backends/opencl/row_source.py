@@ -141,7 +141,7 @@ def in_nests(sweep: Sweep, operands: Operands, v: int, parts: int, fetching: lis
         for pattern in (n.primitive.pattern for n in own_sweep.computed() if isinstance(n.primitive, Spread)):
             is_worth_it = len(pattern.dims) > 1 and pattern.dims[-1].size >= _SHORTEST_RUN
             if is_worth_it and pattern.dims[-1][1:] in ((0, 0), (1, 0)) and _is_nest(cuts | _cuts(pattern)):
-                cuts |= _cuts(pattern)
+                cuts |= {cut for cut in _cuts(pattern) if cut < sweep.width // parts}  # `part` stays outermost.
         sizes = [outer // inner for outer, inner in pairwise(sorted(cuts, reverse=True))]
         sizes += [1] * (parts == sweep.width > 1)
         source = RowSource(own_sweep, operands, v, sizes)
