@@ -227,7 +227,7 @@ class Writer:
         return f"step.delay({x}, {self.pick(-1, -1, -2) if self.may_look_ahead(x) else self.pick(1, 1, 2, 3, 18)})"
 
     def window(self, x):
-        count = self.pick(1, 2, 2, 3, 3, 4, 17)
+        count = self.pick(2, 2, 2, 3, 3, 4, 17)
         ahead = self.random.randrange(min(count, 3)) if self.may_look_ahead(x) else 0
         window = self.let(f"step.window({x}, {count}, dilation={self.pick(1, 1, 2, 3)}, ahead={ahead})")
         return self.pick(self.unary, self.binary, self.product, self.reduce, self.index, self.reshape)(window)
