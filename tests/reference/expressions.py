@@ -265,6 +265,11 @@ class Writer:
         """One to three that feed each other through anything."""
         states = [self.state(self.any_shape(60)) for _ in range(self.pick(1, 1, 2, 3))]
         for name, old in states:
+            if self.maybe(0.15):  # Itself, another state, a parameter or a mere broadcast.
+                shape = self.shape(old)
+                spread = f"{self.shaped(self.thinned(shape))} + np.zeros({shape})"
+                self.update(name, self.let(self.pick(old, self.shaped(shape), self.parameter(shape), spread)))
+                continue
             source = self.grow(self.pick(1, 2, 3), self.pick(*states)[1])
             new = self.shaped(self.shape(old), source if self.width(source) < 200 else self.small(source))
             given = self.shaped(self.thinned(self.shape(old)), "x")
@@ -335,8 +340,11 @@ class Writer:
             momentum_name, momentum = self.state(shape)
             self.update(momentum_name, change := self.let(f"0.5 * {momentum} + {change}"))
         new = self.let(self.pick(*["{} + {}"] * 6, "ops.tanh({} - {})", "ops.maximum({}, {} + 0.13)").format(kept, change))
-        if self.maybe(0.1):
-            new = self.let(self.pick(f"{new}[..., ::-1]", f"ops.normalize({new}, 0.3)", f"{new}.T.reshape{shape}"))
+        if self.maybe(0.2):
+            forms = ["{0}[..., ::-1]", "ops.normalize({0}, 0.3)", "{0}.T.reshape{1}", "ops.tanh({0} @ ({2}))"]
+            forms += ["ops.sin(ops.cumsum({0}, axis=-2) / 3)", "{0} - 0.3 * step.delay({3}, 1)", "{0} * 0.5 + 0.3 * {3}[::-1]"]
+            form = self.pick(*forms)
+            new = self.let(form.format(new, shape, "@" in form and self.parameter((shape[-1], shape[-1])), old))
         self.update(name, new)
         if not has_side_state:
             self.recurrent.clear()
@@ -350,11 +358,13 @@ class Writer:
         self.recurrent.clear()
 
     def results(self, fed_width):
-        """All that nothing has used yet is returned, so that no line is dead."""
+        """Mostly, all that nothing has used yet is returned."""
         fed = self.let(f"ops.tanh({self.shaped((fed_width,), self.any_value(most=100))})")
         parts = [value for value in self.unused if value != fed] or [fed]
         parts = [self.small(value) if self.width(value) > 150 else value for value in parts]
         y = self.let(f"ops.concat({', '.join(f'{part}.reshape(-1)' for part in parts)})")
+        if self.maybe(0.1):  # A bare view, state or parameter as the output, and dead lines.
+            y = self.pick(*[value for value in self.scope if value.startswith("v")])
         self.lines.append(f"return {y}, {fed}")
         return self.width(y), fed_width
 

@@ -1,6 +1,7 @@
-"""Run under Oclgrind: trains a network that uses every kernel, and compares it with NumPy."""
+"""Run under Oclgrind: trains networks that between them use every kernel, and compares them with NumPy."""
 
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,12 @@ from compare import assert_close
 from tables import LIVE, START, random_feed, table
 
 import tnn
+from tnn import ops
 from tnn._backends.opencl import families, generator, launches
-from tnn._engine import model_of
+from tnn._engine import model_of, plan_for
+from tnn._plan import scans
+from tnn._plan.commands import Product, ScanLoop
+from tnn._plan.stores import SEGMENT
 
 LAYERS = {
     "embed": {"type": "Embedding", "vocab": 11, "dim": 6, "word_dropout": 0.2},
@@ -29,7 +34,7 @@ LAYERS = {
     "ce": {"type": "SoftmaxCE"},
 }
 CHAIN = ["<input>.tokens", "embed", "cell", "drop", "back", "turn", "batch", "left", "sum", "norm", "out", "ce"]
-CONFIG = table(
+VECTORS = table(
     {"tokens": "index", "targets": "index"},
     LAYERS,
     *zip(CHAIN, [*CHAIN[1:], "<output>.loss"], strict=True),
@@ -42,8 +47,59 @@ CONFIG = table(
 )
 
 
-def main(mode):
+@tnn.layer("Axes")
+def axes(step, x):
+    """Windows, folds of each kind, products in parts, computed weights, running sums, takes and noise."""
+    window = step.window(x, 3, dilation=2, ahead=1) + 0.1 * step.noise("normal", (3, x.width))
+    heads = window[:, None, :] @ step.parameter("heads", (3, x.width, 6))
+    mixed = step.linear(heads, "shared", 17)[:, 0] @ ops.tanh(step.parameter("computed", (17, 2)))
+    clashing = ops.sum(mixed, axis=0)[:, None] * ops.max(mixed.reshape(2, 3), axis=0)
+    picked = ops.take(ops.cumsum(clashing, axis=0), [2, 0, 2], axis=1) * step.noise("uniform", 3, "uniform")
+    long = step.linear(x, "long", 34).reshape(2, 17)
+    return ops.concat(ops.cumsum(picked)[:, ::-2], ops.logsumexp(long, axis=1, keepdims=True))
+
+
+@tnn.layer("InParts")
+def in_parts(step, x):
+    """A scan in parts, with a learned decay and sums that cross the parts."""
+    b, c = ops.split(step.linear(x, "bc", 8), 2)
+    h = ops.sigmoid(step.parameter("decay", (16, 4))) * step.state("h", (16, 4)) + step.linear(x, "u", 16)[:, None] * b
+    step.update("h", h)
+    return ops.tanh(h @ c)[::4]
+
+
+@tnn.layer("FedBack")
+def fed_back(step, x):
+    """A scan with a product inside it."""
+    memory = step.state("memory", (4, 5))
+    value = ops.tanh(step.linear(x @ memory, "back", 5) + step.vector("bias", 5, 0.5))
+    step.update("memory", memory := 0.8 * memory + x[:, None] * value)
+    return ops.mean(memory, axis=0)
+
+
+def chain(*specs):
+    layers = {f"layer{number}": spec for number, spec in enumerate(specs)}
+    return table({"x": 3}, layers, *pairwise(["<input>.x", *layers, "<output>.loss"]))
+
+
+# A table, its rows and its chunk. A scan's chunk has a second segment.
+NETWORKS = {
+    "vectors": (VECTORS, 5, 3),
+    "axes": (chain({"type": "Axes"}), 2, 3),
+    "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 2, SEGMENT),
+}
+
+
+def check_scans(plan):
+    for phase, replays in (plan.forward, False), (plan.backward, True):
+        loops = [command for command in phase if isinstance(command, ScanLoop)]
+        kinds = {(loop.parts, any(isinstance(s, Product) for s in loop.stages), bool(loop.replay)) for loop in loops}
+        assert kinds == {(2, False, replays), (1, True, replays)}, kinds
+
+
+def main(mode, name):
     families._WORTH_A_CORE = 1  # Races between teams need several teams, however small the network.
+    scans.SMALLEST_STATE, scans.SMALLEST_PART = 16, 32
     if mode == "race":
         read = launches._read
         launches._read = lambda name: read(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
@@ -51,14 +107,18 @@ def main(mode):
         block = generator.block
         generator.block = lambda opening, lines: block(opening.replace("int b = top;", "int b = 0;"), lines)
     disable = ["loop_kernels"] if mode == "stepped" else []
-    net = tnn.Network(CONFIG, 5, 3, lookahead=1, backend="opencl", disable=disable)
-    plain = tnn.Network(CONFIG, 5, 3, lookahead=1, backend="numpy")
+    config, rows, chunk = NETWORKS[name]
+    net = tnn.Network(config, rows, chunk, lookahead=1, backend="opencl", disable=disable)
+    plain = tnn.Network(config, rows, chunk, lookahead=1, backend="numpy")
+    if name == "scans":
+        check_scans(plan_for(net, True))
     assert "Oclgrind" in net.device, net.device
     model_of(net).backend.cores = 2
     rng = np.random.default_rng(0)
     optimizers = [tnn.Adam(each, eps=1e-2, clip_norm=1.0) for each in (net, plain)]
-    for steps in 4, 2:
-        feed, flags = random_feed(net, rng, steps, 5, vocab=11), rng.choice([LIVE] * 8 + [LIVE | START, 0], (steps, 5))
+    for steps in chunk + 1, 2:
+        feed = random_feed(net, rng, steps, rows, vocab=11)
+        flags = rng.choice([LIVE] * 8 + [LIVE | START, 0], (steps, rows))
         assert_close(net.propagate(feed, flags, train=True), plain.propagate(feed, flags, train=True))
         for each, optimizer in zip((net, plain), optimizers, strict=True):
             each.backpropagate({"loss": 1.0})
@@ -68,4 +128,4 @@ def main(mode):
     print("agrees, with", model_of(net).backend.tiles[0].lanes, "lanes")
 
 
-main(sys.argv[1])
+main(*sys.argv[1:])
