@@ -170,7 +170,9 @@ class Writer:
         def place(length):
             low, high = sorted(self.random.randrange(length) for _ in range(2))
             stride = self.pick(1, 1, 2, 3)
-            return self.pick(":", "::-1", f"{low}", f"{low - length}", f"{low}:{high + 1}:{stride}", f"{high}::-{stride}")
+            return self.pick(
+                ":", "::-1", f"{low}", f"{low - length}", f"{low}:{high + 1}:{stride}", f"{high}::-{stride}"
+            )
 
         places = [place(length) for length in self.shape(x)]
         places.insert(self.random.randint(0, len(places)), self.pick("None", "..."))
@@ -339,10 +341,16 @@ class Writer:
         if self.maybe(0.15):
             momentum_name, momentum = self.state(shape)
             self.update(momentum_name, change := self.let(f"0.5 * {momentum} + {change}"))
-        new = self.let(self.pick(*["{} + {}"] * 6, "ops.tanh({} - {})", "ops.maximum({}, {} + 0.13)").format(kept, change))
+        new = self.let(
+            self.pick(*["{} + {}"] * 6, "ops.tanh({} - {})", "ops.maximum({}, {} + 0.13)").format(kept, change)
+        )
         if self.maybe(0.2):
             forms = ["{0}[..., ::-1]", "ops.normalize({0}, 0.3)", "{0}.T.reshape{1}", "ops.tanh({0} @ ({2}))"]
-            forms += ["ops.sin(ops.cumsum({0}, axis=-2) / 3)", "{0} - 0.3 * step.delay({3}, 1)", "{0} * 0.5 + 0.3 * {3}[::-1]"]
+            forms += [
+                "ops.sin(ops.cumsum({0}, axis=-2) / 3)",
+                "{0} - 0.3 * step.delay({3}, 1)",
+                "{0} * 0.5 + 0.3 * {3}[::-1]",
+            ]
             form = self.pick(*forms)
             new = self.let(form.format(new, shape, "@" in form and self.parameter((shape[-1], shape[-1])), old))
         self.update(name, new)

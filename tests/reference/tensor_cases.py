@@ -79,7 +79,9 @@ class Run:
             self.widths |= {f"{name}.{port}": width for port, width in zip(OUTPUTS, layer.widths, strict=True)}
         for name, layer in case.layers.items():
             step = signals.Step(name, layer.options.get("reverse"), layer.options.get("params"))
-            results = layer.definition(signals.ops)(step, **{key: self._read(*read) for key, read in layer.reads.items()})
+            results = layer.definition(signals.ops)(
+                step, **{key: self._read(*read) for key, read in layer.reads.items()}
+            )
             self._ports |= {f"{name}.{port}": y.reshape(-1) for port, y in zip(OUTPUTS, results, strict=True)}
             self.shapes |= step.shapes
             self._carried += step.carried
@@ -120,7 +122,9 @@ class Run:
             self._over(emitted, signal)
         self._start, carried = emitted.stop, set(map(id, self._carried))
         self.values = {k: v.detach() for k, v in self.values.items() if k[2] < self._start and id(k[0]) in carried}
-        grads = {key: np.zeros(leaf.shape) if leaf.grad is None else leaf.grad.numpy() for key, leaf in self.leaves.items()}
+        grads = {
+            key: np.zeros(leaf.shape) if leaf.grad is None else leaf.grad.numpy() for key, leaf in self.leaves.items()
+        }
         answer = {"outputs": {key: output.detach().numpy() for key, output in outputs.items()}}
         if call.seeds:
             answer["grads"] = {name: grads[name] for name in call.params}
@@ -144,7 +148,9 @@ def _random_layers(choices, inputs, has_memory):
             direction = choices.choice([1, 1, -1])
         taken = {port: widths[source] for port, (source, _) in reads.items()}
         with_memory = has_memory and (name == "A" or choices.random() < 0.5)
-        source, outputs = random_definition(choices, "definition", taken, widths[f"{name}.fed"], not in_loop, with_memory)
+        source, outputs = random_definition(
+            choices, "definition", taken, widths[f"{name}.fed"], not in_loop, with_memory
+        )
         options = {}
         if name == "B" and choices.random() < 0.25 and not in_loop:  # A twin of A, with some of its parameters.
             source, outputs, reads, _ = layers["A"]

@@ -10,13 +10,13 @@ import pytest
 SMALL_DEVICE = ["--max-wgsize", "64", "--local-mem-size", "16384"]
 
 
-def simulate(folder, family, mode, *limits):
+def simulate(folder, family, mode, network, *limits):
     """The workout's result, and what Oclgrind reported."""
     log = folder / "oclgrind.log"
     command = ["oclgrind", "--data-races", "--max-errors", "5", "--log", log, *limits]
     environment = os.environ | {"TNN_KERNELS": family, "TNN_DEVICE": "Oclgrind", "TNN_CACHE_DIR": str(folder)}
     result = subprocess.run(
-        [*command, sys.executable, Path(__file__).with_name("workout.py"), mode],
+        [*command, sys.executable, Path(__file__).with_name("workout.py"), mode, network],
         env=environment,
         capture_output=True,
         text=True,
@@ -25,15 +25,19 @@ def simulate(folder, family, mode, *limits):
     return result, log.read_text()
 
 
+@pytest.mark.parametrize("network", ["vectors", "axes", "scans"])
 @pytest.mark.parametrize("mode", ["whole", "stepped"])
 @pytest.mark.parametrize(("family", "limits", "lanes"), [("cpu", [], 1), ("gpu", [], 128), ("gpu", SMALL_DEVICE, 64)])
-def test_clean(tmp_path, family, limits, lanes, mode):
-    result, report = simulate(tmp_path, family, mode, *limits)
+def test_clean(tmp_path, family, limits, lanes, mode, network):
+    result, report = simulate(tmp_path, family, mode, network, *limits)
     assert report == ""
     assert result.stdout == f"agrees, with {lanes} lanes\n", result.stderr
 
 
-@pytest.mark.parametrize(("family", "fault"), [("gpu", "race"), ("cpu", "overlap")])
-def test_a_planted_race_is_reported(tmp_path, family, fault):
-    """One drops a barrier; the other lets two teams write the same rows."""
-    assert "data race" in simulate(tmp_path, family, fault, *SMALL_DEVICE)[1]
+@pytest.mark.parametrize(
+    ("family", "fault", "network"),
+    [("gpu", "race", "vectors"), ("cpu", "overlap", "vectors"), ("cpu", "one part", "scans")],
+)
+def test_a_planted_race_is_reported(tmp_path, family, fault, network):
+    """One drops a barrier; the others let two teams write the same rows, or the same part of a scan."""
+    assert "data race" in simulate(tmp_path, family, fault, network, *SMALL_DEVICE)[1]

@@ -82,11 +82,11 @@ def chain(*specs):
     return table({"x": 3}, layers, *pairwise(["<input>.x", *layers, "<output>.loss"]))
 
 
-# A table, its rows and its chunk. A scan's chunk has a second segment.
+# A table, its rows and its chunk. A scan's feed has a second segment, and two teams share its middle row.
 NETWORKS = {
     "vectors": (VECTORS, 5, 3),
     "axes": (chain({"type": "Axes"}), 2, 3),
-    "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 2, SEGMENT),
+    "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 3, SEGMENT),
 }
 
 
@@ -106,6 +106,9 @@ def main(mode, name):
     if mode == "overlap":
         block = generator.block
         generator.block = lambda opening, lines: block(opening.replace("int b = top;", "int b = 0;"), lines)
+    if mode == "one part":
+        block = generator.block
+        generator.block = lambda opening, lines: block(opening, [line.replace("unit % 2", "0") for line in lines])
     disable = ["loop_kernels"] if mode == "stepped" else []
     config, rows, chunk = NETWORKS[name]
     net = tnn.Network(config, rows, chunk, lookahead=1, backend="opencl", disable=disable)
