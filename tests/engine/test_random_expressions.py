@@ -1,10 +1,10 @@
 """Random tensor expressions with state, against the same source run on plain PyTorch.
 
-TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is its seed, and a failure prints the source.
+TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is its seed. A failure prints the source.
 """
 
 import os
-from collections import Counter
+from unittest.mock import patch
 
 import pytest
 from random_layers import registered
@@ -14,13 +14,16 @@ import tnn
 from tnn._check.plan_order import misordered_read
 from tnn._engine import plan_for
 from tnn._plan import PASSES, scans
-from tnn._plan.commands import ScanLoop
+from tnn._plan.commands import Product, ScanLoop, Sweeps
 from tnn._plan.planner import GradientRequest
+from tnn._plan.stores import SEGMENT
+from tnn._primitives.axes import Window
+from tnn._primitives.reductions import SegmentSum
 
-FEWEST = 24
+FEWEST = 16
 CASES = int(os.environ.get("TNN_TEST_GRAPHS", FEWEST))
 OPENCL_CASES = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1))
-FIRST_OPENCL_SEED = 1001
+FIRST_OPENCL_SEED = 3
 PLANNER_PASSES = [name for name in PASSES if name != "loop_kernels"]
 
 
@@ -63,3 +66,39 @@ def test_opencl(seed, family, network, monkeypatch):
     case = random_tensor_case(seed, steady=True)
     options = {4: {"schedule": "dfs"}, 7: {"disable": ["loop_kernels"]}}.get(seed % 10, {})
     check_tensor_case(network(case, seed, backend="opencl", **options), case, 1e-4)
+
+
+def sweeps_of(commands):
+    stages = [stage for command in commands for stage in getattr(command, "stages", [command])]
+    return [sweep for stage in stages if isinstance(stage, Sweeps) for sweep in stage.sweeps]
+
+
+def reached(case, net):
+    """For each of the things that are hardest to get right, whether the case's plan does it."""
+    with patch.object(scans, "_in_two_steps", wraps=scans._in_two_steps) as in_two_steps:
+        plan = training_plan(net)
+    replays = [command for command in plan.backward if isinstance(command, ScanLoop) and command.replay]
+    written = [node.primitive for sweep in sweeps_of(replays) for node, _ in sweep.writes]
+    computed = [node.primitive for sweep in sweeps_of(plan.forward) for node in sweep.computed()]
+    return {
+        "a replay of several segments": bool(replays) and max(len(call.flags) for call in case.calls) > SEGMENT,
+        "a replay with look-ahead": bool(replays) and case.lookahead > 0,
+        "a replay forwards": any(loop.direction < 0 for loop in replays),
+        "a replay in reverse": any(loop.direction > 0 for loop in replays),
+        "parts": any(loop.parts > 1 for loop in replays),
+        "partial sums": in_two_steps.called,
+        "sums by segment": any(isinstance(primitive, SegmentSum) for primitive in written),
+        "a product in a scan": any(isinstance(stage, Product) for loop in replays for stage in loop.stages),
+        "windows": any(isinstance(primitive, Window) for primitive in computed),
+    }
+
+
+def test_the_default_seeds_reach_the_hard_parts(network):
+    def reached_by(seed, steady):
+        case = random_tensor_case(seed, steady)
+        return reached(case, network(case, seed, backend="numpy"))
+
+    on_numpy = [reached_by(seed, steady=False) for seed in range(1, FEWEST, 2)]
+    assert [name for name in on_numpy[0] if not any(found[name] for found in on_numpy)] == []
+    on_opencl = reached_by(FIRST_OPENCL_SEED, steady=True)
+    assert all(on_opencl[name] for name in ("a replay of several segments", "parts", "partial sums")), on_opencl

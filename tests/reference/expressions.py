@@ -283,7 +283,7 @@ class Writer:
         shape = self.shape(x)
         return self.let(f"ops.mean(ops.sin({x}), axis={shape.index(max(shape))})")
 
-    def readout(self, memory):
+    def readout(self, memory, is_plain):
         """Something far smaller than the memory."""
         *heads, keys, values = shape = self.shape(memory)
         axis = self.pick(-1, -2)
@@ -295,7 +295,7 @@ class Writer:
             lambda: f"ops.sum({memory} * {self.operand(self.thinned(shape))}, axis={self.axes(shape)}) / {keys}",
             lambda: f"ops.{self.pick('mean', 'max', 'logsumexp')}({self.let(self.unary(memory))}, axis={axis})",
         ]
-        if self.maybe(0.3):
+        if not is_plain and self.maybe(0.4):
             rule = self.pick(self.along_axis, self.transpose, self.index, self.reshape, self.take, self.binary)
             rule = self.pick(rule, rule, rule, self.product, self.linear, self.delay, self.window, self.join)
             return self.small(self.attempt(rule, memory))
@@ -314,7 +314,7 @@ class Writer:
     def written(self, shape, source=None):
         """An outer product, or a sum of two."""
         *heads, keys, values = shape
-        rank, operator = self.pick(*[(1, "*")] * 4, (1, "@"), (2, "@"))
+        rank, operator = self.pick(*[(1, "*")] * 9, (1, "@"), (2, "@"))
         key = self.shaped((*heads, keys, rank))
         value = self.shaped(self.pick((*heads, rank, values), (*heads, rank, values), (rank, values)), source)
         return self.let(f"ops.tanh({key}) {operator} ops.sin({value})")
@@ -324,17 +324,17 @@ class Writer:
         heads, sides = self.pick((), (), (2,), (2,), (3,), (4,), (2, 2)), [5, 6, 6, 8, 8, 9, 12, *LONG]
         while math.prod(shape := (*heads, self.pick(*sides), self.pick(*sides))) > MOST_ELEMENTS:
             pass
-        earlier = list(self.values)
+        earlier, is_plain = list(self.values), self.maybe()  # A plain one's heads or channels need never meet.
         name, old = self.state(shape)
         self.values = list(earlier)
         kept, fed_back = self.decayed(old), None
         self.values = list(earlier)
-        if has_side_state := self.maybe(0.2):
+        if has_side_state := not is_plain and self.maybe(0.3):
             side_name, side = self.state((self.pick(*self.lengths),))
-        if self.maybe(0.4):
-            fed_back = self.readout(self.pick(old, kept))
+        if not is_plain and self.maybe(0.6):
+            fed_back = self.readout(self.pick(old, kept), is_plain)
             self.values = list(earlier)
-        elif self.maybe(0.15):
+        elif self.maybe(0.3):
             key = self.let(f"ops.softmax({self.shaped((*heads, 1, shape[-2]))})")
             kept = self.let(f"{kept} - {key}.reshape{(*heads, -1, 1)} * ({key} @ {kept})")
         change = self.written(shape, fed_back or (side if has_side_state else None))
@@ -344,7 +344,7 @@ class Writer:
         new = self.let(
             self.pick(*["{} + {}"] * 6, "ops.tanh({} - {})", "ops.maximum({}, {} + 0.13)").format(kept, change)
         )
-        if self.maybe(0.2):
+        if not is_plain and self.maybe(0.3):
             forms = ["{0}[..., ::-1]", "ops.normalize({0}, 0.3)", "{0}.T.reshape{1}", "ops.tanh({0} @ ({2}))"]
             forms += [
                 "ops.sin(ops.cumsum({0}, axis=-2) / 3)",
@@ -359,19 +359,21 @@ class Writer:
         results = []
         for _ in range(self.pick(1, 1, 2)):
             self.values = earlier + results
-            results.append(self.readout(self.pick(new, new, new, old, kept)))
+            results.append(self.readout(self.pick(new, new, new, old, kept), is_plain))
         if has_side_state:
             self.update(side_name, self.let(f"ops.tanh({self.shaped(self.shape(side), results[0])} - {side})"))
+        if self.maybe(0.25):
+            results.append(self.attempt(self.window, results[0]))
         self.values = earlier + results + [new] * self.maybe(0.1)
         self.recurrent.clear()
 
     def results(self, fed_width):
         """Mostly, all that nothing has used yet is returned."""
+        parts = list(self.unused)
         fed = self.let(f"ops.tanh({self.shaped((fed_width,), self.any_value(most=100))})")
-        parts = [value for value in self.unused if value != fed] or [fed]
-        parts = [self.small(value) if self.width(value) > 150 else value for value in parts]
+        parts = [self.small(value) if self.width(value) > 150 else value for value in parts or [fed]]
         y = self.let(f"ops.concat({', '.join(f'{part}.reshape(-1)' for part in parts)})")
-        if self.maybe(0.1):  # A bare view, state or parameter as the output, and dead lines.
+        if self.maybe(0.05):  # A bare view, state or parameter as the output, and dead lines.
             y = self.pick(*[value for value in self.scope if value.startswith("v")])
         self.lines.append(f"return {y}, {fed}")
         return self.width(y), fed_width
