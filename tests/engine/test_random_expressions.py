@@ -4,11 +4,24 @@ TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is i
 """
 
 import os
+import random
+from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
+from compare import assert_close
 from random_layers import registered
-from reference.tensor_cases import check_tensor_case, random_tensor_case
+from reference.cases import FLOOR
+from reference.tensor_cases import (
+    Call,
+    Run,
+    check_tensor_case,
+    random_feed,
+    random_network,
+    random_params,
+    random_tensor_case,
+)
 
 import tnn
 from tnn._check.plan_order import misordered_read
@@ -57,6 +70,34 @@ def test_numpy(seed, network):
         check_tensor_case(net, case, 1e-9)
         assert misordered_read(training_plan(net)) is None
         assert misordered_read(plan_for(net, False)) is None
+
+
+@pytest.mark.parametrize("seed", range(100, 100 + CASES // 2))
+def test_a_saved_model_runs_and_streams_in_any_chunks(seed, network, tmp_path):
+    """Here the network finds its own look-ahead, and the reference sees each sequence whole."""
+    choices, rng = random.Random(seed), np.random.default_rng(seed)
+    case = random_network(choices, has_memory=seed % 2 == 1)
+    net = network(
+        replace(case, chunk=choices.choice([1, 2, 5]), lookahead=None), seed, backend="numpy", dtype="float64"
+    )
+    whole = replace(case, rows=1, chunk=20, lookahead=0)
+    params, sequences, expected = random_params(rng, Run(case).shapes), [], []
+    for flags in np.ones((20, 1), int), np.ones((1, 1), int), np.ones((6, 1), int):
+        feed = random_feed(rng, case, flags)
+        outputs = Run(whole).answer(Call(params, feed, flags, train=False, seeds={}))["outputs"]
+        sequences.append({key: array[:, 0] for key, array in feed.items()})
+        expected.append({key: array[:, 0] for key, array in outputs.items()})
+    for name, value in params.items():
+        net.params[name] = value
+    for actual, wanted in zip(net.run(sequences), expected, strict=True):
+        assert_close(actual, wanted, 1e-9, floor=FLOOR, name="run")
+
+    net.save(tmp_path / "model")
+    stream = tnn.load(tmp_path / "model", batch_size=1, backend="numpy", dtype="float64").stream()
+    pieces = [stream.push({key: x[span] for key, x in sequences[0].items()}) for span in (slice(3), slice(3, None))]
+    pieces.append(stream.flush())
+    streamed = {key: np.concatenate([piece[key] for piece in pieces]) for key in case.outputs}
+    assert_close(streamed, expected[0], 1e-9, floor=FLOOR, name="stream")
 
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
