@@ -26,7 +26,7 @@ from reference.tensor_cases import (
 import tnn
 from tnn._check.plan_order import misordered_read
 from tnn._engine import plan_for
-from tnn._plan import PASSES, scans
+from tnn._plan import PASSES, parts, scans
 from tnn._plan.commands import Product, ScanLoop, Sweeps
 from tnn._plan.planner import GradientRequest
 from tnn._plan.stores import SEGMENT
@@ -47,7 +47,7 @@ def network(monkeypatch):
     def make(case, seed, **options):
         print(case, options)
         monkeypatch.setattr(scans, "SMALLEST_STATE", 8)
-        monkeypatch.setattr(scans, "SMALLEST_PART", (2, 16, 48)[seed % 3])
+        monkeypatch.setattr(parts, "SMALLEST_PART", (2, 16, 48)[seed % 3])
         spare = seed // 2 % 2
         sizes = case.rows + 3 * spare, case.chunk + 2 * spare
         net = tnn.Network(registered(case), *sizes, lookahead=case.lookahead, **options)
@@ -116,7 +116,7 @@ def sweeps_of(commands):
 
 def reached(case, net):
     """For each of the things that are hardest to get right, whether the case's plan does it."""
-    with patch.object(scans, "_in_two_steps", wraps=scans._in_two_steps) as in_two_steps:
+    with patch.object(scans, "in_two_steps", wraps=parts.in_two_steps) as in_two_steps:
         plan = training_plan(net)
     replays = [command for command in plan.backward if isinstance(command, ScanLoop) and command.replay]
     written = [node.primitive for sweep in sweeps_of(replays) for node, _ in sweep.writes]

@@ -14,7 +14,7 @@ import tnn
 from tnn import ops
 from tnn._backends.opencl import families, generator, launches
 from tnn._engine import model_of, plan_for
-from tnn._plan import scans
+from tnn._plan import parts, scans
 from tnn._plan.commands import Product, ScanLoop
 from tnn._plan.stores import SEGMENT
 
@@ -99,7 +99,7 @@ def check_scans(plan):
 
 def main(mode, name):
     families._WORTH_A_CORE = 1  # Races between teams need several teams, however small the network.
-    scans.SMALLEST_STATE, scans.SMALLEST_PART = 16, 32
+    scans.SMALLEST_STATE, parts.SMALLEST_PART = 16, 32
     if mode == "race":
         read = launches._read
         launches._read = lambda name: read(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
