@@ -33,7 +33,7 @@ from tnn._plan.stores import SEGMENT
 from tnn._primitives.axes import Window
 from tnn._primitives.reductions import SegmentSum
 
-FEWEST = 24
+FEWEST = 36
 CASES = int(os.environ.get("TNN_TEST_GRAPHS", FEWEST))
 OPENCL_CASES = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1))
 FIRST_OPENCL_SEED = 3

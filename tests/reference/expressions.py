@@ -197,7 +197,8 @@ class Writer:
 
     def along_axis(self, x):
         form = self.pick("softmax({}", "log_softmax({}", "normalize({}, 0.3", "cumsum({}", "cumsum({}")
-        return f"ops.{form.format(x)}, axis={self.axis(self.shape(x))})"
+        axis = self.axis(shape := self.shape(x))
+        return f"ops.{form.format(x)}, axis={axis if shape[axis] > 1 else shape.index(max(shape))})"
 
     def take(self, x):
         length = self.shape(x)[axis := self.axis(self.shape(x))]
