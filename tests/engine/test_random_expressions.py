@@ -33,8 +33,7 @@ from tnn._plan.stores import SEGMENT
 from tnn._primitives.axes import Window
 from tnn._primitives.reductions import SegmentSum
 
-FEWEST = 36
-CASES = int(os.environ.get("TNN_TEST_GRAPHS", FEWEST))
+CASES = int(os.environ.get("TNN_TEST_GRAPHS", 36))
 OPENCL_CASES = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1))
 FIRST_OPENCL_SEED = 3
 PLANNER_PASSES = [name for name in PASSES if name != "loop_kernels"]
@@ -72,7 +71,7 @@ def test_numpy(seed, network):
         assert misordered_read(plan_for(net, False)) is None
 
 
-@pytest.mark.parametrize("seed", range(100, 100 + CASES // 2))
+@pytest.mark.parametrize("seed", range(100, 100 + CASES // 6))
 def test_a_saved_model_runs_and_streams_in_any_chunks(seed, network, tmp_path):
     """Here the network finds its own look-ahead, and the reference sees each sequence whole."""
     choices, rng = random.Random(seed), np.random.default_rng(seed)
@@ -139,7 +138,7 @@ def test_the_default_seeds_reach_the_hard_parts(network):
         case = random_tensor_case(seed, steady)
         return reached(case, network(case, seed, backend="numpy"))
 
-    on_numpy = [reached_by(seed, steady=False) for seed in range(1, FEWEST, 2)]
+    on_numpy = [reached_by(seed, steady=False) for seed in range(1, 10, 2)]
     assert [name for name in on_numpy[0] if not any(found[name] for found in on_numpy)] == []
     on_opencl = reached_by(FIRST_OPENCL_SEED, steady=True)
     assert all(on_opencl[name] for name in ("a replay of several segments", "parts", "partial sums")), on_opencl

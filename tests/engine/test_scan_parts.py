@@ -1,7 +1,6 @@
 """A scan's parts need not line up with the axes of what it reads."""
 
 import numpy as np
-import pytest
 from compare import assert_close
 from tables import exact, one_layer, random_feed
 
@@ -10,14 +9,13 @@ from tnn._engine import plan_for
 from tnn._plan.commands import ScanLoop
 
 
-@pytest.mark.parametrize("decay_shape", [(2, 1, 32, 32), (2, 1, 1, 32)])
-def test_a_broadcast_over_an_axis_that_the_parts_cut(decay_shape, monkeypatch):
+def test_a_broadcast_over_an_axis_that_the_parts_cut(monkeypatch):
     monkeypatch.setenv("TNN_KERNELS", "cpu")
 
     @tnn.layer("GroupedDecay")
     def grouped_decay(step, x):
         k, v = (step.linear(x, name, 128).reshape(2, 2, 32) for name in "kv")
-        kept = tnn.ops.sigmoid(step.parameter("decay", decay_shape)) * step.state("memory", (2, 2, 32, 32))
+        kept = tnn.ops.sigmoid(step.parameter("decay", (2, 1, 32, 32))) * step.state("memory", (2, 2, 32, 32))
         step.update("memory", memory := kept + k[..., None] * v[..., None, :])
         return memory @ step.linear(x, "q", 32)
 

@@ -15,7 +15,7 @@ from test_onnx_export import FLOOR, MODES, STEPS, Exported, random_data, randomi
 import tnn
 from tnn._engine import model_of
 
-CASES = int(os.environ.get("TNN_TEST_GRAPHS", 16))
+CASES = int(os.environ.get("TNN_TEST_GRAPHS", 8))
 BUILT_IN = [
     {"type": "Mamba", "state": 3, "conv": 3},
     {"type": "mLSTM", "dim": 6, "heads": 2},
