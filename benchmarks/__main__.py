@@ -86,13 +86,14 @@ def blocks(args):
 
 
 def long(args):
-    heading(f"One Mamba block, {LONG.width} wide", "Task", "Rows", "Steps", "ms", "Peak MB")
+    heading(f"One Mamba block, {LONG.width} wide", "Task", "Rows", "Steps", "ms", "Planned MB", "Peak MB")
     for task, times in itertools.product(("train", "infer"), (1, 10)):
         work = LONG._replace(steps=times * LONG.steps)
         (result,) = race(
             task, {task: ("tnn_blocks", work)}, rounds=min(args.rounds, 3), seconds=0, gpu=args.gpu
         ).values()
-        row(task, work.rows, work.steps, milliseconds(result), megabytes(result))
+        planned = overheads.planned_bytes(work, task == "train")
+        row(task, work.rows, work.steps, milliseconds(result), f"{planned / 1e6:.0f}", megabytes(result))
 
 
 def length(args):

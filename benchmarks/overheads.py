@@ -1,4 +1,4 @@
-"""What is paid before the first step: start-up and planning. Each is timed in a new process."""
+"""What is paid before the first step: start-up, planning and memory. Each is found in a new process."""
 
 import os
 import statistics
@@ -56,9 +56,22 @@ start = time.perf_counter()
 plan_for(tnn.Network(config, 1, steps, backend="numpy", schedule=schedule), train=True)
 print(time.perf_counter() - start)
 """
+_MAMBA_MEMORY = """
+import sys, tnn
+from tnn._engine import plan_for
+from tnn._plan import GradientRequest
+width, rows, steps, train = map(int, sys.argv[1:])
+connections = [("<input>.x", "block"), ("block", "<output>.y")]
+config = {"inputs": {"x": width}, "layers": {"block": {"type": "Mamba"}}, "connections": connections}
+gradients = GradientRequest(("y",), wrt_inputs=True) if train else None
+plan = plan_for(tnn.Network(config, rows, steps, backend="numpy"), bool(train), gradients=gradients)
+parameters = plan.layout.parameters
+shared = plan.layout.feed.size(rows, steps) + parameters.size + parameters.gradients_size
+print(4 * (sum(plan.spaces.values()) + shared))
+"""
 
 
-def _seconds(script, source, *arguments, **variables):
+def _number_from(script, source, *arguments, **variables):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return float(subprocess.check_output(command, cwd=source, env=os.environ | variables))
 
@@ -68,7 +81,7 @@ def start_up(rounds, source=HERE):
     with tempfile.TemporaryDirectory() as cache:
 
         def first_step(width):
-            return _seconds(_FIRST_STEP, source, width, TNN_CACHE_DIR=cache)
+            return _number_from(_FIRST_STEP, source, width, TNN_CACHE_DIR=cache)
 
         return {
             "empty cache: the device is tried too": first_step(96),
@@ -80,10 +93,15 @@ def start_up(rounds, source=HERE):
 def own_cells():
     """The same for each cell of examples/cells.py, as a new network on a machine that has run TNN before."""
     with tempfile.TemporaryDirectory() as cache:
-        _seconds(_FIRST_STEP, HERE, 96, TNN_CACHE_DIR=cache)
-        return {name: _seconds(_OWN_CELL, HERE, name, TNN_CACHE_DIR=cache) for name in OWN_CELLS}
+        _number_from(_FIRST_STEP, HERE, 96, TNN_CACHE_DIR=cache)
+        return {name: _number_from(_OWN_CELL, HERE, name, TNN_CACHE_DIR=cache) for name in OWN_CELLS}
 
 
 def planning(schedule, layers, steps, source=HERE):
     """Seconds from a table to its training plan."""
-    return _seconds(_PLAN, source, schedule, layers, steps)
+    return _number_from(_PLAN, source, schedule, layers, steps)
+
+
+def planned_bytes(work, train):
+    """All that a Mamba block takes on the device: its plan's stores, its feed, its parameters and their gradients."""
+    return _number_from(_MAMBA_MEMORY, HERE, work.width, work.rows, work.steps, int(train))

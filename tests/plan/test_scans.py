@@ -8,7 +8,7 @@ from tables import exact, one_layer, table
 
 import tnn
 from tnn import ops
-from tnn._backends.opencl.families import CpuFamily, GpuFamily
+from tnn._backends.opencl.families import CpuFamily, Family, GpuFamily
 from tnn._backends.opencl.tiles import CpuTiles, GpuTiles
 from tnn._backends.opencl.translation import Translation
 from tnn._engine import plan_for
@@ -182,3 +182,27 @@ def test_plans_and_source_do_not_grow_with_heads_or_windows(small, large):
 def test_a_long_mamba_block_plans_little_memory_in_proportion_to_its_steps(train, most):
     short, long = (4 * sum(plan_of({"type": "Mamba"}, 768, train, 8, n).spaces.values()) for n in (1024, 10240))
     assert short < most and long < 10.1 * short
+
+
+def with_noise_and_masks(step, x, ids):
+    k = step.linear(x.reshape(2, 2), "k", 16, drop_connect=0.3).reshape(32) + step.noise("z", 32)
+    memory = step.dropout(step.state("memory", (32, 32)), 0.2) + k[:, None] * step.embed(step.delay(ids, 2), "v", 5, 32)
+    step.update("memory", memory := 0.5 * memory + 0.1 * step.noise("drift", (32, 32), "uniform"))
+    return ops.where(ids == 1, memory @ k, k)
+
+
+def with_rows_that_meet(step, x, ids):
+    k, memory = step.linear(x, "k", 32), step.state("memory", (32, 32))
+    step.update("memory", 0.5 * memory + ops.tanh(ops.batch_mean(memory @ k) + k)[:, None] * k)
+    return memory @ k
+
+
+@pytest.mark.parametrize("define", [with_noise_and_masks, with_rows_that_meet])
+def test_what_random_expressions_leave_out(define, monkeypatch):
+    monkeypatch.setattr(Family, "longest_launch", 2)  # So that a scan takes several launches.
+    tnn.layer("Mine", indices=["ids"])(define)
+    wires = ("<input>.x", "it.x"), ("<input>.ids", "it.ids"), ("it", "<output>.y")
+    config = table({"x": 4, "ids": "index"}, {"it": {"type": "Mine"}}, *wires)
+    report = tnn.check(config, batch_size=2, chunk_size=35, backend="opencl")
+    assert report.ok, report
+    assert len(scans(plan_for(exact(config), True).backward)) == 1

@@ -21,8 +21,9 @@ from tnn._primitives.backward import Backward
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.functions import Function
 from tnn._primitives.node import Axis, Node, Work
+from tnn._primitives.parameters import Gather
 from tnn._primitives.reductions import SegmentSum
-from tnn._primitives.time import GradientOf, Shift
+from tnn._primitives.time import GradientOf, PortCopy, Shift
 from tnn._primitives.types import Key
 
 SMALLEST_STATE = 256  # floats
@@ -214,11 +215,17 @@ def _is_worth_replaying(dataflow: Dataflow, shift: Node, large: set[Node]) -> bo
         seen.add(node)
         if isinstance(node.primitive, Spread) and node not in large:
             needed += node.primitive.pattern.reached
-        elif node in large or node.type.expanded:
+        elif node in large or node.type.expanded or _is_free(node, shift.width):
             stack += dataflow.sources(node)
         else:
             needed += node.width
     return 2 * needed <= shift.width
+
+
+def _is_free(node: Node, width: int) -> bool:
+    """Wide arithmetic costs only what it reads, and a mask or noise nothing. Ports and embeddings are read."""
+    primitive = node.primitive
+    return node.width == width and primitive.work is Work.POINTWISE and not isinstance(primitive, PortCopy | Gather)
 
 
 def _joined(graph: _Graph, scans: list[Scan]) -> list[Scan]:
