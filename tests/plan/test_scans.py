@@ -114,8 +114,13 @@ def test_a_product_in_the_loop_does_not_bring_the_history_back():
     assert all(any(isinstance(stage, Product) for stage in scan.body) for scan in scans(plan.forward + plan.backward))
 
 
-def test_a_state_that_is_an_output_keeps_its_history():
-    tnn.layer("Mine")(with_state(lambda step, x, memory: memory))
+@pytest.mark.parametrize(
+    "define",
+    [with_state(lambda step, x, memory: memory), with_state(lambda step, x, memory: ops.max(memory, 0), rank_two)],
+    ids=["it is an output", "a replay could round its maximum away"],
+)
+def test_a_state_keeps_its_history_if(define):
+    tnn.layer("Mine")(define)
     plan = plan_of({"type": "Mine"})
     assert not scans(plan.forward) and any(isinstance(command, Loop) for command in plan.forward)
 

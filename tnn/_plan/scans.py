@@ -16,13 +16,13 @@ from tnn._graph.cycles import find_groups
 from tnn._plan.parts import in_two_steps, most_parts, stays_in_parts
 from tnn._plan.stores import SEGMENT
 from tnn._primitives.arithmetic import Log, Power, compute
-from tnn._primitives.axes import Fold, Spread, Window
+from tnn._primitives.axes import Fold, FoldMax, FoldSum, Spread, Window
 from tnn._primitives.backward import Backward
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.functions import Function
 from tnn._primitives.node import Axis, Node, Work
 from tnn._primitives.parameters import Gather
-from tnn._primitives.reductions import SegmentSum
+from tnn._primitives.reductions import RowMax, SegmentSum
 from tnn._primitives.time import GradientOf, PortCopy, Shift
 from tnn._primitives.types import Key
 
@@ -141,7 +141,8 @@ def _forward_scans(graph: _Graph, carried: Mapping[Node, int]) -> list[Scan]:
             own = graph._replace(pinned=pinned | {tap for tap, steps in carried.items() if steps != direction})
             if large := own.large_round(shift):
                 large |= own.large_from(_wide_ingredients(dataflow, shift), shift.width, direction)
-                scans += [Scan(direction, large)] * _is_worth_replaying(dataflow, shift, large)
+                if _is_worth_replaying(dataflow, shift, large):
+                    scans.append(Scan(direction, large))
     return _joined(graph, scans)
 
 
@@ -228,6 +229,14 @@ def _is_free(node: Node, width: int) -> bool:
     return node.width == width and primitive.work is Work.POINTWISE and not isinstance(primitive, PortCopy | Gather)
 
 
+def _needs_every_bit(graph: _Graph, large: set[Node]) -> bool:
+    """A maximum's gradient looks for the term that equals it, and a replay may add a wide sum up in another order."""
+    has_maximum = any(
+        isinstance(reader.primitive, FoldMax | RowMax) for node in large for reader in graph.readers[node]
+    )
+    return has_maximum and any(isinstance(node.primitive, FoldSum) for node in large)
+
+
 def _joined(graph: _Graph, scans: list[Scan]) -> list[Scan]:
     """Give each its members. Those that share any become one, and one that cannot be a single loop is left out."""
     if not scans:
@@ -244,7 +253,8 @@ def _joined(graph: _Graph, scans: list[Scan]) -> list[Scan]:
             continue
         members, direction = {member for member in group.members if isinstance(member, Node)}, own[0].direction
         pools = any(node.primitive.work is Work.STAGE and Axis.TIME in node.primitive.crosses for node in members)
-        if not pools and all(direction * offset >= 0 for _, _, offset in group.edges):
-            large, replays = (set().union(*sets) for sets in zip(*((s.large, s.replays) for s in own), strict=True))
+        large, replays = (set().union(*sets) for sets in zip(*((s.large, s.replays) for s in own), strict=True))
+        is_one_loop = not pools and all(direction * offset >= 0 for _, _, offset in group.edges)
+        if is_one_loop and not _needs_every_bit(graph, large):
             joined.append(Scan(direction, large, members, most_parts(members, replays, graph.readers), replays))
     return joined

@@ -83,12 +83,10 @@ class Generator:
             return block(f"for (int {turns})", fetching + stages(own)) if own else []
 
         number = "round" if forwards else f"(steps - 1) / {SEGMENT} - round"
+        starts_low = forwards != bool(scan.replay)
         segment = [
             f"const int low = ({number}) * {SEGMENT}, high = min(low + {SEGMENT}, steps), last = bottom;",
-            *block(
-                "",
-                [f"const int t = {'low' if forwards != bool(scan.replay) else 'high - 1'};", *stages(scan.checkpoints)],
-            ),
+            *block("", [f"const int t = {'low' if starts_low else 'high - 1'};", *stages(scan.checkpoints)]),
             *over_segment(scan.replay, not forwards),
             *over_segment(scan.body, forwards),
         ]

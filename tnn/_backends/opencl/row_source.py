@@ -49,10 +49,8 @@ class RowSource(SweepSource):
             if level == 1 and parts > 1:
                 lines = [f"const int {counter} = part;", *inside]
             else:
-                lines = [
-                    _ROLLED,
-                    *block(f"for (int {counter} = 0; {counter} < {self.sizes[level - 1]}; {counter}++)", inside),
-                ]
+                turns = f"int {counter} = 0; {counter} < {self.sizes[level - 1]}; {counter}++"
+                lines = [_ROLLED, *block(f"for ({turns})", inside)]
         return [*self.setup, *lines, *self._closing[0]]
 
     def _write(self, node: Node, to: str, parts: int) -> None:
