@@ -1,4 +1,4 @@
-"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about seven minutes."""
+"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about a quarter of an hour."""
 
 import argparse
 import itertools
