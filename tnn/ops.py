@@ -278,7 +278,8 @@ def split(x: Value, parts: int | Sequence[int], axis: int = -1) -> list[Value]:
     pieces, start = [], 0
     for width in widths:
         if 0 < width <= length - start:
-            pieces.append(x[(*[slice(None)] * axis, slice(start, start + width))])
+            run = slice(start, start + width)
+            pieces.append(x[(*[slice(None)] * axis, run) if axis else run])
         start += width
     if start != length or len(pieces) != len(widths):
         what = f"a width of {length}" if len(x.shape) == 1 else f"axis {axis} of the shape {x.shape}"

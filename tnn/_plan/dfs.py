@@ -62,7 +62,8 @@ class DepthFirst:
         """What is timeless comes first. Parameter gradients and running statistics come last, over the whole chunk."""
         first = schedule_fused(self._first, stager)
         stages = {unit: schedule_step(tasks, stager, not self._by_node) for unit, tasks in self._units.items()}
-        visits = [AtStep(self._units[unit][0].home.owner, step, stages[unit]) for unit, step in order if unit in stages]
+        owners = {unit: tasks[0].home.owner for unit, tasks in self._units.items()}
+        visits = [AtStep(owners[unit], step, stages[unit]) for unit, step in order if unit in stages]
         return [*first, *visits, *schedule_fused(self._last, stager)]
 
     def _unit(self, task: Task) -> Unit:

@@ -1,11 +1,10 @@
 """Runs the passes that make a plan."""
 
-import gc
-from collections.abc import Collection, Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Container, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from tnn._graph.garbage import without_collections
 from tnn._graph.lowering import lower
 from tnn._graph.wiring import Wiring
 from tnn._plan import allocation
@@ -62,22 +61,10 @@ class GradientRequest(NamedTuple):
     wrt_state: bool = False
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Planning makes many objects that all live on, and Python would spend a third of the time looking for garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Planner:
     """Plans one request's forward pass as it is made, and each backward pass when that is first asked for."""
 
-    @_without_collections()
+    @without_collections()
     def __init__(
         self,
         wiring: Wiring,
@@ -191,7 +178,7 @@ class Planner:
         self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
         return plan
 
-    @_without_collections()
+    @without_collections()
     def _plan_backward(self, gradients: GradientRequest) -> Plan:
         backward, scans = self._differentiate(gradients), self._scans
         if scans:

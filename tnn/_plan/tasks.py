@@ -105,14 +105,15 @@ def _anchors(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], given
                 anchors.add(node)
             if node.primitive.work in _READS_MEMORY:
                 anchors.update(source for source in dataflow.sources(node) if not _reads_in_place(node, source))
-            if node.type.rate or node.primitive.work is Work.COLUMN_SUMS:
-                anchors.update(filter(_is_worth_hoisting, node.args))
+            for argument in node.args:
+                if not argument.type.rate and (node.type.rate or node.primitive.work is Work.COLUMN_SUMS):
+                    anchors.update([argument] * _is_worth_hoisting(argument))
     return [node for node in live if node in anchors and node not in given and node.primitive.work is not Work.VIEW]
 
 
 def _is_worth_hoisting(node: Node) -> bool:
     """What is timeless is worked out once a chunk, unless it only shows what is in memory already."""
-    if node.type.rate or not node.args or node.width == 1:
+    if not node.args or node.width == 1:
         return False
     if isinstance(node.primitive, Spread):
         return not node.type.expanded and node.primitive.pattern.dims[-1].stride != 1

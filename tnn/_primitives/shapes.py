@@ -114,13 +114,14 @@ def indexed(shape: Shape, index: Any) -> tuple[Shape, Pattern]:
             dims.append(Dim(1, 0))
             continue
         length, stride = next(axes)
-        chosen = _chosen(item, length, shape)
+        chosen = places(item, length, shape)
         start += chosen.start * stride
         dims += [Dim(len(chosen), chosen.step * stride)] * isinstance(item, slice)
     return checked(dim.size for dim in dims), Pattern.of(dims, start)
 
 
-def _chosen(item: Any, length: int, shape: Shape) -> range:
+def places(item: Any, length: int, shape: Shape) -> range:
+    """Those that one part of an index names, along an axis of this length."""
     if isinstance(item, Integral) and not isinstance(item, bool):
         if not -length <= int(item) < length:
             raise ConfigError(f"the index {item} is outside an axis of {length} in the shape {shape}. Count from 0.")

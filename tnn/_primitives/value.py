@@ -28,6 +28,7 @@ from tnn._primitives.axes import spread
 from tnn._primitives.matmul import matmul
 from tnn._primitives.node import Builder, Node, Primitive
 from tnn._primitives.pattern import Pattern
+from tnn._primitives.slicing import slice_of
 from tnn._primitives.types import Shape
 
 _MULTIPLIED_OUT = 8  # Whole powers up to this one.
@@ -162,6 +163,10 @@ class Value:
         return self._equality(other, negated=True)
 
     def __getitem__(self, index: Any) -> Value:
+        if type(index) is slice and len(self.shape) == 1 and not self._node.type.expanded:  # The usual case.
+            chosen = shapes.places(index, self.width, self.shape)
+            if chosen.step == 1:
+                return value_of(slice_of(self._node, chosen.start, len(chosen)))
         return self._seen_as(*shapes.indexed(self.shape, index))
 
     def _seen_as(self, shape: Shape, pattern: Pattern) -> Value:
@@ -255,6 +260,10 @@ def broadcast_to(value: Value, shape: Shape) -> Node:
 
 def apply(primitive: Primitive, *operands: Operand) -> Value:
     """Apply a pointwise primitive to values, numbers and arrays, which broadcast."""
+    if all(type(operand) is float or (type(operand) is Value and len(operand._made[1]) == 1) for operand in operands):
+        nodes = [operand._made[0] if isinstance(operand, Value) else operand for operand in operands]
+        if len({node.width for node in nodes if isinstance(node, Node)}) == 1:  # The usual case, with no axes to match.
+            return value_of(compute(primitive, *nodes))  # type: ignore[arg-type]
     values = as_values(primitive.name, *operands)
     shape = shapes.broadcast(primitive.name, [value.shape for value in values])
     return value_of(compute(primitive, *[broadcast_to(value, shape) for value in values]), shape)
