@@ -8,7 +8,7 @@ import statistics
 from benchmarks import overheads
 from benchmarks.blocks import BLOCKS, LONG
 from benchmarks.race import check_agreement, race
-from benchmarks.workloads import INFERENCE, SWEEP, TRAINING
+from benchmarks.workloads import CELLS, INFERENCE, SWEEP, TRAINING
 
 ENGINES = {"tnn": "TNN", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "onnxruntime"}
 
@@ -85,6 +85,17 @@ def blocks(args):
             row(*work[:4], *(milliseconds(results[label]) if label in results else "-" for label in forms), *ratios)
 
 
+def fuse(args):
+    forms = {"Fused": "fused", "Eager": "eager", "torch.compile": "compiled"}
+    heading("PyTorch cells", "Cell", "Width", "Rows", "Steps", *(f"{name} ms" for name in forms), "Faster loop / fused")
+    for name, work in CELLS.items():
+        if name in (args.only or CELLS):
+            entries = {label: ("tnn_in_torch", work._replace(form=form)) for label, form in forms.items()}
+            check_agreement(name, results := race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.4))
+            fused, *loops = (result.seconds for result in results.values())
+            row(name, *work[1:4], *map(milliseconds, results.values()), f"{min(loops) / fused:.2f}")
+
+
 def long(args):
     heading(f"One Mamba block, {LONG.width} wide", "Task", "Rows", "Steps", "ms", "Planned MB", "Peak MB")
     for task, times in itertools.product(("train", "infer"), (1, 10)):
@@ -119,11 +130,11 @@ def planning(args):
         row(*case, f"{statistics.median(overheads.planning(*case) for _ in range(min(args.rounds, 3))):.2f}")
 
 
-SUITES = {suite.__name__: suite for suite in (train, sweep, inference, blocks, long, length, startup, planning)}
+SUITES = {suite.__name__: suite for suite in (train, sweep, inference, blocks, fuse, long, length, startup, planning)}
 
 
 def main():
-    workloads = [*TRAINING, *SWEEP, *INFERENCE, *BLOCKS]
+    workloads = list(TRAINING | SWEEP | INFERENCE | BLOCKS | CELLS)
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

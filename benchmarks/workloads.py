@@ -78,3 +78,27 @@ def token_batches(work: Workload) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def float_input(work: Workload) -> np.ndarray:
     return np.random.default_rng(1).standard_normal((work.steps, work.rows, work.width), np.float32)
+
+
+class Looped(NamedTuple):
+    cell: str  # A class in torch_cells.py.
+    width: int
+    rows: int
+    steps: int
+    form: str = "fused"  # Or "eager", or "compiled", which has its step under torch.compile.
+
+
+CELLS = {
+    "gru64": Looped("GRU", 64, 16, 100),
+    "gru128": Looped("GRU", 128, 50, 100),
+    "lstm64": Looped("LSTM", 64, 50, 100),
+    "lstm128": Looped("LSTM", 128, 16, 100),
+    "lstm128x50": Looped("LSTM", 128, 50, 100),
+    "normalised": Looped("NormalisedLSTM", 128, 32, 100),
+    "mgu": Looped("MinimalGatedUnit", 96, 32, 100),
+    "fast_weights": Looped("FastWeights", 64, 32, 100),
+    "memory": Looped("MemoryGRU", 96, 32, 100),
+    "mamba": Looped("Mamba", 128, 16, 128),
+    "gla": Looped("GatedLinearAttention", 256, 8, 256),
+    "delta": Looped("GatedDeltaRule", 256, 8, 256),
+}

@@ -38,6 +38,10 @@ INLINE float age(Chunk chunk, long site) { return as_float(chunk[INPUTS + sites(
 INLINE int state_half(Chunk chunk, int b) { return chunk[INPUTS + sites(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
 INLINE int global_row(Chunk chunk, int b) { return chunk[FIRST_ROW] + state_half(chunk, b) / 2; }
 
+// From this step on row b is all padding, and it carries the state that it had there.
+INLINE int row_stop(Chunk chunk, int b) { return state_half(chunk, chunk[ROWS] + b); }
+INLINE int row_end(Chunk chunk, int b) { return min(row_stop(chunk, b), chunk[EMITTED]); }
+
 // Whether the step that lies `shift` before a site was fed and belongs to the same sequence.
 INLINE bool finds(Chunk chunk, long site, int shift, bool crosses_chunks) {
     const long source = site - (long)shift * chunk[ROWS];

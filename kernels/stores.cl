@@ -5,10 +5,11 @@ KERNEL carry(
     CHUNK, __global float *stores, __global float *state, long half_size, long saves,
     __global const CarryJob *jobs, long count
 ) {
-    const int rows = chunk[ROWS], end = saves ? chunk[EMITTED] : 0;
+    const int rows = chunk[ROWS];
     for (int number = 0; number < count; number++) {
         const CarryJob job = jobs[number];
         FOR_SHARE(i, job.steps * rows) {
+            const int end = saves ? row_end(chunk, i % rows) : 0;
             __global float *stored = stores + job.origin + ((end % job.ring - job.steps) * rows + i) * job.pitch;
             __global float *carried =
                 state + (state_half(chunk, i % rows) ^ saves) * half_size + job.state + i / rows * job.width;

@@ -24,7 +24,7 @@ _optimizers _mpi
 _network
 _load
 lm _explain _check
-interop
+interop torch
 _cli
 __init__ __main__
 """

@@ -89,7 +89,7 @@ def check_through_state(config, params, feed, flags, cuts, tolerance, **options)
     handed, inputs = {}, []
     for frame, window in zip(frames[::-1], windows[::-1], strict=True):
         own = {key: seed[window] for key, seed in seeds.items()} | {Carried(port): g for port, g in handed.items()}
-        found, handed = frame.backward(own, accumulate=bool(inputs), wrt_inputs=True, wrt_state=True)
+        found, handed, _ = frame.backward(own, accumulate=bool(inputs), wrt_inputs=True, wrt_state=True)
         inputs.insert(0, found)
     joined = {key: np.concatenate([part[key] for part in inputs]) for key in inputs[0]}
     assert_close(joined | dict(net.grads), expected, tolerance, floor=FLOOR)

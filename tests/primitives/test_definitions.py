@@ -9,13 +9,14 @@ from tnn._backends.numpy import executable as numpy_executable
 from tnn._backends.numpy import forms as numpy_forms
 from tnn._backends.opencl import sweep_source, translation
 from tnn._plan import commands
-from tnn._primitives import arithmetic, functions, node, parameters
+from tnn._primitives import arithmetic, by_row, functions, node, parameters
 from tnn._primitives.node import PRIMITIVES, Axis, Builder, Primitive, Work
 from tnn._primitives.time import Input
 from tnn._primitives.types import Type
 from tnn.interop._onnx_writer import forms as onnx_forms
 
 IN_SWEEPS = {primitive for primitive in PRIMITIVES if primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)}
+IN_SWEEPS.add(by_row.StepTotal)  # Its stage is a sweep that goes through the steps.
 BACKENDS = [(numpy_forms.FORMS, numpy_executable.STAGES), (sweep_source.FORMS, translation.STAGES)]
 
 

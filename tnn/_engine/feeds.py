@@ -13,7 +13,7 @@ from tnn._engine.needs import IndexLimits, InputNeeds
 from tnn._engine.state import ChosenRows, State
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._plan.layout import INPUTS
+from tnn._plan.layout import INPUTS, ByRowLayout
 from tnn._primitives.time import LABELLED
 from tnn._primitives.types import Key
 
@@ -33,6 +33,8 @@ class Feed:
     ages: np.ndarray  # (steps, rows)
     next_ages: np.ndarray
     padding: np.ndarray | None  # (steps, rows), or None if there is none
+    ends: np.ndarray  # For each row, the step that its next state lies before.
+    contexts: np.ndarray | None  # A block of their own.
 
 
 def input_arrays(given: Any, needs: InputNeeds) -> Arrays:
@@ -52,8 +54,14 @@ def prepare(
     counter: int = 0,
     first_row: int = 0,
     seed_hash: int | None = None,
+    *,
+    lengths: np.ndarray | None = None,
+    contexts: Mapping[str, np.ndarray] | None = None,
 ) -> Feed:
-    """The last three say which masks and noise to draw. The seed is the model's unless it is given."""
+    """`counter`, `first_row` and `seed_hash` say which masks and noise to draw. By default the seed is the model's.
+
+    `lengths` stands in place of flags: each row stops after that many steps, and carries the state that it had there.
+    """
     needs, layout = model.needs, model.layout.feed
     flags = None if flags is None else numbers("flags", flags)
     first_ages, halves = state.marks(chosen)
@@ -62,17 +70,22 @@ def prepare(
     emitted = min(steps, sizes.chunk)
 
     position = np.arange(steps)[:, None]
+    stops = np.full(rows, steps) if lengths is None else lengths
+    ends = np.minimum(stops, emitted)
     if flags is None:
         ages, labelled, padding = first_ages + position, None, None
-        next_ages = first_ages + emitted
+        next_ages = first_ages + ends
+        if lengths is not None and lengths.min() < steps:
+            labelled, padding = position < lengths, position >= lengths
+            ages[padding] = -1
     else:
-        present, labelled, starts, ends = _read_flags(flags)
-        ends |= ~present
-        starts[1:] |= ends[:-1]
+        present, labelled, starts, closes = _read_flags(flags)
+        closes |= ~present
+        starts[1:] |= closes[:-1]
         ages = position - np.maximum.accumulate(np.where(starts, position, -first_ages))
         ages[~present] = -1
         padding = None if present.all() else ~present
-        next_ages = np.where(ends[emitted - 1], 0, ages[emitted - 1] + 1)
+        next_ages = np.where(closes[emitted - 1], 0, ages[emitted - 1] + 1)
 
     block = np.zeros(layout.size(rows, steps), model.backend.dtype)
     ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
@@ -80,7 +93,7 @@ def prepare(
     control = [steps, emitted, counter & 0xFFFFFFFF, first_row, seed_hash, 0, rows, layout.pitch]  # See Control.
     block.view(np.uint32)[: len(control)] = control
     block[ages_start:halves_start] = ages.ravel()
-    block[halves_start:].view(np.int32)[:rows] = halves
+    block[halves_start:].view(np.int32)[: 2 * rows] = np.concatenate([halves, stops])
     sites = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
     if LABELLED in layout.columns and needs.has_labels(arrays):
         sites[:, :, layout.columns[LABELLED].start] = 1 if labelled is None else labelled
@@ -89,8 +102,19 @@ def prepare(
         sites[:, :, layout.columns[key].start] = ids
     for key, array in arrays.items():
         if key not in needs.limits:
-            sites[:, :, layout.columns[key]] = array if padding is None else np.where(padding[:, :, None], 0, array)
-    return Feed(block, list(arrays), sizes, rows, steps, emitted, chosen, halves, ages, next_ages, padding)
+            sites[:, :, layout.columns[key]] = array
+            if padding is not None:
+                sites[:, :, layout.columns[key]][padding] = 0
+    own = by_row(model.layout.contexts, contexts, rows, block.dtype) if contexts else None
+    return Feed(block, list(arrays), sizes, rows, steps, emitted, chosen, halves, ages, next_ages, padding, ends, own)
+
+
+def by_row(layout: ByRowLayout, arrays: Mapping[str, np.ndarray], rows: int, dtype: np.dtype) -> np.ndarray:
+    """One block to upload, from arrays with the rows on axis 0."""
+    block = np.zeros((rows, layout.pitch), dtype)
+    for key, array in arrays.items():
+        block[:, layout.columns[key]] = array.reshape(rows, -1)
+    return block
 
 
 def _count_steps(arrays: Arrays, flags: np.ndarray | None, rows: int, needs: InputNeeds, sizes: Sizes) -> int:

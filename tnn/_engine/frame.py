@@ -1,12 +1,12 @@
 """A frame is one call: its feed, what it keeps for a backward pass, and the state that it started from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from tnn._backends.interface import Buffer
-from tnn._engine.feeds import Feed
+from tnn._engine.feeds import Feed, by_row
 from tnn._engine.model import Model
 from tnn._engine.program import Memory, Program, Runnable
 from tnn._engine.slow_builds import COMPILING
@@ -15,7 +15,7 @@ from tnn._errors import TNNError
 from tnn._plan import GradientRequest, Request
 from tnn._plan.commands import Command, Plan
 from tnn._plan.layout import Control
-from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, View
+from tnn._plan.stores import CONTEXTS, FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, STATE_SEEDS, View
 from tnn._primitives.axes import Window
 from tnn._primitives.node import Node
 from tnn._primitives.time import Carried, PortCopy, SeedKey, Shift
@@ -27,6 +27,7 @@ class Gradients(NamedTuple):
 
     inputs: dict[Key, np.ndarray]
     state: dict[str, np.ndarray]  # Of the state that the frame started from, shaped as `State.get` gives it.
+    contexts: dict[str, np.ndarray]  # (rows, width)
 
 
 class Frame:
@@ -63,6 +64,7 @@ class Frame:
         accumulate: bool = False,
         wrt_inputs: bool = False,
         wrt_state: bool = False,
+        wrt_contexts: bool = False,
     ) -> Gradients:
         """Put the parameters' gradients in the model. A seed is for an output, or for a port of the state left."""
         if self._weights != self._weights_now(self.program.request.train):
@@ -74,7 +76,8 @@ class Frame:
         outputs = [key for key in seeds if not isinstance(key, Carried)]
         self._prepare_for(outputs, through_state=wrt_state or len(outputs) < len(seeds))
         self.model.programs.note_use(self.program)
-        self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, wrt_state))
+        through_state = self.program.request.through_state  # Its gradient costs too little to have a plan without.
+        self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, through_state, wrt_contexts))
         self._write_seeds(seeds)
         if accumulate != self._accumulates:
             control = self.feed.block[: len(Control)].copy()
@@ -84,7 +87,9 @@ class Frame:
             self._accumulates = accumulate
         self._run(self._last, self._last.commands)
         return Gradients(
-            self._input_gradients() if wrt_inputs else {}, self._state_gradients(seeds) if wrt_state else {}
+            self._input_gradients() if wrt_inputs else {},
+            self._state_gradients(seeds) if wrt_state else {},
+            self._context_gradients() if wrt_contexts else {},
         )
 
     @property
@@ -116,6 +121,8 @@ class Frame:
         self._last = program.forward()
         self._memory = program.memory_for(self)
         self.model.backend.write(self._memory[FEED], 0, self.feed.block)
+        if self.feed.contexts is not None:
+            self.model.backend.write(self._memory[CONTEXTS], 0, self.feed.contexts)
         self._accumulates = False
         self.program = program
 
@@ -136,8 +143,8 @@ class Frame:
 
     def _weights_now(self, train: bool) -> tuple[int, int]:
         """Training reads the running statistics only to move them on."""
-        weights = self.model.weights
-        return weights.version.number, 0 if train else weights.statistics_version.number
+        parameters, statistics = self.model.weights.versions
+        return parameters, 0 if train else statistics
 
     def _buffers(self) -> dict[str, Buffer]:
         weights = self.model.weights
@@ -156,16 +163,20 @@ class Frame:
         loaded.compiled_for.add(feed.rows)
 
     def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
-        feed, layout = self.feed, self.plan.seeds
+        feed, layout, backend = self.feed, self.plan.seeds, self.model.backend
         assert layout
-        block = np.zeros((feed.steps, feed.rows, layout.pitch), self.model.backend.dtype)
+        block, of_state = np.zeros((feed.steps, feed.rows, layout.pitch), backend.dtype), {}
         for key, seed in seeds.items():
             if isinstance(key, Carried):
-                seed = within_sequence(seed, feed.next_ages)[-feed.emitted :]
-            block[feed.emitted - len(seed) : feed.emitted, :, layout.columns[key]] = seed
+                of_state[key.tap] = within_sequence(seed, feed.next_ages).swapaxes(0, 1)
+            else:
+                block[: feed.emitted, :, layout.columns[key]] = seed
         if feed.padding is not None:
             block[feed.padding] = 0
-        self.model.backend.write(self.program.scratch[SEEDS], 0, block)
+        backend.write(self.program.scratch[SEEDS], 0, block)
+        if of_state:
+            block = by_row(self.model.layout.state.seeds, of_state, feed.rows, backend.dtype)
+            backend.write(self.program.scratch[STATE_SEEDS], 0, block)
 
     def _input_gradients(self) -> dict[Key, np.ndarray]:
         feed, reached, model = self.feed, self.plan.input_gradients, self.model
@@ -176,30 +187,53 @@ class Frame:
             if width != INDEX
         }
 
+    def _context_gradients(self) -> dict[str, np.ndarray]:
+        model, found = self.model, self.plan.context_gradients
+        gradients = {
+            key: np.zeros((self.feed.rows, n), model.backend.dtype) for key, n in model.wiring.contexts.items()
+        }
+        for (context, _), part in zip(found, self.read((view for _, view in found), 1), strict=True):
+            gradients[context.key][:, context.start : context.start + context.width] += part[0]
+        return gradients
+
     def _state_gradients(self, seeds: Mapping[SeedKey, np.ndarray]) -> dict[str, np.ndarray]:
         """A delay of k reads the state in the chunk's first k steps. A short chunk also hands some of it on."""
         feed, layout, dtype = self.feed, self.model.layout.state, self.model.backend.dtype
         stores = {port: layout.stores[port] for port in layout.ports}
         gradients = {port: np.zeros((store.steps, feed.rows, store.width), dtype) for port, store in stores.items()}
         for read, view in self.plan.delay_gradients:
-            tap, columns_read, offsets = _what_is_read(read)
-            if tap not in gradients:
+            if (tap := _tap_of(read)) not in gradients:
                 continue
-            (early,) = self.read([view], min(feed.steps, offsets.max()))
-            for offset in map(int, np.unique(offsets[offsets > 0])):
-                places, count = offsets == offset, min(offset, len(early))
+            (early,) = self.read([view], min(feed.steps, read.primitive.offsets[-1]))
+            for offset, places, columns_read in _reads_by_offset(read):
+                count = min(offset, len(early))
                 found = np.where(feed.ages[:count, :, None] >= offset, early[:count, :, places], 0)
-                np.add.at(gradients[tap][-offset:][:count].T, columns_read[places], found.T)
+                if columns_read is None:
+                    gradients[tap][-offset:][:count] += found
+                else:
+                    np.add.at(gradients[tap][-offset:][:count].T, columns_read, found.T)
         for key, seed in seeds.items():
             if isinstance(key, Carried):
-                gradients[key.tap][feed.emitted :] += within_sequence(seed, feed.next_ages)[: -feed.emitted]
+                for row in np.flatnonzero(feed.ends < len(seed)):
+                    end, own = feed.ends[row], within_sequence(seed[:, [row]], feed.next_ages[[row]])
+                    gradients[key.tap][end:, row] += own[: len(seed) - end, 0]
         return gradients
 
 
-def _what_is_read(read: Node) -> tuple[object, np.ndarray, np.ndarray]:
-    """The tap of a shift or a window and, for each of its columns, the tap's column and how many steps back."""
+def _tap_of(read: Node) -> object:
     if isinstance(read.primitive, Shift):
-        return read.primitive.tap, np.arange(read.width), np.full(read.width, read.primitive.offset)
+        return read.primitive.tap
     tapped = read.args[0].primitive
-    assert isinstance(read.primitive, Window) and isinstance(tapped, PortCopy)
-    return tapped.port, *read.primitive.pattern.table()
+    assert isinstance(tapped, PortCopy)
+    return tapped.port
+
+
+def _reads_by_offset(read: Node) -> Iterator[tuple[int, slice | np.ndarray, np.ndarray | None]]:
+    """Each number of steps back, the places that show that step, and the tap's columns unless those are all."""
+    if isinstance(read.primitive, Shift):
+        yield read.primitive.offset, slice(None), None
+        return
+    assert isinstance(read.primitive, Window)
+    columns_read, offsets = read.primitive.pattern.table()
+    for offset in map(int, np.unique(offsets[offsets > 0])):
+        yield offset, offsets == offset, columns_read[offsets == offset]

@@ -143,6 +143,10 @@ class Programs:
             for other in self._by_last_use[:-_LOADED_AT_ONCE]:
                 other.unload()
 
+    def unload(self) -> None:
+        for program in self._by_last_use:
+            program.unload()
+
     def _is_wasteful(self, program: Program, sizes: Sizes) -> bool:
         """One huge call must not hold its memory for good. Rounding alone gives less than four times the room."""
         return program.floats > _WORTH_GIVING_BACK and prod(program.capacity) > 4 * max(

@@ -50,7 +50,8 @@ class State:
     def set(self, state: Any, rows: ChosenRows) -> None:
         halves = self.marks(rows)[1]
         arrays = self._checked(state, len(halves))
-        span = self._read(halves)
+        is_new = not self.chunks and len(halves) == self._marks.shape[1]  # Then no other half holds anything.
+        span = np.zeros((2 * len(halves), self.layout.half_size), self._backend.dtype) if is_new else self._read(halves)
         for name, store in self.layout.stores.items():
             by_row = arrays[name].swapaxes(0, 1).reshape(len(halves), -1)
             span[halves - halves.min(), store.offset : store.offset + store.size] = by_row

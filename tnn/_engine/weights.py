@@ -1,9 +1,10 @@
 """A model's parameters, gradients and running statistics, on the backend."""
 
+import itertools
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,8 @@ from tnn._errors import TNNError, quoted, suggest
 from tnn._graph.wiring import Wiring
 from tnn._plan.layout import ParameterLayout
 from tnn._plan.stores import Store
+
+_versions = itertools.count(1)  # No number is used twice, even after a snapshot has been put back.
 
 
 class UnknownName(TNNError, KeyError):
@@ -27,7 +30,14 @@ class Version:
     number: int = 0
 
     def advance(self, name: str = "") -> None:
-        self.number += 1
+        self.number = next(_versions)
+
+
+class Snapshot(NamedTuple):
+    """All the values at one time, and the versions that they had."""
+
+    values: np.ndarray
+    versions: tuple[int, int]
 
 
 @dataclass(eq=False, repr=False)
@@ -108,6 +118,23 @@ class Weights:
         self.statistics = DeviceArrays(
             backend, self.values, layout.values, running, {}, self.statistics_version.advance
         )
+
+    @property
+    def versions(self) -> tuple[int, int]:
+        """Of the parameters, and of the running statistics."""
+        return self.version.number, self.statistics_version.number
+
+    def replace(self, values: np.ndarray) -> Snapshot:
+        """Set all the values from one flat array, which the caller leaves unchanged from now on."""
+        self.version.advance()
+        self._backend.write(self.values, 0, values)
+        return Snapshot(values, self.versions)
+
+    def put_back(self, snapshot: Snapshot) -> None:
+        """So that a frame which ran on those values can go backward."""
+        if snapshot.versions != self.versions:
+            self.replace(snapshot.values)
+            self.version.number, self.statistics_version.number = snapshot.versions
 
     def change_gradients(self, change: Callable[[np.ndarray], object]) -> None:
         """Let a function change all the gradients in place, as one flat array."""

@@ -14,11 +14,15 @@ class PinnedTable(dict[str, Any]):
     """The table of a network that exists, with the names that meant built-in types when it was made.
 
     In a saved one, any other name that is not reserved meant a user's type. An unsaved one may gain layers.
+    `own` has types that are registered nowhere.
     """
 
-    def __init__(self, table: Mapping[str, Any], built_in: Iterable[str], *, is_saved: bool) -> None:
+    def __init__(
+        self, table: Mapping[str, Any], built_in: Iterable[str], *, is_saved: bool, own: Iterable[LayerType] = ()
+    ) -> None:
         super().__init__(table)
         self.built_in, self.is_saved = frozenset(built_in), is_saved
+        self.own = {kind.name: kind for kind in own}
 
 
 def pins_of(config: object) -> PinnedTable | None:
@@ -28,6 +32,8 @@ def pins_of(config: object) -> PinnedTable | None:
 def choose_type(layer: str, name: object, pins: PinnedTable | None) -> LayerType:
     if pins is not None and isinstance(name, str):
         has = f"layer {quoted(layer)} has the type {quoted(name)}"
+        if name in pins.own:
+            return pins.own[name]
         if name in pins.built_in:
             if name not in BUILT_IN:
                 raise ConfigError(f"{has}, which is built into a later release than this one. Upgrade TNN.")

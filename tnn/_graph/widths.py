@@ -7,6 +7,7 @@ from numbers import Integral
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, quoted
 from tnn._graph.wiring import Applied, Connection, Layer, Port, Wiring
+from tnn._primitives.by_row import Context
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Lookup, Parameter
@@ -101,7 +102,9 @@ def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
         layer.crosses |= node.primitive.crosses
         layer.pools_the_chunk |= (Axis.ROWS | Axis.TIME) in node.primitive.crosses
     for node in builder.nodes:
-        if isinstance(node.primitive, Lookup):
+        if isinstance(node.primitive, Context):
+            wiring.contexts.setdefault(node.primitive.key, node.width)  # The whole comes before its slices.
+        elif isinstance(node.primitive, Lookup):
             for port in _index_ports(layer, node.args[0], dataflow):
                 wiring.index_limits[port] = min(
                     node.primitive.limit, wiring.index_limits.get(port, node.primitive.limit)

@@ -136,6 +136,7 @@ class Wiring:
     parameters: dict[str, Owned] = field(default_factory=dict)
     loops: list[tuple[list[str], int]] = field(default_factory=list)  # Layers, and 1 for forward or -1 for backward.
     lookahead: int = 0
+    contexts: dict[str, int] = field(default_factory=dict)  # The widths of what each row is given once.
 
     @property
     def outputs(self) -> dict[Key, int]:

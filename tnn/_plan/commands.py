@@ -12,10 +12,10 @@ from typing import NamedTuple
 from tnn._plan.layout import Capacity, Layout, SideBySide
 from tnn._plan.stores import SEGMENT, Store, View, segments
 from tnn._primitives.axes import Window
+from tnn._primitives.by_row import Context
 from tnn._primitives.dataflow import ends
 from tnn._primitives.node import Node, Primitive, Work, require_forms
 from tnn._primitives.parameters import Mask, Parts
-from tnn._primitives.time import SeedKey
 from tnn._primitives.types import Key
 
 
@@ -93,6 +93,16 @@ class ColumnSums(Sweeps):
 
     def __str__(self) -> str:
         return "sum " + "; ".join(map(str, self.sweeps))
+
+
+@dataclass(eq=False)
+class StepSums(Sweeps):
+    """Sweeps whose writes are summed over each row's steps."""
+
+    of_segments: bool = False
+
+    def __str__(self) -> str:
+        return "sum by row " + "; ".join(map(str, self.sweeps))
 
 
 class Block(NamedTuple):
@@ -397,9 +407,10 @@ class Plan:
     commit: list[Command] = field(default_factory=list)  # What moves the network on. A second run leaves it out.
     backward: list[Command] = field(default_factory=list)
     outputs: dict[Key, View] = field(default_factory=dict)
-    seeds: SideBySide[SeedKey] | None = None
+    seeds: SideBySide[Key] | None = None
     input_gradients: dict[Key, View] = field(default_factory=dict)
     delay_gradients: list[tuple[Node, View]] = field(default_factory=list)  # Of the reads of the carried state.
+    context_gradients: list[tuple[Context, View]] = field(default_factory=list)
     ports: dict[str, View] = field(default_factory=dict)  # With `dfs`, every port
     port_gradients: dict[str, View] = field(default_factory=dict)  # and the gradients that reach them.
     stores: list[Store] = field(default_factory=list)

@@ -6,7 +6,19 @@ from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
 from tnn._graph.wiring import Wiring
-from tnn._plan.stores import ALIGNMENT, FEED, GRADIENTS, PARAMETERS, STATE, Space, Store, View, aligned
+from tnn._plan.stores import (
+    ALIGNMENT,
+    CONTEXTS,
+    FEED,
+    GRADIENTS,
+    PARAMETERS,
+    STATE,
+    STATE_SEEDS,
+    Space,
+    Store,
+    View,
+    aligned,
+)
 from tnn._primitives.time import LABELLED
 from tnn._primitives.types import Key, columns
 
@@ -55,10 +67,21 @@ class SideBySide(Generic[Name]):
             column += width
 
 
+class ByRowLayout:
+    """Arrays with a vector for each row and no steps, side by side in the same way."""
+
+    def __init__(self, space: str, widths: Mapping[str, int]) -> None:
+        laid = SideBySide(space, widths)
+        self.space, self.pitch, self.columns, self.views = space, laid.pitch, laid.columns, laid.views
+        for view in self.views.values():
+            view.store.transient = True
+
+
 class FeedLayout(SideBySide[Key]):
-    """After the control integers come the inputs, then each site's age, and then each row's half, as an integer.
+    """After the control integers come the inputs, then each site's age, and then each row's half and stop, as integers.
 
     An age is the steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
+    From its stop on a row is all padding, and it carries the state that it had there.
     """
 
     def __init__(self, wiring: Wiring) -> None:
@@ -73,7 +96,7 @@ class FeedLayout(SideBySide[Key]):
         return self.ages(rows, steps) + steps * rows
 
     def size(self, rows: int, steps: int) -> int:
-        return self.halves(rows, steps) + rows
+        return self.halves(rows, steps) + 2 * rows
 
 
 class StateLayout:
@@ -96,6 +119,7 @@ class StateLayout:
             name: half.add(Store(f"state {name}", width, 1, steps)) for name, (steps, width) in shapes.items()
         }
         self.half_size = half.size
+        self.seeds = ByRowLayout(STATE_SEEDS, {port: self.stores[port].size for port in self.ports})
         self.longest = max((store.steps for store in self.stores.values()), default=0)
 
 
@@ -131,3 +155,4 @@ class Layout:
         self.parameters = ParameterLayout(wiring)
         self.feed = FeedLayout(wiring)
         self.state = StateLayout(wiring)
+        self.contexts = ByRowLayout(CONTEXTS, wiring.contexts)

@@ -16,7 +16,7 @@ from tnn._plan.merging import merge_products
 from tnn._plan.recompute import StoreOrRecompute
 from tnn._plan.scans import Scan, with_backward_scans, with_forward_scans
 from tnn._plan.staging import Stager
-from tnn._plan.stores import SEEDS, Store, View
+from tnn._plan.stores import SEEDS, STATE_SEEDS, Store, View
 from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.dataflow import Dataflow, in_order
@@ -51,6 +51,8 @@ class Request(NamedTuple):
     outputs: tuple[Key, ...]
     seedable: tuple[Key, ...] = ()  # It keeps what the gradients of any of these outputs need.
     through_state: bool = False  # The same for gradients into and out of the carried state.
+    wrt_inputs: bool = True  # Whether the inputs' gradients may be asked for,
+    wrt_contexts: bool = True  # and the contexts'.
 
 
 class GradientRequest(NamedTuple):
@@ -59,6 +61,7 @@ class GradientRequest(NamedTuple):
     seeds: tuple[SeedKey, ...]
     wrt_inputs: bool = False
     wrt_state: bool = False
+    wrt_contexts: bool = False
 
 
 class Planner:
@@ -84,7 +87,8 @@ class Planner:
         self._plans: dict[GradientRequest, Plan] = {}
 
         carried = [Carried(port) for port in layout.state.ports if request.through_state]
-        widest = GradientRequest((*request.seedable, *carried), True, request.through_state)
+        wanted = request.wrt_inputs, request.through_state, request.wrt_contexts and bool(wiring.contexts)
+        widest = GradientRequest((*request.seedable, *carried), *wanted)
         losses = [key for key in wiring.losses if key in request.seedable]
         self.likeliest: GradientRequest | None = None
         """The backward pass whose kernels are built together with the forward pass's."""
@@ -128,10 +132,13 @@ class Planner:
         """The seeds alone decide the nodes. Those that lead to nothing that is wanted are never planned."""
         if gradients.seeds not in self._backwards:
             seeds, regions = gradients.seeds, {node: scan for scan in self._scans for node in scan.members}
-            self._backwards[seeds] = differentiate(self._dataflow, seeds, self._request.through_state, regions)
+            state = self._layout.state
+            carried = {port: state.stores[port].steps for port in state.ports if self._request.through_state}
+            self._backwards[seeds] = differentiate(self._dataflow, seeds, carried, regions)
         backward = self._backwards[gradients.seeds]
         inputs, delays = backward.inputs if gradients.wrt_inputs else {}, backward.delays if gradients.wrt_state else []
-        wanted = replace(backward, inputs=inputs, delays=delays, ports={})
+        contexts = backward.contexts if gradients.wrt_contexts else []
+        wanted = replace(backward, inputs=inputs, delays=delays, contexts=contexts, ports={})
         if backward.ports:
             reached = set(backward.dataflow.ancestors(wanted.roots))
             wanted.ports = {name: node for name, node in backward.ports.items() if node in reached}
@@ -173,6 +180,8 @@ class Planner:
             (plan.commit if isinstance(command, Assign) else plan.forward).append(command)
 
         plan.stores = stager.stores
+        if layout.contexts.pitch:
+            plan.kept[layout.contexts.space] = self._capacity.rows * layout.contexts.pitch
         lasting = {view.store for view in (*self._kept.values(), *plan.ports.values(), *stager.saved.values())}
         lasting.update(stager.dropped.values() if self.likeliest else ())
         self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
@@ -184,11 +193,11 @@ class Planner:
         if scans:
             backward, scans = with_backward_scans(backward, self._forward_nodes(), scans)
         dataflow, results = backward.dataflow, backward.results
-        widths = {
-            key: (dataflow.taps[key.tap] if isinstance(key, Carried) else dataflow.outputs[key]).width
-            for key in gradients.seeds
-        }
-        seeds = SideBySide(SEEDS, widths)
+        outputs = [key for key in gradients.seeds if not isinstance(key, Carried)]
+        seeds = SideBySide(SEEDS, {key: dataflow.outputs[key].width for key in outputs})
+        seed_spaces = {SEEDS: self._capacity.steps * self._capacity.rows * seeds.pitch}
+        if len(outputs) < len(gradients.seeds):
+            seed_spaces[STATE_SEEDS] = self._capacity.rows * self._layout.state.seeds.pitch
         tasks = self._tasks(dataflow, results, backward.parameters, scans, given=self._kept)
         stager = Stager(dataflow, tasks, self._layout, self._capacity)
         stager.start_from(self._kept, self._stager, seeds.views)
@@ -210,8 +219,9 @@ class Planner:
             seeds=seeds,
             input_gradients={key: stager.view(node) for key, node in backward.inputs.items()},
             delay_gradients=[(read, stager.view(node)) for read, node in backward.delays],
+            context_gradients=[(context, stager.view(node)) for context, node in backward.contexts],
             port_gradients={name: stager.view(node) for name, node in backward.ports.items()},
-            scratch=forward.scratch | {SEEDS: self._capacity.steps * self._capacity.rows * seeds.pitch},
+            scratch=forward.scratch | seed_spaces,
             stored=[*forward.stored, *choices.stored],
             recomputed=list(dict.fromkeys([*forward.recomputed, *choices.recomputed])),
         )

@@ -12,11 +12,13 @@ from tnn._plan.recompute import Draft, InLoop
 from tnn._plan.stores import ALIGNMENT, Store, View, aligned, segments
 from tnn._plan.tasks import Task
 from tnn._primitives import parameters, reductions
+from tnn._primitives.by_row import ByRow, Context, StepTotal
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node, Work, require_forms
 from tnn._primitives.parameters import Mask, Matrix
 from tnn._primitives.slicing import Slice
-from tnn._primitives.time import Input, PortCopy, Seed, SeedKey, Shift
+from tnn._primitives.time import Input, PortCopy, Seed, Shift
+from tnn._primitives.types import Key
 
 Dropped = dict[tuple[str, Mask], Store]  # Weights after drop-connect, or their gradients.
 
@@ -37,11 +39,11 @@ class Stager:
         self._dataflow = dataflow
         self._capacity = capacity
         self._views: dict[Node, View] = {}
-        self._seeds: Mapping[SeedKey, View] = {}
+        self._seeds: Mapping[Key, View] = {}
         self._is_backward = False
         self._ports = {node: name for name, node in dataflow.ports.items()}
 
-    def start_from(self, kept: Mapping[Node, View], forward: "Stager", seeds: Mapping[SeedKey, View]) -> None:
+    def start_from(self, kept: Mapping[Node, View], forward: "Stager", seeds: Mapping[Key, View]) -> None:
         """Take over what a backward pass finds in memory."""
         self.in_memory.update(kept)
         self._views |= kept
@@ -66,6 +68,8 @@ class Stager:
                 return self._seeds[key]
             case Shift() as shift if node not in self.in_memory:
                 return self._shifted(shift)
+            case Context() as context if node not in self.in_memory:
+                return self._by_row(context)
             case parameters.Vector(parameter, start, width) if node not in self.in_memory:
                 whole = self.layout.parameters.values[parameter.name]
                 return View(replace(whole, width=whole.size, rows=1, pitch=0, timeless=True), start, width)
@@ -97,10 +101,16 @@ class Stager:
     def column_sums(self, tasks: list[Task]) -> list[Stage]:
         """A stage for each kind of term: timeless, or one for each segment, or one for each site."""
         kinds: dict[tuple[bool, bool], list[Node]] = defaultdict(list)
+        by_row: list[Stage] = []
         for node in (task.node for task in tasks):
             (term,) = node.args
-            kinds[term.type.rate is None, isinstance(term.primitive, reductions.SegmentSum)].append(node)
-        return [ColumnSums(sweeps, *kind) for kind, nodes in kinds.items() for sweeps in self._in_turns(nodes)]
+            of_segments = isinstance(term.primitive, reductions.SegmentSum)
+            if isinstance(node.primitive, StepTotal):
+                self.drafts.append(Draft(Sweep(node.width, [(node, self.view(node))]), {node}, can_store=False))
+                by_row.append(commands.StepSums([self.drafts[-1].sweep], of_segments=of_segments))
+            else:
+                kinds[term.type.rate is None, of_segments].append(node)
+        return by_row + [ColumnSums(sweeps, *kind) for kind, nodes in kinds.items() for sweeps in self._in_turns(nodes)]
 
     def checkpoints(self, tasks: list[Task], direction: int) -> list[Stage]:
         """For a scan in this direction. A backward pass replays the other way."""
@@ -131,6 +141,8 @@ class Stager:
                     sweep.loads[node] = self._shifted(node.primitive)
                 elif node.primitive.work is Work.REGROUP:
                     sweep.operands[node] = self.view(node.args[0])
+                elif isinstance(node.primitive, ByRow):
+                    sweep.operands[node] = self._by_row(node.primitive)
                 elif isinstance(node.primitive, parameters.ReadsParameters):
                     (parameter,) = node.primitive.parameters
                     sweep.operands[node] = self.layout.parameters.values[parameter.name].view()
@@ -138,6 +150,11 @@ class Stager:
     def _shifted(self, shift: Shift) -> View:
         tapped = self.view(self._dataflow.taps[shift.tap])
         return tapped._replace(shift=shift.offset, crosses_chunks=shift.crosses_chunks)
+
+    def _by_row(self, given: ByRow) -> View:
+        if isinstance(given, Context):
+            return self.layout.contexts.views[given.key].part(given.start, given.width)
+        return self.layout.state.seeds.views[given.key]
 
     def _target(self, task: Task) -> View:
         home = self.view(task.home)
@@ -176,6 +193,8 @@ class Stager:
             store.rows, store.steps, store.pitch, store.timeless = 1, 1, store.width, True
         elif isinstance(node.primitive, reductions.SegmentSum):
             store.steps = segments(store.steps)
+        elif isinstance(node.primitive, StepTotal):
+            store.steps, store.transient = 1, True
         elif ring := self.rings.get(node):
             store.steps, store.rolls, store.transient = ring - store.left, ring > 1, ring == 1
         return store

@@ -8,6 +8,7 @@ from typing import NamedTuple
 # Spaces are flat buffers. A plan's own stores lie in "work0", "work1" and so on or, if the forward pass leaves them
 # for the backward pass, in "kept0" and so on.
 FEED, SEEDS, PARAMETERS, GRADIENTS, STATE = "feed", "seeds", "parameters", "gradients", "state"
+CONTEXTS, STATE_SEEDS = "contexts", "state seeds"
 
 ALIGNMENT = 16  # floats in a cache line
 SEGMENT = 16  # steps from one checkpoint of a scan to the next
@@ -31,7 +32,7 @@ class Store:
     steps: int = 1  # The chunk and its right margin.
     left: int = 0
     pitch: int = 0
-    transient: bool = False  # It holds only the step that its loop is at.
+    transient: bool = False  # It has one step: the one that its loop is at, or one that stands for all.
     space: str = ""
     offset: int = 0
     owner: str = ""  # The layer or the parameter whose numbers, or their gradient, it holds.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tnn._primitives.axes import Spread
+from tnn._primitives.by_row import Context
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import SAME_STEP, Node, Work
 from tnn._primitives.parameters import MatMul, MatrixGradient, Times, TimesGradient, Vector
@@ -121,7 +122,9 @@ def _is_worth_hoisting(node: Node) -> bool:
 
 
 def _reads_in_place(reader: Node, source: Node) -> bool:
-    """A parameter lies in memory already. Products and their gradients also take x from another step as it lies."""
+    """Parameters and contexts lie in memory already. Products also take x from another step as it lies."""
+    if isinstance(source.primitive, Context):
+        return reader.primitive.work is Work.REGROUP
     if isinstance(source.primitive, Vector):
         return reader.primitive.work is Work.REGROUP or isinstance(reader.primitive, Times)
     if not (isinstance(source.primitive, Shift) and source.primitive.crosses_chunks):

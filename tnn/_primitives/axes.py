@@ -23,7 +23,7 @@ class Spread(Primitive):
         return self.pattern.width
 
     def is_expanded(self, *args: Type) -> bool:
-        return self.pattern.reached < self.pattern.width
+        return self.pattern.reached < self.pattern.width or args[0].expanded
 
     def sliced(self, y: Node, start: int, width: int) -> Node | None:
         return _composed(y, Pattern.of([Dim(width, 1)], start), True)
@@ -121,7 +121,7 @@ def spread(node: Node, pattern: Pattern, crosses_chunks: bool = True) -> Node:
 
     def visit(node: Node, pattern: Pattern) -> Node:
         pattern = pattern if node.type.rate else pattern.in_one_step()
-        if pattern.is_slice and (pattern.width == node.width or not node.type.expanded):
+        if pattern.is_slice and (pattern.width == node.width or not (node.type.expanded and node.args)):
             return slice_of(node, pattern.start, pattern.width)
         if isinstance(node.primitive, Constant):
             return node.builder.make(Constant(node.primitive.number, pattern.width))

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from tnn._primitives.arithmetic import Add, Constant, compute
 from tnn._primitives.axes import Window, spread
+from tnn._primitives.by_row import Context, StateSeed, StepTotal
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Node, Piece
 from tnn._primitives.parameters import ReadsParameters, Vector
@@ -24,13 +25,14 @@ class Backward:
     parameters: list[Node] = field(default_factory=list)
     inputs: dict[Key, Node] = field(default_factory=dict)
     delays: list[tuple[Node, Node]] = field(default_factory=list)  # The reads of the carried state, and gradients.
+    contexts: list[tuple[Context, Node]] = field(default_factory=list)  # One may have several, which add up.
     ports: dict[str, Node] = field(default_factory=dict)  # Only where ports have stores of their own.
     leaving: set[Node] = field(default_factory=set)  # The gradients that a region hands to nodes outside it.
 
     @property
     def results(self) -> list[Node]:
         """The nodes that are read from outside the pass, or that `dfs` promises a store."""
-        return [*self.ports.values(), *self.inputs.values(), *(node for _, node in self.delays)]
+        return [*self.ports.values(), *self.inputs.values(), *(node for _, node in (*self.delays, *self.contexts))]
 
     @property
     def roots(self) -> list[Node]:
@@ -42,22 +44,28 @@ class Backward:
             [new(node) for node in self.parameters],
             {key: new(node) for key, node in self.inputs.items()},
             [(read, new(node)) for read, node in self.delays],
+            [(context, new(node)) for context, node in self.contexts],
             {name: new(node) for name, node in self.ports.items()},
             {new(node) for node in self.leaving},
         )
 
 
 def differentiate(
-    forward: Dataflow, seeds: Iterable[SeedKey], state: bool, regions: Mapping[Node, Hashable] | None = None
+    forward: Dataflow,
+    seeds: Iterable[SeedKey],
+    carried: Mapping[str, int],
+    regions: Mapping[Node, Hashable] | None = None,
 ) -> Backward:
-    """Gradients of what is seeded, for the learned parameters, the real inputs and perhaps the carried state.
+    """Gradients of what is seeded, for the learned parameters, the real inputs and the contexts.
+
+    `carried` has the steps of each tap of the carried state, if that gets its gradient too.
 
     Where `regions` of nodes share a broadcast or a parameter, each takes its gradient back on its own. Their sum is
     then of small results, and no region has to store a wide gradient for another.
     """
     builder, backward, region_of = forward.builder, Backward(replace(forward, taps=dict(forward.taps))), regions or {}
     seeded = {key: forward.taps[key.tap] if isinstance(key, Carried) else forward.outputs[key] for key in seeds}
-    active = _active_nodes(forward, seeded.values(), state)
+    active = _active_nodes(forward, seeded.values(), bool(carried))
     # For each node, by region and by whether they are timeless.
     pieces: dict[Node, dict[tuple[Hashable, bool], list[Piece]]] = defaultdict(lambda: defaultdict(list))
 
@@ -73,7 +81,12 @@ def differentiate(
 
     for key, node in seeded.items():
         builder.owner = node.owner
-        send(Piece(0, builder.make(Seed(Type(node.width), key))), node)
+        seed = (
+            StateSeed(key.tap, node.width, carried[key.tap])
+            if isinstance(key, Carried)
+            else Seed(Type(node.width), key)
+        )
+        send(Piece(0, builder.make(seed)), node)
     for node in active:
         if isinstance(node.primitive, Shift):
             source = forward.taps[node.primitive.tap]
@@ -88,11 +101,13 @@ def differentiate(
                 gradient = backward.ports[primitive.port] = builder.make(PortCopy(primitive.port, True), gradient)
             elif isinstance(primitive, Input):
                 backward.inputs[primitive.key] = gradient
+            elif isinstance(primitive, Context):
+                backward.contexts.append((primitive, compute(StepTotal(), gradient)))
             elif isinstance(primitive, Shift):
                 backward.dataflow.taps[GradientOf(node)] = gradient
             elif isinstance(primitive, ReadsParameters) and _learns(primitive):
                 backward.parameters.append(builder.make(primitive.parameter_gradient(), gradient, *node.args))
-            if state and _reads_state(node):
+            if carried and _reads_state(node):
                 backward.delays.append((node, gradient))
             for position in primitive.differentiable(node):
                 if (argument := node.args[position]) in active:
@@ -141,7 +156,9 @@ def _active_nodes(dataflow: Dataflow, seeded: Iterable[Node], state: bool) -> di
         primitive = node.primitive
         if isinstance(primitive, Input):
             return not node.type.is_index and primitive.key != LABELLED
-        return (state and _reads_state(node)) or (isinstance(primitive, ReadsParameters) and _learns(primitive))
+        if isinstance(primitive, ReadsParameters):
+            return _learns(primitive)
+        return isinstance(primitive, Context) or (state and _reads_state(node))
 
     readers: dict[Node, list[Node]] = {node: [] for node in seeded}
     stack = list(readers)

@@ -50,7 +50,7 @@ class Input(Source):
 class Seed(Source):
     """A gradient that was given to `backpropagate`."""
 
-    key: SeedKey
+    key: Key
 
     work = Work.VIEW
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from tnn._errors import ConfigError, quoted
 from tnn._primitives import shapes
 from tnn._primitives.arithmetic import Constant, Where, at_every_step, compute
+from tnn._primitives.by_row import Context
 from tnn._primitives.node import Builder, Node, Primitive
 from tnn._primitives.parameters import (
     Band,
@@ -182,6 +183,10 @@ class Step:
     def _vector(self, declaration: Declaration) -> Value:
         parameter = self._parameter(declaration)
         return value_of(self._builder.make(Vector(parameter, 0, parameter.size)), parameter.shape)
+
+    def _context(self, key: str, width: int) -> Value:
+        """A vector that each row is given once for all its steps."""
+        return value_of(self._builder.make(Context(key, width)))
 
     def _gate_bias(self, name: str, width: int, added: Sequence[float]) -> Value:
         return self._vector(Declaration(name, (width,), "vector", fan_in=width, added=tuple(added)))

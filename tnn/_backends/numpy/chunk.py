@@ -19,7 +19,7 @@ class ChunkMemory:
         feed = buffers[FEED]
         self.control = feed.view(np.int32)
         self.ages = feed[layout.ages(rows, steps) :][: steps * rows].reshape(steps, rows, 1)
-        self.halves = feed[layout.halves(rows, steps) :].view(np.int32)[:rows]
+        self.halves, self.stops = feed[layout.halves(rows, steps) :].view(np.int32)[: 2 * rows].reshape(2, rows)
 
     def sites(self, view: View, span: range) -> np.ndarray:
         """The memory itself, whatever the view's shift. Steps below 0 are the left margin."""
@@ -27,7 +27,9 @@ class ChunkMemory:
         buffer, pitch = self.buffers[store.space], 0 if store.timeless else store.pitch
         size, step = buffer.itemsize, self.rows * pitch
         shape, start = (len(span), self.rows, view.width), view.origin + store.slot(span.start) * step
-        return np.ndarray(shape, buffer.dtype, buffer, size * start, (size * step, size * pitch, size))
+        return np.ndarray(
+            shape, buffer.dtype, buffer, size * start, (0 if store.transient else size * step, size * pitch, size)
+        )
 
     def read(self, view: View, span: range) -> np.ndarray:
         if not view.shift:
@@ -60,6 +62,10 @@ class ChunkMemory:
 
     def emitted(self, span: range) -> np.ndarray:
         return self.found(0, span) & (np.array(span) < self.control[Control.EMITTED])[:, None, None]
+
+    def ends(self) -> np.ndarray:
+        """For each row, the step that its carried state lies before."""
+        return np.minimum(self.stops, self.control[Control.EMITTED])
 
     def draw(self, mask: Mask, steps: np.ndarray | int, rows: np.ndarray, width: int) -> np.ndarray:
         bits = self.random_bits(mask.name, 0 if mask.locked else steps, rows, width)

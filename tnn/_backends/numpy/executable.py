@@ -1,5 +1,6 @@
 """Interprets a plan's commands with NumPy. Sums over steps and rows are taken in float64."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -62,6 +63,8 @@ class NumpyExecutable(Executable):
                     total = chunk.sites(view, segment_of(span.start))
                     is_first = commands.opens_segment(span.start, chunk.steps, node.primitive.direction)
                     total[:] = results[node] if is_first else total + results[node]
+                elif view.store.rolls and view.store.left:  # A row that has stopped keeps its state.
+                    np.copyto(chunk.sites(view, span), results[node], where=span.start < chunk.stops[:, None])
                 else:
                     chunk.sites(view, span)[:] = results[node]
 
@@ -71,6 +74,12 @@ class NumpyExecutable(Executable):
             results = self._evaluate(sweep, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
             for node, view in sweep.writes:
                 chunk.flat(view.store)[view.column :][: view.width] += results[node].sum((0, 1), np.float64)
+
+    def _step_sums(self, stage: commands.StepSums, chunk: ChunkMemory, span: range) -> None:
+        for sweep in stage.sweeps:
+            results = self._evaluate(sweep, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
+            for node, view in sweep.writes:
+                chunk.sites(view, range(1))[:] = results[node].sum(0, np.float64)
 
     def _checkpoint(self, stage: commands.Checkpoint, chunk: ChunkMemory, span: range) -> None:
         before = span.start - stage.state.shift
@@ -124,12 +133,12 @@ class NumpyExecutable(Executable):
 
     def _carry(self, stage: commands.Carry, chunk: ChunkMemory, span: range) -> None:
         halves = chunk.buffers[STATE].reshape(-1, self._layout.state.half_size)
-        end = chunk.control[Control.EMITTED] if stage.saves else 0
-        for store, state in stage.pairs:
-            margin = chunk.sites(store.view(), range(end - state.steps, end)).swapaxes(0, 1)
-            carried = chunk.halves ^ stage.saves, slice(state.offset, state.offset + state.size)
+        ends = chunk.ends() * stage.saves
+        for end, (store, state) in itertools.product(map(int, np.unique(ends)), stage.pairs):
+            margin, rows = chunk.sites(store.view(), range(end - state.steps, end)).swapaxes(0, 1), ends == end
+            carried = chunk.halves[rows] ^ stage.saves, slice(state.offset, state.offset + state.size)
             if stage.saves:
-                halves[carried] = margin.reshape(chunk.rows, -1)
+                halves[carried] = margin[rows].reshape(-1, state.size)
             else:
                 margin[:] = halves[carried].reshape(margin.shape)
 
@@ -160,6 +169,7 @@ def _outer_sum(gradient_is_left: bool, left: np.ndarray, right: np.ndarray) -> n
 STAGES: dict[type, Callable[..., None]] = {
     commands.Sweeps: NumpyExecutable._sweeps,
     commands.ColumnSums: NumpyExecutable._column_sums,
+    commands.StepSums: NumpyExecutable._step_sums,
     commands.Product: NumpyExecutable._product,
     commands.SumRows: NumpyExecutable._sum_rows,
     commands.OuterProducts: NumpyExecutable._outer_products,

@@ -9,7 +9,7 @@ import numpy as np
 from tnn._backends.numpy.chunk import ChunkMemory
 from tnn._plan.layout import Control
 from tnn._plan.stores import View
-from tnn._primitives import arithmetic, axes, functions, parameters, reductions, time
+from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, time
 from tnn._primitives.node import Node
 
 
@@ -101,6 +101,13 @@ def _noise(primitive: parameters.Noise, place: Place) -> np.ndarray:
     return np.sqrt(-2 * np.log(first)) * np.cos(2 * np.pi * second) if primitive.normal else first
 
 
+def _state_seed(primitive: by_row.StateSeed, place: Place) -> np.ndarray:
+    given = place.read()[0].reshape(-1, primitive.steps, primitive.width)
+    which = np.array(place.span)[:, None] - place.chunk.ends() + primitive.steps
+    is_carried = (which >= 0) & (which < primitive.steps)
+    return np.where(is_carried[:, :, None], given[np.arange(len(given)), which * is_carried], 0)
+
+
 FORMS: dict[type, Form] = {
     arithmetic.Constant: lambda primitive, place: primitive.number,
     arithmetic.Table: lambda primitive, place: primitive.numbers,
@@ -140,6 +147,9 @@ FORMS: dict[type, Form] = {
     axes.FoldMax: _fold(np.max),
     axes.RunningSum: _running_sum,
     axes.Take: _take,
+    by_row.Context: lambda primitive, place: place.read(),
+    by_row.StateSeed: _state_seed,
+    by_row.StepTotal: _plain(np.asarray),  # Its stage does the adding.
     parameters.Vector: lambda primitive, place: place.parameter.ravel()[primitive.start :][: primitive.width],
     parameters.Gather: _gather,
     parameters.OneHot: lambda primitive, place, ids: ids == np.arange(primitive.width),

@@ -10,7 +10,7 @@ from tnn._backends.opencl.operands import Operands, block
 from tnn._backends.opencl.products import Products
 from tnn._backends.opencl.row_source import RowSource
 from tnn._backends.opencl.sweep_source import SweepSource
-from tnn._plan.commands import Checkpoint, ColumnSums, Loop, Product, ScanLoop, Stage, Sweeps
+from tnn._plan.commands import Checkpoint, ColumnSums, Loop, Product, ScanLoop, Stage, StepSums, Sweeps
 from tnn._plan.stores import FEED, SEGMENT, View, aligned
 from tnn._primitives.axes import Spread
 from tnn._primitives.node import Axis
@@ -38,8 +38,7 @@ class Generator:
     def column_sums(self, stage: ColumnSums) -> Call:
         """Each sum has a row of temporaries, for what rounding has lost from it so far."""
         family, operands, used = self.family, Operands(), 0
-        steps = f"(chunk[STEPS] + {SEGMENT - 1}) / {SEGMENT}" if stage.of_segments else "chunk[STEPS]"
-        lines = [f"const long terms = {1 if stage.once else f'(long)({steps}) * rows'};"]
+        lines = [f"const long terms = {1 if stage.once else f'(long)({_steps_summed(stage)}) * rows'};"]
         for sweep in stage.sweeps:
             source = SweepSource(sweep, operands, family.tiles.v)
             clearing, adding, storing = [], [], []
@@ -55,6 +54,12 @@ class Generator:
         call = _call(lines, operands, lambda rows, steps: family.teams(vectors, rows * steps * floats), divisible=False)
         call.temporaries = used
         return call
+
+    def step_sums(self, stage: StepSums) -> Call:
+        family, operands, floats = self.family, Operands(), _floats_per_row(stage)
+        steps = block(f"for (int t = 0; t < {_steps_summed(stage)}; t++)", self._row(stage, operands))
+        lines = block("FOR_SHARE(b, rows)", steps)
+        return _call(lines, operands, lambda rows, steps: family.teams(rows, rows * steps * floats), divisible=False)
 
     def loop(self, loop: Loop) -> Call:
         """For a loop whose rows never meet: each team takes its own through all the rounds that are launched."""
@@ -184,6 +189,10 @@ class Generator:
 
     def _packed(self, product: Product, operands: Operands) -> str:
         return operands.pointer(product, PACKED, self.products.packed_origin(product))
+
+
+def _steps_summed(stage: ColumnSums | StepSums) -> str:
+    return f"(chunk[STEPS] + {SEGMENT - 1}) / {SEGMENT}" if stage.of_segments else "chunk[STEPS]"
 
 
 def _pitched(view: View, operands: Operands) -> str:

@@ -53,7 +53,8 @@ class Operands:
         site = "(long)b" if store.transient else f"(site - {view.shift}L * rows)" if view.shift else "site"
         if store.rolls:
             ring = store.left + store.steps
-            site = f"(((long)((uint)(t + {ring + store.left - view.shift}) % {ring}) - {store.left}) * rows + b)"
+            step = "min(t, row_stop(chunk, b))" if store.left else "t"  # Padding must not go round over the state.
+            site = f"(((long)((uint)({step} + {ring + store.left - view.shift}) % {ring}) - {store.left}) * rows + b)"
         return f"{self.start(view)} + {site} * {store.pitch}"
 
     def row_of_segment(self, view: View) -> str:

@@ -13,6 +13,7 @@ from tnn._plan.commands import Sweep
 from tnn._plan.stores import SEGMENT, View
 from tnn._primitives.arithmetic import Chain, Multiply
 from tnn._primitives.axes import Fold, FoldSum, RunningSum, Spread
+from tnn._primitives.by_row import StepTotal
 from tnn._primitives.node import Node
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.reductions import RowReduction, SegmentSum
@@ -62,9 +63,9 @@ class RowSource(SweepSource):
                 self._fold(node, pattern, to, parts)
             case SegmentSum(direction):
                 opens = f"t % {SEGMENT} == 0" if direction > 0 else f"(t + 1) % {SEGMENT} == 0 || t + 1 == chunk[STEPS]"
-                self.setup.append(f"const bool {to}_opens = {opens};")
-                total = self._with_term(node, f"load_part({to} + j, {count})")
-                self.body.append(f"store_part({to} + j, {to}_opens ? {name} : {total}, {count});")
+                self._add_to(node, to, opens)
+            case StepTotal():
+                self._add_to(node, to, "t == 0")
             case _ if node.width == 1:
                 self._closing[0].append(f"if (LANE == 0) *{to} = first_lane({name});")
             case primitive:
@@ -72,6 +73,16 @@ class RowSource(SweepSource):
                 if isinstance(primitive, RunningSum):
                     shape = f"{node.width}, {primitive.length}, {primitive.inner}, {int(primitive.backwards)}"
                     self._closing[0] += ["TEAM_BARRIER;", f"add_up_along({to}, {shape});"]
+
+    def _add_to(self, node: Node, to: str, opens: str) -> None:
+        """A sum over steps, which is kept in memory. It starts again at a step that `opens`."""
+        name, count = self.names[node], self.count
+        if node.width == 1:
+            self._closing[0].append(f"if (LANE == 0) *{to} = first_lane({name}) + ({opens} ? 0.0f : *{to});")
+            return
+        self.setup.append(f"const bool {to}_opens = {opens};")
+        total = self._with_term(node, f"load_part({to} + j, {count})")
+        self.body.append(f"store_part({to} + j, {to}_opens ? {name} : {total}, {count});")
 
     def _fold(self, node: Node, pattern: Pattern, to: str, parts: int) -> None:
         """The innermost loops that it folds add up in a register, and any others in memory."""

@@ -8,7 +8,7 @@ import numpy as np
 from tnn._backends.interface import hash_name
 from tnn._backends.opencl.operands import Operands, literal
 from tnn._plan.commands import Sweep
-from tnn._primitives import arithmetic, axes, functions, parameters, reductions, time
+from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, time
 from tnn._primitives.node import Node
 from tnn._primitives.pattern import Pattern, row_major
 
@@ -131,6 +131,14 @@ class SweepSource:
     def _vector(self, node: Node, primitive: parameters.Vector) -> str:
         return self._load(node, self.operands.start(self.sweep.operands[node].part(primitive.start, node.width)))
 
+    def _context(self, node: Node, primitive: by_row.Context) -> str:
+        return self._load(node, self.operands.row(self.sweep.operands[node]))
+
+    def _state_seed(self, node: Node, primitive: by_row.StateSeed) -> str:
+        which = f"(t - row_end(chunk, b) + {primitive.steps})"
+        address = f"{self.operands.row(self.sweep.operands[node])} + (long){which} * {node.width}"
+        return self._load(node, address, f"(uint){which} < {primitive.steps}")
+
     def _gather(self, node: Node, primitive: parameters.Gather) -> str:
         index = f"first_lane({self._args(node)[0]})"
         row = f"({self.names[node]}_found ? (long){index} : 0) * {node.width}"
@@ -213,6 +221,9 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     axes.Spread: SweepSource._spread,
     axes.Window: SweepSource._spread,
     axes.Take: SweepSource._take,
+    by_row.Context: SweepSource._context,
+    by_row.StateSeed: SweepSource._state_seed,
+    by_row.StepTotal: _SUM,
     parameters.Vector: SweepSource._vector,
     parameters.Gather: SweepSource._gather,
     parameters.OneHot: SweepSource._one_hot,

@@ -102,6 +102,9 @@ class Translation:
     def _column_sums(self, stage: commands.ColumnSums, once_a_chunk: bool) -> list[Call]:
         return [self._generator.column_sums(stage)]
 
+    def _step_sums(self, stage: commands.StepSums, once_a_chunk: bool) -> list[Call]:
+        return [self._generator.step_sums(stage)]
+
     def _product(self, stage: commands.Product, once_a_chunk: bool) -> list[Call]:
         return [self.products.multiply(stage, once_a_chunk)]
 
@@ -172,6 +175,7 @@ STAGES: dict[type, Callable[..., list[Call]]] = {
     commands.Sweeps: Translation._sweeps,
     commands.Checkpoint: Translation._sweeps,
     commands.ColumnSums: Translation._column_sums,
+    commands.StepSums: Translation._step_sums,
     commands.Product: Translation._product,
     commands.SumRows: Translation._sum_rows,
     commands.OuterProducts: Translation._outer_products,

@@ -12,7 +12,7 @@ import numpy as np
 
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._primitives import arithmetic, axes, functions, parameters, reductions, slicing, time
+from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, slicing, time
 from tnn._primitives.node import Node, require_forms
 from tnn.interop._onnx_writer.cells import WholeCell, write_cell
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Graph
@@ -236,6 +236,9 @@ FORMS: dict[type, str | Callable[..., str]] = {
     axes.FoldMax: _fold,
     axes.RunningSum: _running_sum,
     axes.Take: _take,
+    by_row.Context: _only_in_training,  # No network has one: only a fused PyTorch cell does.
+    by_row.StateSeed: _only_in_training,
+    by_row.StepTotal: _only_in_training,
     parameters.Vector: _vector,
     parameters.MatMul: _mat_mul,
     parameters.Times: _times,

@@ -1,0 +1,72 @@
+"""Operators that PyTorch's core decompositions leave whole, written in terms of others."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+aten = torch.ops.aten
+
+
+def _filled(size: Sequence[int], number: Any = 0, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return aten.full.default(size, number, dtype=dtype or torch.float32)
+
+
+def _filled_like(like: Tensor, number: Any = 0, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """It then no longer depends on that tensor."""
+    return _filled(like.shape, number, dtype=dtype or like.dtype)
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Any:
+    """One product, of the taps side by side; or a plain sum of them, if each channel has a filter of its own."""
+    if transposed:
+        return NotImplemented
+    kernel, count = weight.shape[2:], weight.ndim - 2
+    stride, padding, dilation = (list(each) * (count // len(each)) for each in (stride, padding, dilation))
+    x = functional.pad(x, [side for each in reversed(padding) for side in (each, each)])
+    spans = [length - gap * (taps - 1) for length, gap, taps in zip(x.shape[2:], dilation, kernel, strict=True)]
+    taps = []
+    for place in itertools.product(*map(range, kernel)):
+        starts = [number * gap for number, gap in zip(place, dilation, strict=True)]
+        taps.append(x[(..., *(slice(a, a + n, pace) for a, n, pace in zip(starts, spans, stride, strict=True)))])
+    stacked, channels = torch.stack(taps, 2), weight.shape[0]
+    if groups == channels == x.shape[1]:
+        y = (stacked * weight.reshape(channels, -1, *[1] * count)).sum(2)
+    else:
+        columns = stacked.reshape(x.shape[0], groups, weight[0].numel(), -1)
+        y = (weight.reshape(groups, channels // groups, -1) @ columns).reshape(-1, channels, *taps[0].shape[2:])
+    return (y if bias is None else y + bias.reshape(-1, *[1] * count)).contiguous()
+
+
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, rows: int, channels: int, size: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = x.reshape(rows, groups, -1)
+    variance, mean = torch.var_mean(grouped, 2, correction=0, keepdim=True)
+    scale = (variance + eps).rsqrt()
+    y = ((grouped - mean) * scale).reshape(rows, channels, size)
+    y = y if weight is None else y * weight[:, None]
+    return (y if bias is None else y + bias[:, None]).reshape(x.shape), mean[..., 0], scale[..., 0]
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.empty.memory_format: _filled,
+    aten.empty_like.default: _filled_like,
+    aten.full_like.default: _filled_like,
+    aten.scalar_tensor.default: lambda number, **options: _filled((), number, **options),
+    aten.convolution.default: _convolution,
+    aten.native_group_norm.default: _group_norm,
+}

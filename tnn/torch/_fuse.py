@@ -1,0 +1,86 @@
+"""`tnn.torch.fuse`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from tnn._backends.selection import BACKENDS
+from tnn._engine import checks
+from tnn._errors import TNNError, quoted
+from tnn.torch._arguments import Arguments, checked_lengths
+from tnn.torch._compiled import Order
+from tnn.torch._loop import Loop
+from tnn.torch._recurrent import FusedRecurrent
+from tnn.torch._wrapper import Wrapper
+
+
+def fuse(
+    cell: nn.Module,
+    *,
+    batch_first: bool = False,
+    reverse: bool = False,
+    backend: str = "auto",
+    device: str | int | None = None,
+) -> nn.Module:
+    """A module that gives what a Python loop over the cell does, with the same gradients, from fused kernels.
+
+        fused = tnn.torch.fuse(nn.GRUCell(16, 32))
+        ys, h = fused(torch.randn(50, 8, 16), torch.zeros(8, 32))  # (steps, rows, ...) and (rows, ...)
+
+    It is called as `fused(xs, state, *context, lengths=None)`. The parameters stay the cell's own.
+
+    Args:
+        cell: A module that does one step, as `cell(x, state, *context)`, and returns `(y, state)` or just the state.
+            Or an `nn.LSTM`, `nn.GRU` or `nn.RNN`: then the result is called as that is.
+        batch_first: `xs` and `ys` are (rows, steps, ...).
+        reverse: Each row runs from its last real step to its first.
+        backend: As for `tnn.Network`.
+        device: The same. The tensors stay on the CPU.
+    """
+    if not isinstance(cell, nn.Module) or isinstance(cell, Wrapper | torch.jit.ScriptModule):
+        raise TNNError(
+            f"tnn.torch.fuse takes an nn.Module that does one step, and is not fused or scripted, not {quoted(cell)}. "
+            "Make a function the forward of a module."
+        )
+    checks.choice("backend", backend, BACKENDS)
+    if not isinstance(cell, nn.RNNBase):
+        return FusedCell(cell, bool(batch_first), bool(reverse), Loop(cell, backend, device))
+    if reverse or (batch_first and not cell.batch_first):
+        raise TNNError(
+            f"A fused {type(cell).__name__} is called as it was. Give batch_first or bidirectional to it, not to fuse."
+        )
+    return FusedRecurrent(cell, backend, device)
+
+
+class FusedCell(Wrapper):
+    batch_first = reverse = False
+
+    def __init__(self, cell: nn.Module, batch_first: bool, reverse: bool, loop: Loop) -> None:
+        super().__init__(cell)
+        self.batch_first, self.reverse, self._loop = batch_first, reverse, loop
+
+    _loop: Loop = None  # type: ignore[assignment]
+
+    @torch.compiler.disable
+    def forward(
+        self, xs: Any, state: Any = None, *context: Any, lengths: Tensor | Sequence[int] | None = None
+    ) -> tuple[Any, Any]:
+        if state is None:
+            state = self._zeros(Arguments.checked(xs, (), (), self.batch_first).rows)
+        arguments = Arguments.checked(xs, state, context, self.batch_first)
+        ys, state = self._loop(
+            arguments, Order(checked_lengths(lengths, arguments.steps, arguments.rows), self.reverse)
+        )
+        return tree_map(lambda y: y.transpose(0, 1).contiguous(), ys) if self.batch_first else ys, state
+
+    def _zeros(self, rows: int) -> Tensor | tuple[Tensor, Tensor]:
+        if not isinstance(cell := self._wrapped, nn.RNNCellBase):
+            raise TNNError(
+                f"The state is None, but only PyTorch's own cells have a known first state. Give {type(cell).__name__} "
+                "one, such as torch.zeros(rows, width), or () if it has none."
+            )
+        zeros = torch.zeros(rows, cell.hidden_size)
+        return (zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros

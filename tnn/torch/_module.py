@@ -1,0 +1,165 @@
+"""`tnn.torch.Module`."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tnn._config.plain import Config
+from tnn._engine import checks, model_of
+from tnn._engine.model import Model
+from tnn._errors import TNNError, quoted
+from tnn._graph.lowering import lower
+from tnn._graph.type_choice import PinnedTable
+from tnn._network import Network
+from tnn._primitives.parameters import DrawMask, MatMul, Noise
+from tnn._primitives.types import INDEX, Key
+from tnn.torch._arguments import WHOLE, check_tensor, checked_lengths
+from tnn.torch._runner import Runner, Settings, Tensors
+
+
+class Module(nn.Module):
+    """Any TNN network, with its parameters as `nn.Parameter`s and its running statistics as buffers.
+
+        module = tnn.torch.Module(tnn.load_config("lstm_lm", vocab=65))
+        outputs, state = module({"tokens": x, "targets": y})
+
+    The keys of its `state_dict` are those of `net.params` and `net.statistics`.
+
+    Args:
+        config: What `tnn.Network` takes; or a network, whose weights are then copied.
+        seed: Decides the initial parameters. Masks and noise are seeded from PyTorch's generator.
+        backend: As for `tnn.Network`.
+        device: The same. The tensors stay on the CPU.
+    """
+
+    def __init__(
+        self, config: Config | Network, seed: int = 0, *, backend: str = "auto", device: str | int | None = None
+    ) -> None:
+        super().__init__()
+        given = config if isinstance(config, Network) else None
+        net = Network(_table(model_of(given)) if given else config, seed=seed, backend=backend, device=device)  # type: ignore[arg-type]
+        self._runner = Runner(model_of(net))
+        self._draws: dict[bool, bool] = {}
+        weights = given or net
+        for name, owned in model_of(net).wiring.parameters.items():
+            holder, key = self._place_of(name)
+            if name in weights.statistics:
+                holder._buffers[key] = torch.tensor(weights.statistics[name], dtype=torch.float32)
+            else:
+                value = torch.tensor(weights.params[name], dtype=torch.float32)
+                holder._parameters[key] = nn.Parameter(value, owned.parameter.learned)
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        feed: Mapping[Any, Tensor],
+        state: Mapping[str, Tensor] | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
+        *,
+        outputs: Iterable[Key] | None = None,
+    ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
+        """The outputs as (steps, rows, width), and the state to go on from. Gradients pass through both.
+
+        Args:
+            feed: For each input, a (steps, rows, width) tensor, or (steps, rows) whole numbers for an index.
+            state: What an earlier call returned. By default each row starts a sequence.
+            lengths: Each row's steps. Past them its outputs are 0, and its state is the one at its end.
+            outputs: The outputs to compute. By default, all that the inputs fed are enough for.
+        """
+        model = self._runner.model
+        inputs = self._inputs(feed)
+        keys = model.output_keys(outputs)
+        if outputs is None:
+            keys = tuple(key for key in keys if inputs.keys() >= set(model.needs.of_outputs((key,)))) or keys
+        for key in (*model.needs.of_outputs(keys), *model.needs.of_later_chunks(self.training, inputs)):
+            if key not in inputs:
+                raise TNNError(
+                    f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
+                )
+        if not isinstance(state, Mapping | None):
+            raise TNNError(
+                f"The state is a {type(state).__name__}. Give the dict that an earlier call returned, or None."
+            )
+        state = {key: check_tensor(f"The state {quoted(key)}", part) for key, part in (state or {}).items()}
+        steps, rows = next(iter(inputs.values())).shape[:2]
+        settings = Settings(
+            keys, rows, steps, checked_lengths(lengths, steps, rows), self.training, draws=self._is_random()
+        )
+        weights = self._weights()
+        for name, tensor in weights.items():
+            if name in model.weights.statistics:
+                weights[name] = tensor.clone()  # Autograd saves it, and it is about to change.
+        results = self._runner(Tensors(inputs, state, {}, weights), settings)
+        for name, value in results.statistics.items():
+            holder, key = self._place_of(name)
+            getattr(holder, key).copy_(value)
+        return results.outputs, results.state
+
+    def network(self, *args: Any, **kwargs: Any) -> Network:
+        """A `tnn.Network` with a copy of the present weights. It takes the arguments that follow the config there."""
+        model = self._runner.model
+        options = {"seed": model.options.seed, "backend": model.options.backend, "device": model.options.device}
+        if kwargs.keys() & {"backend", "dtype"}:
+            options = {"seed": model.options.seed}
+        net = Network(_table(model), *args, **options | kwargs)  # type: ignore[arg-type]
+        for name, tensor in self._weights().items():
+            (net.statistics if name in net.statistics else net.params)[name] = tensor.numpy(force=True)
+        return net
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_runner": self._runner.model}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes | {"_runner": Runner(attributes["_runner"])})
+
+    def _inputs(self, feed: Any) -> dict[Key, Tensor]:
+        widths = self._runner.model.wiring.inputs
+        if not isinstance(feed, Mapping) or not feed:
+            raise TNNError(f"The feed is {quoted(feed)}. Give a dict of tensors with the keys {quoted(list(widths))}.")
+        for key, tensor in feed.items():
+            what, is_index = f"The input {quoted(key)}", widths[checks.choice("input", key, widths)] == INDEX
+            if is_index and isinstance(tensor, Tensor) and tensor.dtype not in WHOLE:
+                raise TNNError(f"{what} has the dtype {tensor.dtype}, but is an index. Convert it with .long().")
+            if check_tensor(what, tensor, WHOLE if is_index else (torch.float32,)).ndim < 2 or not tensor.numel():
+                raise TNNError(f"{what} has shape {tuple(tensor.shape)}. Give it one step and one row, or more.")
+        return dict(feed)
+
+    def _weights(self) -> dict[str, Tensor]:
+        weights = {}
+        for name, owned in self._runner.model.wiring.parameters.items():
+            holder, key = self._place_of(name)
+            tensor = holder._parameters[key] if key in holder._parameters else getattr(holder, key)
+            tensor = weights[name] = check_tensor(f"The parameter {quoted(name)}", tensor)
+            if tensor.shape != owned.parameter.shape:
+                raise TNNError(
+                    f"The parameter {quoted(name)} has shape {tuple(tensor.shape)}. Give it {owned.parameter.shape}."
+                )
+            if tensor.requires_grad and not owned.parameter.learned:
+                raise TNNError(
+                    f"{quoted(name)} requires a gradient, but the config freezes it. Take `frozen` out of that."
+                )
+        return weights
+
+    def _place_of(self, name: str) -> tuple[nn.Module, str]:
+        """Each layer is a submodule, even one whose name PyTorch would refuse."""
+        holder: Any = self
+        *layers, key = name.split(".")
+        for layer in layers:
+            if layer not in holder._modules:
+                holder._modules[layer] = nn.Module()
+            holder = holder._modules[layer]
+        return holder, key
+
+    def _is_random(self) -> bool:
+        if self.training not in self._draws:
+            kinds = [node.primitive for node in lower(self._runner.model.wiring, self.training).builder.nodes]
+            drops = any(band.mask for kind in kinds if isinstance(kind, MatMul) for band in kind.matrix.bands)
+            self._draws[self.training] = drops or any(isinstance(kind, DrawMask | Noise) for kind in kinds)
+        return self._draws[self.training]
+
+
+def _table(model: Model) -> PinnedTable:
+    return PinnedTable(copy.deepcopy(model.config), model.wiring.built_in_types, is_saved=False)

@@ -1,0 +1,115 @@
+"""A fused `nn.LSTM`, `nn.GRU` or `nn.RNN`, with that module's own call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from tnn._errors import TNNError
+from tnn.torch._arguments import Arguments, check_tensor
+from tnn.torch._compiled import Order
+from tnn.torch._loop import Loop
+from tnn.torch._wrapper import Wrapper
+
+State = tuple[Tensor, ...]  # Of one layer in one direction: h, and an LSTM's c.
+
+
+class _Layers(nn.Module):
+    """One step of some of the module's layers, in one direction."""
+
+    def __init__(self, module: nn.RNNBase, layers: range, reverse: bool) -> None:
+        super().__init__()
+        self.module, self.layers, self.reverse = module, tuple(layers), reverse
+
+    def forward(self, x: Tensor, states: tuple[State, ...]) -> tuple[Tensor, tuple[State, ...]]:
+        module, new = self.module, []
+        for hook in module._forward_pre_hooks.values():  # Only those that work weights out, as weight_norm's does.
+            hook(module, (x,))
+        for layer, state in zip(self.layers, states, strict=True):
+            x = functional.dropout(x, module.dropout, module.training) if new else x
+            new.append(self._step(f"_l{layer}" + "_reverse" * self.reverse, x, *state))
+            x = new[-1][0]
+        return x, tuple(new)
+
+    def _step(self, suffix: str, x: Tensor, h: Tensor, c: Tensor | None = None) -> State:
+        module = self.module
+        from_x, from_h = (
+            functional.linear(
+                own, getattr(module, f"weight_{name}{suffix}"), getattr(module, f"bias_{name}{suffix}", None)
+            )
+            for own, name in ((x, "ih"), (h, "hh"))
+        )
+        if c is not None:
+            i, f, g, o = (from_x + from_h).chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * c.tanh()
+            return functional.linear(h, getattr(module, f"weight_hr{suffix}")) if module.proj_size else h, c
+        if module.mode == "GRU":
+            (x_r, x_z, x_n), (h_r, h_z, h_n) = from_x.chunk(3, 1), from_h.chunk(3, 1)
+            n = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
+            return (n + (x_z + h_z).sigmoid() * (h - n),)
+        return ((from_x + from_h).tanh() if module.mode == "RNN_TANH" else (from_x + from_h).relu(),)
+
+
+class FusedRecurrent(Wrapper):
+    _wrapped: nn.RNNBase
+    _loops: list[list[Loop]] = ()  # type: ignore[assignment]
+
+    def __init__(self, module: nn.RNNBase, backend: str, device: str | int | None) -> None:
+        if module.forward.__func__ not in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):  # type: ignore[attr-defined]
+            raise TNNError(
+                f"{type(module).__name__} has a forward of its own, which a fused module would leave out. "
+                "Fuse a plain nn.LSTM, nn.GRU or nn.RNN, and do the rest round it."
+            )
+        super().__init__(module)
+        layers = range(module.num_layers)
+        stacks = [[_Layers(module, layers[n : n + 1], way) for way in (False, True)] for n in layers]
+        stacks = stacks if module.bidirectional else [[_Layers(module, layers, False)]]
+        self._loops = [[Loop(cell, backend, device) for cell in directions] for directions in stacks]
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        module, packed, lengths = self._wrapped, None, None
+        if isinstance(input, PackedSequence):
+            packed, (x, lengths) = input, pad_packed_sequence(input)
+        elif check_tensor("The input", input).ndim == 2:
+            x = input[:, None]
+        else:
+            x = input.transpose(0, 1) if module.batch_first and input.ndim == 3 else input
+        if x.ndim != 3 or x.shape[2] != module.input_size:
+            shape = tuple((packed.data if packed else input).shape)  # type: ignore[union-attr]
+            raise TNNError(f"The input has shape {shape}. Give it two or three axes, the last of {module.input_size}.")
+        is_batched = packed is not None or input.ndim == 3  # type: ignore[union-attr]
+        first, last = iter(self._first_states(hx, x.shape[1], is_batched)), []
+        for number, directions in enumerate(self._loops):
+            x, ys = functional.dropout(x, module.dropout, module.training) if number else x, []
+            for loop in directions:
+                cell = loop.cell
+                assert isinstance(cell, _Layers)
+                arguments = Arguments.checked(x, tuple(next(first) for _ in cell.layers), (), False)
+                y, states = loop(arguments, Order(None if lengths is None else lengths.numpy(), cell.reverse))
+                ys.append(y)
+                last += states
+            x = torch.cat(ys, 2) if len(ys) > 1 else ys[0]
+
+        hx = tuple(torch.stack(parts) if is_batched else torch.cat(parts) for parts in zip(*last, strict=True))
+        hx = hx if module.mode == "LSTM" else hx[0]
+        if packed is not None:
+            assert lengths is not None
+            if (rows := packed.sorted_indices) is not None:
+                x, lengths = x[:, rows], lengths[rows]
+            return packed._replace(data=pack_padded_sequence(x, lengths).data), hx
+        return (x.transpose(0, 1) if module.batch_first else x) if is_batched else x[:, 0], hx
+
+    def _first_states(self, hx: Any, rows: int, is_batched: bool) -> list[State]:
+        module, count = self._wrapped, self._wrapped.num_layers * len(self._loops[0])
+        widths = [module.proj_size or module.hidden_size, module.hidden_size][: 1 + (module.mode == "LSTM")]
+        if hx is None:
+            return [tuple(torch.zeros(rows, width) for width in widths)] * count
+        parts = list(hx) if isinstance(hx, tuple | list) else [hx]
+        shapes = [(count, *[rows] * is_batched, width) for width in widths]
+        if (found := [tuple(check_tensor("hx", part).shape) for part in parts]) != shapes:
+            raise TNNError(f"hx has the shapes {found}. Give it {shapes}, or None for zeros.")
+        return list(zip(*(part.reshape(count, rows, -1).unbind() for part in parts), strict=True))

@@ -1,0 +1,223 @@
+"""A model as a function of tensors, which autograd can go back through."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnn._engine import Frame, Model, feeds
+from tnn._engine.memory import Sizes
+from tnn._engine.state import AGE, State
+from tnn._engine.weights import Snapshot
+from tnn._errors import TNNError
+from tnn._plan import Request
+from tnn._plan.commands import Clear, Plan, stages_of
+from tnn._primitives.time import Carried, SeedKey
+from tnn._primitives.types import Key
+
+
+class Tensors(NamedTuple):
+    inputs: Mapping[Any, Tensor]  # (steps, rows, width), or (steps, rows) for an index.
+    state: Mapping[str, Tensor]  # As `State.get` gives it, or empty for a new one.
+    contexts: Mapping[str, Tensor]  # With the rows on axis 0.
+    weights: Mapping[str, Tensor]  # Any shape with the right size.
+
+
+class Settings(NamedTuple):
+    outputs: tuple[Key, ...]
+    rows: int
+    steps: int
+    lengths: np.ndarray | None
+    train: bool
+    reverse: bool = False
+    draws: bool = False  # Whether it needs a seed from PyTorch's generator.
+
+
+class Results(NamedTuple):
+    outputs: dict[Key, Tensor]
+    state: dict[str, Tensor]
+    statistics: dict[str, Tensor]  # The new running ones, after training.
+
+
+@dataclass(eq=False)
+class _Kept:
+    frame: Frame
+    weights: Snapshot
+
+
+class Runner:
+    """It keeps no tensor. Each call brings the weights, and they are uploaded if any bit differs."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.lock = threading.RLock()
+        self._weights: Snapshot | None = None
+        self._reached: weakref.WeakKeyDictionary[Plan, set[str]] = weakref.WeakKeyDictionary()
+
+    def __call__(self, tensors: Tensors, settings: Settings) -> Results:
+        if torch.is_autocast_enabled("cpu"):
+            raise TNNError(
+                'tnn.torch works in float32, but autocast is on. Call it within torch.autocast("cpu", enabled=False).'
+            )
+        wanted = [torch.is_grad_enabled() and any(t.requires_grad for t in group.values()) for group in tensors]
+        outputs, has_gradient = settings.outputs, any(wanted)
+        request = Request(settings.train, outputs, outputs * has_gradient, has_gradient, wanted[0], wanted[2])
+        call = _Call(self, [list(group) for group in tensors], settings, request)
+        flat = [tensor for group in tensors for tensor in group.values()]
+        results = iter(_Function.apply(call, *flat) if has_gradient else call.forward(flat)[1])
+        return Results(*({key: next(results) for key in keys} for keys in call.results))
+
+    def upload(self, weights: Mapping[str, np.ndarray]) -> Snapshot:
+        own, last, dtype = self.model.weights, self._weights, self.model.backend.dtype
+
+        def place(values: np.ndarray, name: str) -> np.ndarray:
+            store = own.layout.values[name]
+            return values[store.offset : store.offset + store.size].reshape(weights[name].shape)
+
+        def is_in(values: np.ndarray, name: str) -> bool:
+            bits = f"u{dtype.itemsize}"
+            return np.array_equal(place(values, name).view(bits), np.asarray(weights[name], dtype).view(bits))
+
+        if not (last and last.versions == own.versions and all(is_in(last.values, name) for name in weights)):
+            values = np.empty(own.layout.size, dtype)
+            for name, array in weights.items():
+                place(values, name)[...] = array
+            last = self._weights = own.replace(values)
+        return last
+
+    def put_back(self, weights: Snapshot) -> None:
+        self.model.weights.put_back(weights)
+        self._weights = weights
+
+    def weight_gradients(self, plan: Plan) -> dict[str, np.ndarray]:
+        """Of those that the backward pass reached. The others get None, as in PyTorch, and no weight decay."""
+        weights = self.model.weights
+        if plan not in self._reached:
+            stages = (
+                stage for command in plan.backward for stage in stages_of(command) if not isinstance(stage, Clear)
+            )
+            written = {view.store for stage in stages for view in stage.writes()}
+            self._reached[plan] = {name for name, store in weights.layout.gradients.items() if store in written}
+        (flat,) = self.model.backend.read([(weights.gradients, 0, weights.layout.size)])
+        stores = {name: weights.layout.gradients[name] for name in self._reached[plan]}
+        return {name: flat[store.offset : store.offset + store.size] for name, store in stores.items()}
+
+
+class _Call:
+    """All of one call but its tensors and its frame, whose lifetimes are autograd's to decide."""
+
+    def __init__(self, runner: Runner, keys: list[list[Any]], settings: Settings, request: Request) -> None:
+        self._runner, self._keys, self._settings, self._request = runner, keys, settings, request
+        self._model = model = runner.model
+        self._seed = int(torch.randint(2**31, ())) if settings.draws else 0
+        statistics = list(model.weights.statistics) * settings.train
+        self.results: list[Sequence[Any]] = [settings.outputs, [AGE, *model.layout.state.stores], statistics]
+        with_gradient = {*model.layout.state.ports}
+        self.has_gradient = [True] * len(settings.outputs) + [key in with_gradient for key in self.results[1]]
+        self.has_gradient += [False] * len(statistics)
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[_Kept, list[Tensor]]:
+        model, settings, arrays = self._model, self._settings, (tensor.numpy(force=True) for tensor in tensors)
+        inputs, given, contexts, weights = ({key: next(arrays) for key in keys} for keys in self._keys)
+        sizes = Sizes(settings.rows, settings.steps, model.lookahead)
+        with self._runner.lock:
+            program = model.programs.load(self._request, sizes)
+            state: State = model.new_state(sizes.rows)
+            if given:
+                state.set(given, slice(None))
+            inputs = {key: self._turned(array) for key, array in inputs.items()}
+            feed = feeds.prepare(
+                model, inputs, None, sizes, state, seed_hash=self._seed, lengths=settings.lengths, contexts=contexts
+            )
+            snapshot = self._runner.upload(weights)
+            frame = Frame(model, program, feed, state)
+            results = [*map(self._turned, frame.forward().values()), *state.get(slice(None)).values()]
+            results += [model.weights.statistics[name] for name in self.results[2]]
+        return _Kept(frame, snapshot), list(map(_tensor, results))
+
+    def backward(self, kept: _Kept, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+        model, request, arrays = (
+            self._model,
+            self._request,
+            (g if g is None else g.numpy(force=True) for g in gradients),
+        )
+        of_outputs, of_state = ({key: next(arrays) for key in keys} for keys in self.results[:2])
+        seeds: dict[SeedKey, np.ndarray] = {k: self._turned(seed) for k, seed in of_outputs.items() if seed is not None}
+        for port in model.layout.state.ports:  # All of them, so that one plan serves whichever are used.
+            store, seed = model.layout.state.stores[port], of_state[port]
+            seeds[Carried(port)] = np.zeros((store.steps, self._settings.rows, 1), np.float32) if seed is None else seed
+        if all(gradient is None for gradient in gradients):
+            return [None] * len(wanted)
+        first = len(self._keys[0])
+        with self._runner.lock:
+            self._runner.put_back(kept.weights)
+            inputs, state, contexts = kept.frame.backward(
+                seeds,
+                wrt_inputs=request.wrt_inputs,
+                wrt_state=any(wanted[first : first + len(self._keys[1])]),
+                wrt_contexts=request.wrt_contexts,
+            )
+            weights = self._runner.weight_gradients(kept.frame.plan)
+        groups: list[Mapping[Any, np.ndarray]] = [
+            {k: self._turned(g) for k, g in inputs.items()},
+            state,
+            contexts,
+            weights,
+        ]
+        found = (group.get(key) for group, keys in zip(groups, self._keys, strict=True) for key in keys)
+        return [_tensor(g) if is_wanted and g is not None else None for g, is_wanted in zip(found, wanted, strict=True)]
+
+    def _turned(self, array: np.ndarray) -> np.ndarray:
+        """In reverse, each row's real steps the other way round."""
+        if not self._settings.reverse:
+            return array
+        if (lengths := self._settings.lengths) is None:
+            return array[::-1]
+        steps = np.arange(len(array))[:, None]
+        return array[np.where(steps < lengths, lengths - 1 - steps, steps), np.arange(len(lengths))]
+
+
+class _Ticket(np.ndarray):
+    """The memory of a saved tensor, which keeps a frame alive just as long as autograd keeps that tensor."""
+
+    kept: _Kept
+
+
+_numbers = itertools.count()
+_by_number: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ticket = np.array([next(_numbers)]).view(_Ticket)
+        ticket.kept, results = call.forward(tensors)
+        _by_number[int(ticket[0])] = ticket.kept
+        ctx.call = call
+        ctx.save_for_backward(torch.from_numpy(ticket), *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(y for y, has in zip(results, call.has_gradient, strict=True) if not has))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise TNNError(
+                "tnn.torch gives no second derivative, so it cannot go backward with create_graph=True. "
+                "Use the plain loop for that part of the model."
+            )
+        ticket, *tensors = ctx.saved_tensors
+        # A hook that moves saved tensors elsewhere has let the frame go, and wants that memory saved.
+        kept = _by_number.get(int(ticket)) or ctx.call.forward(tensors)[0]
+        found = ctx.call.backward(kept, gradients, ctx.needs_input_grad[1:])
+        return None, *(g if g is None else g.view(tensor.shape) for g, tensor in zip(found, tensors, strict=True))
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.require(array, np.float32, "C") if min(array.strides) >= 0 else array.astype(np.float32))

@@ -1,0 +1,102 @@
+"""Watches a cell's calls while PyTorch traces them, for what a trace leaves out: lines, and changes to gradients."""
+
+import inspect
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.fx.traceback import annotate
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tnn.torch._refusals import Refusal, Site, refusal, users_site
+
+_READ_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+_READ_VALUES |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+_WATCH_GRADIENTS = {"register_hook", "retain_grad", "backward", "grad", "requires_grad_"}
+CUSTOM_REMEDY = "Write it with ordinary operators, using detach for a straight-through gradient."
+
+
+class Watcher(TorchFunctionMode):
+    """`no_grad` becomes `detach`, and so does a custom `autograd.Function`, which then gets a term for its gradient."""
+
+    def __init__(self, rows: torch.SymInt) -> None:
+        super().__init__()
+        self.custom_functions: dict[str, Site] = {}
+        self._rows = rows
+        self._site: Site | None = None
+        self._by_edge: dict[tuple[Any, int], Tensor] = {}  # Each tensor, as autograd's graph names it.
+        self._stand_ins: dict[Any, Tensor] = {}  # For the results of custom functions.
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if getattr(function, "namespace", "") == "prim":  # PyTorch asks a fake tensor for its device.
+            return function(*args)
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+            if name not in ("data", "T", "mT", "H", "mH", "real"):
+                return function(*args)
+        self.require_any_rows()  # The lines since the last call may have fixed them too.
+        self._site = site = users_site(traceback.walk_stack(inspect.currentframe()), name)
+        if name in _READ_VALUES:
+            remedy = "Use torch.where in place of a branch, and keep numbers as tensors."
+            raise refusal(f"it branches on a tensor's value, or reads it ({name})", remedy, site)
+        if name in _WATCH_GRADIENTS or name == "__set__":
+            raise refusal(f"it takes a hand in autograd within a step ({name})", "Do that outside the loop.", site)
+        with annotate({"site": site}):
+            if name != "detach":  # Autograd calls it on what a custom function saves, before that is ready.
+                args, kwargs = tree_map_only(Tensor, self.as_traced, (args, kwargs))
+            result = function(*args, **kwargs or {})
+        self.require_any_rows()
+        return tree_map_only(Tensor, self._noted, result)
+
+    def require_any_rows(self) -> None:
+        if self._rows.node.expr.is_number:
+            remedy = "Take sizes from x.shape, and pass a tensor that has rows as context, not as an attribute."
+            raise refusal("it works for one number of rows only, or loops over them", remedy, self._site)
+
+    def as_traced(self, tensor: Tensor) -> Tensor:
+        """What the trace must use for it, to have its gradient."""
+        if not self._noted(tensor).requires_grad:
+            return tensor
+        if not torch.is_grad_enabled():
+            return tensor.detach()
+        if not isinstance(node := tensor.grad_fn, BackwardCFunction):
+            return tensor
+        if node not in self._stand_ins:
+            self._stand_ins[node] = self._with_own_gradient(tensor, node)
+        return self._stand_ins[node]
+
+    def _noted(self, tensor: Tensor) -> Tensor:
+        if tensor.grad_fn:
+            self._by_edge[tensor.grad_fn, tensor.output_nr] = tensor
+        return tensor
+
+    def _with_own_gradient(self, result: Tensor, node: Any) -> Tensor:
+        """Right if the backward multiplies each element's gradient by a slope. The comparison with the cell tests that."""
+        kind = node._forward_cls
+        code = inspect.unwrap(kind.backward).__code__
+        site = self.custom_functions[kind.__name__] = Site(code.co_filename, code.co_firstlineno, kind.__name__)
+        problem = f"the gradient of its autograd.Function {kind.__name__} does not go element by element"
+        with annotate({"site": site}):
+            try:
+                with torch.no_grad():
+                    slopes = node.apply(torch.ones_like(result))
+            except Refusal:
+                raise
+            except Exception as error:
+                raise refusal(f"{problem}, or cannot be traced", CUSTOM_REMEDY, site) from error
+            slopes = zip(slopes if isinstance(slopes, tuple) else [slopes], node.needs_input_grad, strict=False)
+            edges = (edge for edge in node.next_functions if edge[0] is not None)
+            total = result.detach()
+            for slope, (source, number) in zip((slope for slope, needed in slopes if needed), edges, strict=True):
+                if slope is None:
+                    continue
+                x = source.variable if hasattr(source, "variable") else self._by_edge.get((source, number))
+                if x is None or x.shape != result.shape or x.grad_fn not in (None, source):
+                    raise refusal(problem, CUSTOM_REMEDY, site)
+                x = self.as_traced(x)
+                total = total + slope.detach() * (x - x.detach())
+        return total
