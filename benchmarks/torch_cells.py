@@ -85,7 +85,9 @@ class MemoryGRU(nn.Module):
         key, erase, add = self.head(h).chunk(3, 1)
         weights = torch.einsum("bsd,bd->bs", memory, key).softmax(1)
         read = torch.einsum("bs,bsd->bd", weights, memory)
-        memory = memory * (1 - weights[:, :, None] * erase.sigmoid()[:, None]) + weights[:, :, None] * add.tanh()[:, None]
+        memory = (
+            memory * (1 - weights[:, :, None] * erase.sigmoid()[:, None]) + weights[:, :, None] * add.tanh()[:, None]
+        )
         return h, (h, read, memory)
 
 
@@ -138,7 +140,9 @@ class GatedDeltaRule(GatedLinearAttention):
         self.a_log, self.dt_bias = nn.Parameter(torch.zeros(heads)), nn.Parameter(torch.full([heads], -3.0))
 
     def forward(self, x, memory):
-        q, k, v = (functional.silu(project(x)).view(-1, self.heads, 1, self.size) for project in (self.q, self.k, self.v))
+        q, k, v = (
+            functional.silu(project(x)).view(-1, self.heads, 1, self.size) for project in (self.q, self.k, self.v)
+        )
         q, k = functional.normalize(q, dim=-1), functional.normalize(k, dim=-1)
         keep = torch.exp(-self.a_log.exp() * functional.softplus(self.gate(x) + self.dt_bias))
         memory = keep[..., None, None] * memory

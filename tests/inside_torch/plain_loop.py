@@ -11,7 +11,7 @@ import tnn.torch
 
 def plain_loop(cell, xs, state, *context, lengths=None, reverse=False):
     """Each row on its own, for just its real steps."""
-    steps, rows = tree_leaves(xs)[0].shape[:2]
+    steps = len(tree_leaves(xs)[0])
     if lengths is None:
         ys = {}
         for step in range(steps)[:: -1 if reverse else 1]:

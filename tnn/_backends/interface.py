@@ -82,6 +82,10 @@ class Backend(ABC):
         """`values` is contiguous, and the caller leaves it unchanged from now on."""
 
     @abstractmethod
+    def filling(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
+        """An array of garbage that becomes the buffer's first floats. On a CPU a large one is not copied."""
+
+    @abstractmethod
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
         """A copy of each (buffer, offset, size), with one wait for them all. With no parts, it only waits."""
 

@@ -13,7 +13,7 @@ from tnn._engine.needs import IndexLimits, InputNeeds
 from tnn._engine.state import ChosenRows, State
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._plan.layout import INPUTS, ByRowLayout
+from tnn._plan.layout import INPUTS, ByRowLayout, Control, FeedLayout
 from tnn._primitives.time import LABELLED
 from tnn._primitives.types import Key
 
@@ -22,7 +22,8 @@ Arrays = dict[Key, np.ndarray]
 
 @dataclass
 class Feed:
-    block: np.ndarray
+    control: np.ndarray
+    columns: dict[Key, np.ndarray | int]  # What each site holds. They may be the caller's own arrays.
     keys: list[Key]
     sizes: Sizes  # Of the network that it is for.
     rows: int
@@ -33,8 +34,27 @@ class Feed:
     ages: np.ndarray  # (steps, rows)
     next_ages: np.ndarray
     padding: np.ndarray | None  # (steps, rows), or None if there is none
-    ends: np.ndarray  # For each row, the step that its next state lies before.
+    stops: np.ndarray  # For each row, the step from which it is all padding.
     contexts: np.ndarray | None  # A block of their own.
+
+    @property
+    def ends(self) -> np.ndarray:
+        """For each row, the step that its next state lies before."""
+        return np.minimum(self.stops, self.emitted)
+
+    def lay_out(self, layout: FeedLayout, block: np.ndarray) -> None:
+        rows, steps = self.rows, self.steps
+        ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
+        block.view(np.uint32)[: len(Control)] = self.control
+        block[ages_start:halves_start] = self.ages.ravel()
+        block[halves_start:].view(np.int32)[: 2 * rows] = np.concatenate([self.halves, self.stops])
+        sites = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
+        for key, place in layout.columns.items():
+            values = self.columns.get(key, 0)
+            is_real = np.ndim(values) == 3
+            sites[:, :, place if is_real or key not in self.columns else place.start] = values
+            if is_real and self.padding is not None:
+                sites[:, :, place][self.padding] = 0
 
 
 def input_arrays(given: Any, needs: InputNeeds) -> Arrays:
@@ -71,10 +91,9 @@ def prepare(
 
     position = np.arange(steps)[:, None]
     stops = np.full(rows, steps) if lengths is None else lengths
-    ends = np.minimum(stops, emitted)
     if flags is None:
         ages, labelled, padding = first_ages + position, None, None
-        next_ages = first_ages + ends
+        next_ages = first_ages + np.minimum(stops, emitted)
         if lengths is not None and lengths.min() < steps:
             labelled, padding = position < lengths, position >= lengths
             ages[padding] = -1
@@ -87,26 +106,18 @@ def prepare(
         padding = None if present.all() else ~present
         next_ages = np.where(closes[emitted - 1], 0, ages[emitted - 1] + 1)
 
-    block = np.zeros(layout.size(rows, steps), model.backend.dtype)
-    ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
     seed_hash = model.seed_hash if seed_hash is None else seed_hash
-    control = [steps, emitted, counter & 0xFFFFFFFF, first_row, seed_hash, 0, rows, layout.pitch]  # See Control.
-    block.view(np.uint32)[: len(control)] = control
-    block[ages_start:halves_start] = ages.ravel()
-    block[halves_start:].view(np.int32)[: 2 * rows] = np.concatenate([halves, stops])
-    sites = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
+    control = np.array([steps, emitted, counter & 0xFFFFFFFF, first_row, seed_hash, 0, rows, layout.pitch], np.uint32)
+    columns: dict[Key, np.ndarray | int] = dict(arrays)
     if LABELLED in layout.columns and needs.has_labels(arrays):
-        sites[:, :, layout.columns[LABELLED].start] = 1 if labelled is None else labelled
+        columns[LABELLED] = 1 if labelled is None else labelled
     for key, limits in needs.limits.items():
-        ids = _indices(key, arrays[key], padding, labelled, limits) if key in arrays else -1
-        sites[:, :, layout.columns[key].start] = ids
-    for key, array in arrays.items():
-        if key not in needs.limits:
-            sites[:, :, layout.columns[key]] = array
-            if padding is not None:
-                sites[:, :, layout.columns[key]][padding] = 0
-    own = by_row(model.layout.contexts, contexts, rows, block.dtype) if contexts else None
-    return Feed(block, list(arrays), sizes, rows, steps, emitted, chosen, halves, ages, next_ages, padding, ends, own)
+        columns[key] = _indices(key, arrays[key], padding, labelled, limits) if key in arrays else -1
+    own = by_row(model.layout.contexts, contexts, rows, model.backend.dtype) if contexts else None
+    keys = list(arrays)
+    return Feed(
+        control, columns, keys, sizes, rows, steps, emitted, chosen, halves, ages, next_ages, padding, stops, own
+    )
 
 
 def by_row(layout: ByRowLayout, arrays: Mapping[str, np.ndarray], rows: int, dtype: np.dtype) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A frame is one call: its feed, what it keeps for a backward pass, and the state that it started from."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Frame:
         self._state = state
         self._weights = self._weights_now(program.request.train)
         self._is_complete = True
-        self._start(program)
+        self._start(program, partial(feed.lay_out, model.layout.feed))
 
     def forward(self) -> dict[Key, np.ndarray]:
         """Run the chunk, once, and move the state on. Returns the outputs."""
@@ -80,8 +81,8 @@ class Frame:
         self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, through_state, wrt_contexts))
         self._write_seeds(seeds)
         if accumulate != self._accumulates:
-            control = self.feed.block[: len(Control)].copy()
-            control.view(np.uint32)[Control.ACCUMULATE] = accumulate
+            control = self.feed.control.copy()
+            control[Control.ACCUMULATE] = accumulate
             self._accumulates = None  # In case of an interrupt.
             self.model.backend.write(self._memory[FEED], 0, control)
             self._accumulates = accumulate
@@ -117,14 +118,14 @@ class Frame:
                 arrays[-1][feed.padding[:steps]] = 0
         return arrays
 
-    def _start(self, program: Program) -> None:
-        self._last = program.forward()
-        self._memory = program.memory_for(self)
-        self.model.backend.write(self._memory[FEED], 0, self.feed.block)
-        if self.feed.contexts is not None:
-            self.model.backend.write(self._memory[CONTEXTS], 0, self.feed.contexts)
-        self._accumulates = False
-        self.program = program
+    def _start(self, program: Program, lay_out: Callable[[np.ndarray], None]) -> None:
+        feed, backend, forward = self.feed, self.model.backend, program.forward()
+        memory = program.memory_for(self)
+        with backend.filling(memory[FEED], self.model.layout.feed.size(feed.rows, feed.steps)) as block:
+            lay_out(block)
+        if feed.contexts is not None:
+            backend.write(memory[CONTEXTS], 0, feed.contexts)
+        self.program, self._last, self._memory, self._accumulates = program, forward, memory, False
 
     def _prepare_for(self, outputs: list[Key], through_state: bool) -> None:
         """If the forward pass did not keep what these gradients need, run it again with a program that does."""
@@ -136,8 +137,11 @@ class Frame:
         seedable = self.model.output_keys([*old.seedable, *outputs])
         request = Request(old.train, (), seedable, old.through_state or through_state)
         program = self.model.programs.load(request, self.feed.sizes)
+        size = self.model.layout.feed.size(self.feed.rows, self.feed.steps)
+        (fed,) = self.model.backend.read([(self._memory[FEED], 0, size)])  # The caller may have changed its arrays.
+        fed.view(np.uint32)[Control.ACCUMULATE] = 0
         self._is_complete = False  # In case of an interrupt.
-        self._start(program)
+        self._start(program, partial(np.copyto, src=fed))
         self._run(self._last, tuple(self.plan.forward))
         self._is_complete = True
 
@@ -165,15 +169,18 @@ class Frame:
     def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
         feed, layout, backend = self.feed, self.plan.seeds, self.model.backend
         assert layout
-        block, of_state = np.zeros((feed.steps, feed.rows, layout.pitch), backend.dtype), {}
-        for key, seed in seeds.items():
-            if isinstance(key, Carried):
-                of_state[key.tap] = within_sequence(seed, feed.next_ages).swapaxes(0, 1)
-            else:
-                block[: feed.emitted, :, layout.columns[key]] = seed
-        if feed.padding is not None:
-            block[feed.padding] = 0
-        backend.write(self.program.scratch[SEEDS], 0, block)
+        of_state = {
+            key.tap: within_sequence(seed, feed.next_ages).swapaxes(0, 1)
+            for key, seed in seeds.items()
+            if isinstance(key, Carried)
+        }
+        with backend.filling(self.program.scratch[SEEDS], feed.steps * feed.rows * layout.pitch) as flat:
+            block = flat.reshape(feed.steps, feed.rows, layout.pitch)
+            for key, place in layout.columns.items():
+                block[: feed.emitted, :, place] = seeds[key]
+            block[feed.emitted :] = 0
+            if feed.padding is not None:
+                block[feed.padding] = 0
         if of_state:
             block = by_row(self.model.layout.state.seeds, of_state, feed.rows, backend.dtype)
             backend.write(self.program.scratch[STATE_SEEDS], 0, block)

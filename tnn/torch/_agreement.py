@@ -36,8 +36,8 @@ def check_agreement(
     if (sample := _sample(arguments, lengths, trace)) is None:
         return False
     named = {f"the gradient of {attributes.name_of(own)}": own for own in attributes.tensors if own.requires_grad}
-    for what, group in ("xs", sample.xs), ("the state", sample.state), ("the context", sample.contexts):
-        named |= {f"the gradient of tensor {n + 1} of {what}": own for n, own in enumerate(group) if own.requires_grad}
+    for kind, group in ("xs", sample.xs), ("the state", sample.state), ("the context", sample.contexts):
+        named |= {f"the gradient of tensor {n + 1} of {kind}": own for n, own in enumerate(group) if own.requires_grad}
 
     def found(run: Callable[[], list[Tensor]]) -> list[dict[str, Tensor]]:
         return list(_results_and_gradients(run(), named, [1, _HUGE] if trace.custom_functions else [1]))
@@ -125,5 +125,6 @@ def _difference(
             allowed = _TOLERANCE * largest(real) + floor + 10 * largest(own[name] - exact[name])
             # Where PyTorch's gradient is NaN, ours may be the 0 that it is a multiple of.
             if not (torch.isclose(own[name], real, 0, allowed) | real.isnan()).all():
-                return f"{name} differs from that of its trace, by up to {largest(own[name] - real):.2g} in {largest(real):.2g}"
+                gap = largest(own[name] - real)
+                return f"{name} differs from that of its trace, by up to {gap:.2g} in {largest(real):.2g}"
     return None

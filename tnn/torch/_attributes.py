@@ -115,12 +115,12 @@ class Attributes:
         elif isinstance(value, dict | list | tuple | deque) and len(value) <= _LONGEST:
             describe(dict if isinstance(value, dict) else len(value))
             self._holders += [] if isinstance(value, tuple) else [value]
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                self._visit(key if isinstance(key, str) else name, item, depth)
+            for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self._visit(place if isinstance(place, str) else name, item, depth)
         elif isinstance(value, np.ndarray) and value.size <= _LONGEST:
             describe(value.tobytes())
         elif depth < _DEEPEST and hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType)):
-            describe(type(value))
+            describe(repr(type(value)))
             self._visit(name, vars(value), depth + 1)
         else:
             describe((id(value), len(value) if isinstance(value, dict | list | set | deque) else 0))
@@ -164,8 +164,9 @@ def _named_outside(kind: type) -> list[tuple[str, Callable[[], Any]]]:
                 cell.cell_contents  # noqa: B018
                 reads[id(cell), name] = partial(getattr, cell, "cell_contents")
         for key, read in reads.items():
-            is_called = isinstance(value := read(), FunctionType) and value.__globals__ is function.__globals__
-            functions += [value] * (is_called and key not in found)
+            value = read()
+            if isinstance(value, FunctionType) and value.__globals__ is function.__globals__ and key not in found:
+                functions.append(value)
             found[key] = read
     return [(name, read) for (_, name), read in found.items() if not _is_code(read())]
 

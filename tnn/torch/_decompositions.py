@@ -41,7 +41,8 @@ def _convolution(
     taps = []
     for place in itertools.product(*map(range, kernel)):
         starts = [number * gap for number, gap in zip(place, dilation, strict=True)]
-        taps.append(x[(..., *(slice(a, a + n, pace) for a, n, pace in zip(starts, spans, stride, strict=True)))])
+        ranges = [slice(start, start + span, pace) for start, span, pace in zip(starts, spans, stride, strict=True)]
+        taps.append(x[:, :, *ranges])
     stacked, channels = torch.stack(taps, 2), weight.shape[0]
     if groups == channels == x.shape[1]:
         y = (stacked * weight.reshape(channels, -1, *[1] * count)).sum(2)

@@ -39,7 +39,8 @@ class Givens:
     @property
     def nodes(self) -> list[fx.Node]:
         """Those that the prelude must work out."""
-        return [*(given.node for given in (*self.weights.values(), *self.contexts.values())), *self.indices]
+        weights = [weight.node for weight in self.weights.values()]
+        return [*weights, *(context.node for context in self.contexts.values()), *self.indices]
 
     def has_same_indices(self, results: dict[fx.Node, Any]) -> bool:
         return all(torch.equal(results[node], baked) for node, baked in self.indices.items())

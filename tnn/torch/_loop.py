@@ -70,7 +70,7 @@ class Loop:
     def _build(self, arguments: Arguments, attributes: Attributes) -> _Built:
         if self.built:
             name = attributes.first_difference(next(reversed(self.built.values())).attributes)
-            self._count(f"the attribute {quoted(name)}" if name else "a shape, or a number in the context")
+            self._count(f"the attribute {quoted(name)}" if name else "a shape or a number in the context")
         for name, parameter in self.cell.named_parameters():
             check_tensor(f"The parameter {quoted(name)}", parameter, HELD_EXACTLY)
         with _apart_from_the_caller():
@@ -102,8 +102,9 @@ class Loop:
         self._reasons[reason] += 1
         if self._reasons[reason] == _TOO_OFTEN:
             warnings.warn(
-                f"tnn.torch.fuse has built {type(self.cell).__name__} {_TOO_OFTEN} times because {reason} keeps changing, "
-                "and each build takes seconds. Keep a changing number in a tensor, and pad a context to one shape.",
+                f"tnn.torch.fuse has built {type(self.cell).__name__} {_TOO_OFTEN} times, and each build takes "
+                f"seconds. The cause is {reason} that keeps changing. Keep a changing number in a tensor, and pad a "
+                "context to one shape.",
                 stacklevel=2,
             )
 
@@ -111,6 +112,6 @@ class Loop:
 @contextmanager
 def _apart_from_the_caller() -> Iterator[None]:
     """With gradients on, and out of the sight of activation checkpointing."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            yield
+    plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), plain_saving:
+        yield

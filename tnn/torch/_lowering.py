@@ -222,7 +222,7 @@ class Lowering:
             is_one = own.min() == own.max()
             return self.places.value(own.ravel()[:1] if is_one else own.transpose(order)).reshape(-1)
 
-        values = dict(zip(operands, map(flat, elements), strict=True))
+        values: dict[fx.Node, Any] = dict(zip(operands, map(flat, elements), strict=True))
         args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
         result = rule(*args, **kwargs)
         if _dtype(node) is torch.bool and _name(node) == "add":
@@ -366,7 +366,7 @@ def _is_symbolic(size: Any) -> bool:
 
 def _nodes_in(arguments: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
-    fx.map_arg(arguments, found.append)  # type: ignore[arg-type]
+    fx.map_arg(arguments, found.append)
     return found
 
 

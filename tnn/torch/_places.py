@@ -140,10 +140,10 @@ def rows_of(*tables: Tensor) -> Rows | None:
             others = tuple(other for other in range(tags.ndim) if other != axis)
             in_first, in_second = first.any(others), second.any(others)
             inner = int(in_second.argmax())
-            if inner and length % (ROWS * inner) == 0 and (in_first != in_second).all():
-                if (in_second == np.arange(length) // inner % ROWS).all():
-                    found.add(Rows(axis, length // (ROWS * inner)))
-                    break
+            are_apart = inner and length % (ROWS * inner) == 0 and (in_first != in_second).all()
+            if are_apart and (in_second == np.arange(length) // inner % ROWS).all():
+                found.add(Rows(axis, length // (ROWS * inner)))
+                break
         else:
             raise MixedRows
     if len(found) > 1:

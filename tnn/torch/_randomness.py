@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
-# What stands for every draw while a fused cell is compared with the real one. Dropout then keeps all, below a rate of 3/4.
-STAND_INS = {aten.rand.default: 0.25, aten.randn.default: 0.75}
+# Every draw, while a fused cell is compared with the real one. Dropout then keeps all, below a rate of 3/4.
+STAND_INS: dict[Any, float] = {aten.rand.default: 0.25, aten.randn.default: 0.75}
 
 
 def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0, **_: Any) -> Tensor:

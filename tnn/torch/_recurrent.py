@@ -24,7 +24,8 @@ class _Layers(nn.Module):
         self.module, self.layers, self.reverse = module, tuple(layers), reverse
 
     def forward(self, x: Tensor, states: tuple[State, ...]) -> tuple[Tensor, tuple[State, ...]]:
-        module, new = self.module, []
+        module = self.module
+        new: list[State] = []
         for hook in module._forward_pre_hooks.values():  # Only those that work weights out, as weight_norm's does.
             hook(module, (x,))
         for layer, state in zip(self.layers, states, strict=True):

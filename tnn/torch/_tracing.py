@@ -149,7 +149,7 @@ def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, 
     except Exception as error:
         said = printable(str(error).strip().partition("\n")[0][:300].rstrip("."))
         raise refusal(
-            f"while it was traced, with {_ROWS_SHOWN} rows standing for any number, it raised {type(error).__name__}: {said}",
+            f"traced with {_ROWS_SHOWN} rows standing for any number, it raised {type(error).__name__}: {said}",
             "See that it runs on one step of these arguments, in float32 on the CPU, and that no shape depends on a "
             "tensor's values. Pass a tensor that has rows as context, not as an attribute.",
             users_site(reversed(list(traceback.walk_tb(error.__traceback__)))),

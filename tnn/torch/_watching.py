@@ -75,7 +75,7 @@ class Watcher(TorchFunctionMode):
         return tensor
 
     def _with_own_gradient(self, result: Tensor, node: Any) -> Tensor:
-        """Right if the backward multiplies each element's gradient by a slope. The comparison with the cell tests that."""
+        """Right if the backward only scales each element's gradient. The comparison with the cell tests that."""
         kind = node._forward_cls
         code = inspect.unwrap(kind.backward).__code__
         site = self.custom_functions[kind.__name__] = Site(code.co_filename, code.co_firstlineno, kind.__name__)

@@ -40,6 +40,8 @@ class NumpyBackend(Backend):
     def mapped(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
         return nullcontext(buffer[:size])
 
+    filling = mapped
+
     def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable:
         return NumpyExecutable(self, plan)
 

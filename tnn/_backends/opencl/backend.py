@@ -24,6 +24,7 @@ from tnn._errors import DeviceError, printable
 from tnn._plan.commands import Plan
 
 _HUGE_PAGE = 2 << 20
+_WORTH_MAPPING = 1 << 16  # floats: it saves a copy, and costs a wait
 _backends: "weakref.WeakSet[OpenCLBackend]" = weakref.WeakSet()
 
 
@@ -46,7 +47,7 @@ class OpenCLBackend(Backend):
         self.largest_buffer = device.max_mem_alloc_size
         self.memory = device.global_mem_size
         self.cores = device.max_compute_units
-        self._maps_memory = kind_of(device) == "CPU" and hasattr(mmap, "MADV_HUGEPAGE")
+        self._is_cpu = kind_of(device) == "CPU"
         with self._reporting():
             self.context = _context(device)
             self.queue = cl.CommandQueue(self.context)
@@ -62,7 +63,7 @@ class OpenCLBackend(Backend):
                 f"{self.largest_buffer:,}. Reduce the widths or the vocabulary."
             )
         with self._reporting():
-            if self._maps_memory and size >= _HUGE_PAGE:
+            if self._is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and size >= _HUGE_PAGE:
                 return self._map(size)
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
             if zeroed:
@@ -99,6 +100,15 @@ class OpenCLBackend(Backend):
                 self.queue.finish()
         self._uploads.clear()
         return arrays
+
+    @contextlib.contextmanager
+    def filling(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
+        if self._is_cpu and size >= _WORTH_MAPPING:
+            with self.mapped(buffer, size) as array:
+                yield array
+        else:
+            yield (array := np.empty(size, self.dtype))
+            self.write(buffer, 0, array)
 
     @contextlib.contextmanager
     def mapped(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
