@@ -13,6 +13,7 @@ from tnn._backends.opencl.tiles import CpuTiles, GpuTiles
 from tnn._backends.opencl.translation import Translation
 from tnn._engine import plan_for
 from tnn._plan.commands import Loop, OuterProducts, Product, ScanLoop, stages_of
+from tnn._plan.layout import Extent
 
 STEPS = 160
 FAMILIES = [CpuFamily(CpuTiles(8, 6, 2), cores=4), GpuFamily(GpuTiles(32, 64, 32, 4, 4), cores=4)]
@@ -100,7 +101,7 @@ def test_a_large_state_keeps_two_steps_to_infer_and_checkpoints_to_train(spec, w
     for family in FAMILIES:
         translation = Translation(plan, ["forward", "backward"], family, loop_kernels=True)
         for scan in forward, backward:
-            ((call, rounds),) = translation.launches(scan, 1, STEPS)
+            ((call, rounds),) = translation.launches(scan, 1, Extent(STEPS))
             assert call.grid(1, len(rounds)).teams == 4  # One row, on every core.
 
 

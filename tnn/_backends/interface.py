@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tnn._plan.commands import Command, Plan
+from tnn._plan.layout import Extent
 from tnn._plan.stores import Store
 
 Buffer = Any  # A flat array of the backend's own kind.
@@ -61,7 +62,7 @@ class Executable(ABC):
 
     @abstractmethod
     def run(
-        self, commands: tuple[Command, ...], buffers: Mapping[str, Buffer], rows: int, steps: int, version: int
+        self, commands: tuple[Command, ...], buffers: Mapping[str, Buffer], rows: int, extent: Extent, version: int
     ) -> None:
         """Start commands on a feed of this size. `version` is that of the parameters. Reading a buffer waits."""
 

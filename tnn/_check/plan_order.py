@@ -34,7 +34,8 @@ def misordered_read(plan: Plan) -> str | None:
 class _Shadow:
     def __init__(self, plan: Plan, steps: int) -> None:
         self.plan = plan
-        self.steps = steps
+        self.extent = plan.layout.extent(steps)
+        self.steps = steps  # At the rate of the stage that is running.
         self.memory = {name: np.zeros(size, np.int64) for name, size in plan.spaces.items()}
         self.numbers = {store: number for number, store in enumerate(plan.stores, 1)}
         drops = [stage for stage in (*plan.forward, *plan.backward) if isinstance(stage, commands.DropWeights)]
@@ -48,7 +49,7 @@ class _Shadow:
         self._phase("commit", self.plan.commit)
         for key, view in self.plan.outputs.items():
             self.place = f"the output {key}"
-            self._read(view, range(self.steps))
+            self._read(view, self._all(view))
         for name in "backward", "a second backward pass":
             self.sums.clear()
             for space in self.plan.scratch:  # Another frame may have used it meanwhile.
@@ -56,13 +57,16 @@ class _Shadow:
             self._phase(name, self.plan.backward)
             for key, view in self.plan.input_gradients.items():
                 self.place = f"the gradient of the input {key}"
-                self._read(view, range(self.steps))
+                self._read(view, self._all(view))
+
+    def _all(self, view: View) -> range:
+        return range(self.extent.at(view.store.rate))
 
     def _phase(self, name: str, phase: list[Command]) -> None:
         for number, command in enumerate(phase, 1):
             try:
-                for stage, span in unrolled(command, self.steps):
-                    self.place = stage
+                for stage, span in unrolled(command, self.extent):
+                    self.place, self.steps = stage, self.extent.at(stage.rate)
                     self._stage(stage, span)
             except _Fault as fault:
                 raise _Fault(f"in {name}, command {number}: {fault}") from None
@@ -73,6 +77,10 @@ class _Shadow:
             for view, steps in reads:
                 self._read(view, steps)
             self._write(*self._copied(stage, span)[stage.saves])
+        elif isinstance(stage, commands.OverRuns):
+            for view, steps in reads:
+                self._read(view, steps)
+            self._write(stage.y, self._all(stage.y))
         elif type(stage) is commands.Sweeps:
             # Steps may run in any order, so another step's value must be there before the stage starts.
             for sweep in stage.sweeps:
@@ -96,6 +104,8 @@ class _Shadow:
         match stage:
             case commands.Carry():
                 return [(view, self._carried(view.store)) for view in stage.reads()]
+            case commands.OverRuns():
+                return [(view, self._all(view)) for view in stage.reads()]
             case commands.Checkpoint():
                 return [self._copied(stage, span)[not stage.saves]]
             case commands.ColumnSums() if stage.of_segments:
@@ -106,7 +116,7 @@ class _Shadow:
 
     def _carried(self, store: Store) -> range:
         """The steps that the next chunk may start from."""
-        first = self.steps - self.plan.layout.lookahead - store.left if store.rolls else -store.left
+        first = self.steps - self.plan.layout.lookahead // store.rate - store.left if store.rolls else -store.left
         return range(max(first, -store.left), self.steps)
 
     def _copied(self, stage: commands.Checkpoint, span: range) -> list[tuple[View, range]]:

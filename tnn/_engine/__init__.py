@@ -3,5 +3,17 @@
 from tnn._engine.frame import Frame
 from tnn._engine.model import Extras, Model
 from tnn._engine.network import BaseNetwork, beside, frame_of, model_of, plan_for, take_noise
+from tnn._primitives.time import COUNTED
 
-__all__ = ["BaseNetwork", "Extras", "Frame", "Model", "beside", "frame_of", "model_of", "plan_for", "take_noise"]
+__all__ = [
+    "COUNTED",
+    "BaseNetwork",
+    "Extras",
+    "Frame",
+    "Model",
+    "beside",
+    "frame_of",
+    "model_of",
+    "plan_for",
+    "take_noise",
+]

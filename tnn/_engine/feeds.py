@@ -1,29 +1,30 @@
-"""Checks a feed, and lays it out as the one block that a chunk uploads."""
+"""Checks a feed, and lays it out for each rate."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tnn._engine.checks import choice, numbers
+from tnn._engine.clocks import Clock, Columns, Draws
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model
 from tnn._engine.needs import IndexLimits, InputNeeds
 from tnn._engine.state import ChosenRows, State
+from tnn._engine.whole import WholeSequences
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._plan.layout import INPUTS, ByRowLayout, Control, FeedLayout
+from tnn._plan.layout import ByRowLayout, Extent
 from tnn._primitives.time import LABELLED
-from tnn._primitives.types import Key
+from tnn._primitives.types import PER_SEQUENCE, Key
 
 Arrays = dict[Key, np.ndarray]
 
 
 @dataclass
 class Feed:
-    control: np.ndarray
-    columns: dict[Key, np.ndarray | int]  # What each site holds. They may be the caller's own arrays.
+    clocks: dict[int, Clock]  # By rate.
     keys: list[Key]
     sizes: Sizes  # Of the network that it is for.
     rows: int
@@ -31,30 +32,21 @@ class Feed:
     emitted: int
     chosen: ChosenRows  # Which of the state's rows it is for,
     halves: np.ndarray  # and where they start from.
-    ages: np.ndarray  # (steps, rows)
     next_ages: np.ndarray
-    padding: np.ndarray | None  # (steps, rows), or None if there is none
-    stops: np.ndarray  # For each row, the step from which it is all padding.
     contexts: np.ndarray | None  # A block of their own.
+    whole: WholeSequences | None  # If the network has ports with one value for each.
 
     @property
-    def ends(self) -> np.ndarray:
-        """For each row, the step that its next state lies before."""
-        return np.minimum(self.stops, self.emitted)
+    def extent(self) -> Extent:
+        return Extent(self.steps, self.clocks[PER_SEQUENCE].steps if self.whole else 1)
 
-    def lay_out(self, layout: FeedLayout, block: np.ndarray) -> None:
-        rows, steps = self.rows, self.steps
-        ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
-        block.view(np.uint32)[: len(Control)] = self.control
-        block[ages_start:halves_start] = self.ages.ravel()
-        block[halves_start:].view(np.int32)[: 2 * rows] = np.concatenate([self.halves, self.stops])
-        sites = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
-        for key, place in layout.columns.items():
-            values = self.columns.get(key, 0)
-            is_real = np.ndim(values) == 3
-            sites[:, :, place if is_real or key not in self.columns else place.start] = values
-            if is_real and self.padding is not None:
-                sites[:, :, place][self.padding] = 0
+    def require_whole_sequences(self, model: Model, outputs: Iterable[Key]) -> None:
+        """If these outputs need them."""
+        if self.whole and (pooled := [key for key in outputs if key in model.per_sequence]):
+            self.whole.require(pooled[0], self.sizes.chunk)
+            for key, readers in model.needs.ctc_layers.items():
+                if isinstance(ids := self.clocks[1].columns[key], np.ndarray):
+                    self.whole.check_labels(key, ids.astype(np.int64), readers)
 
 
 def input_arrays(given: Any, needs: InputNeeds) -> Arrays:
@@ -71,53 +63,93 @@ def prepare(
     sizes: Sizes,
     state: State,
     chosen: ChosenRows = slice(None),
-    counter: int = 0,
-    first_row: int = 0,
-    seed_hash: int | None = None,
+    draws: Draws | None = None,
     *,
+    outputs: Collection[Key] = (),
     lengths: np.ndarray | None = None,
     contexts: Mapping[str, np.ndarray] | None = None,
 ) -> Feed:
-    """`counter`, `first_row` and `seed_hash` say which masks and noise to draw. By default the seed is the model's.
+    """`lengths` stands in place of flags: each row stops after that many steps, and carries its state from there.
 
-    `lengths` stands in place of flags: each row stops after that many steps, and carries the state that it had there.
+    With no flags, each row is one sequence if any of the `outputs` has one value for each.
     """
-    needs, layout = model.needs, model.layout.feed
+    needs, layout = model.needs, model.layout
     flags = None if flags is None else numbers("flags", flags)
     first_ages, halves = state.marks(chosen)
     rows = len(halves)
     steps = _count_steps(arrays, flags, rows, needs, sizes)
-    emitted = min(steps, sizes.chunk)
-
-    position = np.arange(steps)[:, None]
-    stops = np.full(rows, steps) if lengths is None else lengths
+    emitted, stops = min(steps, sizes.chunk), np.full(rows, steps) if lengths is None else lengths
+    if flags is None and any(key in model.per_sequence for key in outputs):
+        flags = _one_sequence_a_row(steps, stops)
     if flags is None:
-        ages, labelled, padding = first_ages + position, None, None
-        next_ages = first_ages + np.minimum(stops, emitted)
-        if lengths is not None and lengths.min() < steps:
-            labelled, padding = position < lengths, position >= lengths
-            ages[padding] = -1
+        ages, labelled, padding, ends, next_ages = _without_flags(first_ages, steps, emitted, lengths)
     else:
-        present, labelled, starts, closes = _read_flags(flags)
-        closes |= ~present
-        starts[1:] |= closes[:-1]
-        ages = position - np.maximum.accumulate(np.where(starts, position, -first_ages))
-        ages[~present] = -1
-        padding = None if present.all() else ~present
-        next_ages = np.where(closes[emitted - 1], 0, ages[emitted - 1] + 1)
+        ages, labelled, padding, ends, next_ages = _by_flags(first_ages, flags, emitted)
 
-    seed_hash = model.seed_hash if seed_hash is None else seed_hash
-    control = np.array([steps, emitted, counter & 0xFFFFFFFF, first_row, seed_hash, 0, rows, layout.pitch], np.uint32)
-    columns: dict[Key, np.ndarray | int] = dict(arrays)
-    if LABELLED in layout.columns and needs.has_labels(arrays):
+    columns: Columns = dict(arrays)
+    if LABELLED in layout.feed.columns and needs.has_labels(arrays):
         columns[LABELLED] = 1 if labelled is None else labelled
     for key, limits in needs.limits.items():
         columns[key] = _indices(key, arrays[key], padding, labelled, limits) if key in arrays else -1
-    own = by_row(model.layout.contexts, contexts, rows, model.backend.dtype) if contexts else None
-    keys = list(arrays)
-    return Feed(
-        control, columns, keys, sizes, rows, steps, emitted, chosen, halves, ages, next_ages, padding, stops, own
-    )
+    clocks, whole = {1: Clock(ages, emitted, stops, columns, draws or Draws(0, 0, model.seed_hash), padding)}, None
+    if model.period > 1:
+        _check_period(ages, model.period)
+        clocks |= {rate: clocks[1].slower(rate) for rate in layout.feeds if rate > 1}
+    if PER_SEQUENCE in layout.feeds:
+        whole = WholeSequences.of(ages, np.zeros(ages.shape, bool) if ends is None else ends, emitted)
+        clocks[PER_SEQUENCE] = clocks[1].of_sequences(whole.spans, model.period)
+    own = by_row(layout.contexts, contexts, rows, model.backend.dtype) if contexts else None
+    feed = Feed(clocks, list(arrays), sizes, rows, steps, emitted, chosen, halves, next_ages, own, whole)
+    feed.require_whole_sequences(model, outputs)
+    return feed
+
+
+class _Sites(NamedTuple):
+    """The first four are (steps, rows)."""
+
+    ages: np.ndarray
+    labelled: np.ndarray | None  # None if all are.
+    padding: np.ndarray | None  # None if none is,
+    ends: np.ndarray | None  # or has SEQ_END.
+    next_ages: np.ndarray
+
+
+def _without_flags(first_ages: np.ndarray, steps: int, emitted: int, lengths: np.ndarray | None) -> _Sites:
+    position = np.arange(steps)[:, None]
+    if lengths is None or lengths.min() == steps:
+        return _Sites(first_ages + position, None, None, None, first_ages + emitted)
+    present = position < lengths
+    next_ages = first_ages + np.minimum(lengths, emitted)
+    return _Sites(np.where(present, first_ages + position, -1), present, ~present, None, next_ages)
+
+
+def _by_flags(first_ages: np.ndarray, flags: np.ndarray, emitted: int) -> _Sites:
+    position, (present, labelled, starts, ends) = np.arange(len(flags))[:, None], _read_flags(flags)
+    closes = ends | ~present
+    starts[1:] |= closes[:-1]
+    ages = position - np.maximum.accumulate(np.where(starts, position, -first_ages))
+    ages[~present] = -1
+    next_ages = np.where(closes[emitted - 1], 0, ages[emitted - 1] + 1)
+    return _Sites(ages, labelled, None if present.all() else ~present, ends, next_ages)
+
+
+def _one_sequence_a_row(steps: int, lengths: np.ndarray) -> np.ndarray:
+    position = np.arange(steps)[:, None]
+    marks = (position == 0) * int(Flag.SEQ_START) | (position == lengths - 1) * int(Flag.SEQ_END)
+    return np.where(position < lengths, marks | int(Flag.HAS_INPUT | Flag.HAS_LABEL), 0)
+
+
+def _check_period(ages: np.ndarray, period: int) -> None:
+    for step, row in np.argwhere((ages >= 0) & ((ages - np.arange(len(ages))[:, None]) % period > 0))[:1]:
+        if ages[step, row]:
+            raise TNNError(
+                f"Row {row} goes on from a feed that stopped part of the way through the network's period of {period} "
+                "steps. Feed multiples of that until a sequence's last feed, start a new sequence, or use net.stream()."
+            )
+        raise TNNError(
+            f"A sequence starts at step {step} of row {row}, but the network's period is {period}. "
+            "Put padding before it, up to a multiple of that, as tnn.batches does."
+        )
 
 
 def by_row(layout: ByRowLayout, arrays: Mapping[str, np.ndarray], rows: int, dtype: np.dtype) -> np.ndarray:

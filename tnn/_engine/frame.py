@@ -1,8 +1,7 @@
 """A frame is one call: its feed, what it keeps for a backward pass, and the state that it started from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +14,11 @@ from tnn._engine.state import State, within_sequence
 from tnn._errors import TNNError
 from tnn._plan import GradientRequest, Request
 from tnn._plan.commands import Command, Plan
-from tnn._plan.layout import Control
-from tnn._plan.stores import CONTEXTS, FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, STATE_SEEDS, View
+from tnn._plan.stores import CONTEXTS, FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, STATE_SEEDS, View, feed_at
 from tnn._primitives.axes import Window
 from tnn._primitives.node import Node
 from tnn._primitives.time import Carried, PortCopy, SeedKey, Shift
-from tnn._primitives.types import INDEX, Key, columns
+from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, columns
 
 
 class Gradients(NamedTuple):
@@ -45,7 +43,7 @@ class Frame:
         self._state = state
         self._weights = self._weights_now(program.request.train)
         self._is_complete = True
-        self._start(program, partial(feed.lay_out, model.layout.feed))
+        self._start(program)
 
     def forward(self) -> dict[Key, np.ndarray]:
         """Run the chunk, once, and move the state on. Returns the outputs."""
@@ -56,7 +54,11 @@ class Frame:
         self._run(self._last, self._last.commands)
         state.move_on(feed.chosen, feed.next_ages, feed.halves)
         outputs = self._last.plan.outputs
-        return dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
+        found = dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
+        for key, view in outputs.items():
+            if feed.whole and view.store.rate == PER_SEQUENCE:
+                found[key] = feed.whole.on_time_axis(found[key], feed.emitted)
+        return found
 
     def backward(
         self,
@@ -75,16 +77,17 @@ class Frame:
                 "the old nor the new ones. Call backpropagate before optimizer.step(), or propagate again."
             )
         outputs = [key for key in seeds if not isinstance(key, Carried)]
+        self.feed.require_whole_sequences(self.model, set(outputs) - set(self.program.request.outputs))
         self._prepare_for(outputs, through_state=wrt_state or len(outputs) < len(seeds))
         self.model.programs.note_use(self.program)
         through_state = self.program.request.through_state  # Its gradient costs too little to have a plan without.
         self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, through_state, wrt_contexts))
         self._write_seeds(seeds)
         if accumulate != self._accumulates:
-            control = self.feed.control.copy()
-            control[Control.ACCUMULATE] = accumulate
             self._accumulates = None  # In case of an interrupt.
-            self.model.backend.write(self._memory[FEED], 0, control)
+            for rate, clock in self.feed.clocks.items():
+                control = clock.control(self.model.layout.feeds[rate], self.model.backend.dtype, accumulate)
+                self.model.backend.write(self._memory[feed_at(rate)], 0, control)
             self._accumulates = accumulate
         self._run(self._last, self._last.commands)
         return Gradients(
@@ -103,29 +106,40 @@ class Frame:
         self._run(self._last if command in self.plan.backward else self.program.forward(), (command,))
 
     def read(self, views: Iterable[View], steps: int) -> list[np.ndarray]:
-        """Their first steps as (steps, rows, width), with zeros at padding. Scratch lasts only until the next pass."""
-        feed, buffers, views = self.feed, self._buffers(), list(views)
+        """What they hold for the first steps fed, as (their own steps, rows, width), with zeros at padding.
+
+        Scratch lasts only until the next pass.
+        """
+        feed, buffers, extent = self.feed, self._buffers(), self.feed.extent._replace(steps=steps)
+        counted = [(view, extent.at(view.store.rate)) for view in views]
         parts = [
-            (buffers[view.store.space], view.origin, (steps * feed.rows - 1) * view.store.pitch + view.width)
-            for view in views
+            (buffers[view.store.space], view.origin, (count * feed.rows - 1) * view.store.pitch + view.width)
+            for view, count in counted
         ]
         arrays = []
-        for view, flat in zip(views, self.model.backend.read(parts), strict=True):
-            pitch, shape = flat.itemsize * view.store.pitch, (steps, feed.rows, view.width)
+        for (view, count), flat in zip(counted, self.model.backend.read(parts), strict=True):
+            pitch, shape = flat.itemsize * view.store.pitch, (count, feed.rows, view.width)
             array = np.ndarray(shape, flat.dtype, flat, 0, (feed.rows * pitch, pitch, flat.itemsize))
             arrays.append(np.ascontiguousarray(array))
-            if feed.padding is not None:
-                arrays[-1][feed.padding[:steps]] = 0
+            if (padding := feed.clocks[view.store.rate].padding) is not None:
+                arrays[-1][padding[:count]] = 0
         return arrays
 
-    def _start(self, program: Program, lay_out: Callable[[np.ndarray], None]) -> None:
+    def _start(self, program: Program, fed: np.ndarray | None = None) -> None:
+        """`fed` is the inputs' block, if that has been laid out before."""
         feed, backend, forward = self.feed, self.model.backend, program.forward()
         memory = program.memory_for(self)
-        with backend.filling(memory[FEED], self.model.layout.feed.size(feed.rows, feed.steps)) as block:
-            lay_out(block)
+        for rate, clock in feed.clocks.items():
+            layout = self.model.layout.feeds[rate]
+            with backend.filling(memory[feed_at(rate)], layout.size(feed.rows, clock.steps)) as block:
+                if rate == 1 and fed is not None:
+                    block[:] = fed
+                else:
+                    clock.lay_out(layout, feed.halves, block)
         if feed.contexts is not None:
             backend.write(memory[CONTEXTS], 0, feed.contexts)
-        self.program, self._last, self._memory, self._accumulates = program, forward, memory, False
+        self.program, self._last, self._memory = program, forward, memory
+        self._accumulates = False if fed is None else None
 
     def _prepare_for(self, outputs: list[Key], through_state: bool) -> None:
         """If the forward pass did not keep what these gradients need, run it again with a program that does."""
@@ -139,9 +153,8 @@ class Frame:
         program = self.model.programs.load(request, self.feed.sizes)
         size = self.model.layout.feed.size(self.feed.rows, self.feed.steps)
         (fed,) = self.model.backend.read([(self._memory[FEED], 0, size)])  # The caller may have changed its arrays.
-        fed.view(np.uint32)[Control.ACCUMULATE] = 0
         self._is_complete = False  # In case of an interrupt.
-        self._start(program, partial(np.copyto, src=fed))
+        self._start(program, fed)
         self._run(self._last, tuple(self.plan.forward))
         self._is_complete = True
 
@@ -157,7 +170,7 @@ class Frame:
 
     def _run(self, loaded: Runnable, commands: tuple[Command, ...]) -> None:
         feed, backend = self.feed, self.model.backend
-        arguments = commands, self._buffers(), feed.rows, feed.steps, self.model.weights.version.number
+        arguments = commands, self._buffers(), feed.rows, feed.extent, self.model.weights.version.number
         if feed.rows in loaded.compiled_for or backend.name == "numpy":
             loaded.executable.run(*arguments)
             return
@@ -169,18 +182,22 @@ class Frame:
     def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
         feed, layout, backend = self.feed, self.plan.seeds, self.model.backend
         assert layout
+        stores = self.model.layout.state.stores
         of_state = {
-            key.tap: within_sequence(seed, feed.next_ages).swapaxes(0, 1)
+            key.tap: within_sequence(seed, feed.next_ages, stores[key.tap].rate).swapaxes(0, 1)
             for key, seed in seeds.items()
             if isinstance(key, Carried)
         }
         with backend.filling(self.program.scratch[SEEDS], feed.steps * feed.rows * layout.pitch) as flat:
             block = flat.reshape(feed.steps, feed.rows, layout.pitch)
             for key, place in layout.columns.items():
-                block[: feed.emitted, :, place] = seeds[key]
-            block[feed.emitted :] = 0
-            if feed.padding is not None:
-                block[feed.padding] = 0
+                rate, seed = self.model.rate_of(key), seeds[key]
+                clock, own = feed.clocks[rate], block[: feed.clocks[rate].steps, :, place]
+                if feed.whole and rate == PER_SEQUENCE:
+                    seed = feed.whole.from_time_axis(seed, clock.steps)
+                own[: clock.emitted], own[clock.emitted :] = seed, 0
+                if clock.padding is not None:
+                    own[clock.padding] = 0
         if of_state:
             block = by_row(self.model.layout.state.seeds, of_state, feed.rows, backend.dtype)
             backend.write(self.program.scratch[STATE_SEEDS], 0, block)
@@ -211,23 +228,26 @@ class Frame:
         for read, view in self.plan.delay_gradients:
             if (tap := _tap_of(read)) not in gradients:
                 continue
-            (early,) = self.read([view], min(feed.steps, read.primitive.offsets[-1]))
+            rate = stores[tap].rate
+            (early,) = self.read([view], min(feed.steps, read.primitive.offsets[-1] * rate))
             for offset, places, columns_read in _reads_by_offset(read):
                 count = min(offset, len(early))
-                found = np.where(feed.ages[:count, :, None] >= offset, early[:count, :, places], 0)
+                found = np.where(feed.clocks[rate].ages[:count, :, None] >= offset, early[:count, :, places], 0)
                 if columns_read is None:
                     gradients[tap][-offset:][:count] += found
                 else:
                     np.add.at(gradients[tap][-offset:][:count].T, columns_read, found.T)
         for key, seed in seeds.items():
             if isinstance(key, Carried):
-                for row in np.flatnonzero(feed.ends < len(seed)):
-                    end, own = feed.ends[row], within_sequence(seed[:, [row]], feed.next_ages[[row]])
+                rate = stores[key.tap].rate
+                ends = feed.clocks[rate].ends
+                for row in np.flatnonzero(ends < len(seed)):
+                    end, own = ends[row], within_sequence(seed[:, [row]], feed.next_ages[[row]], rate)
                     gradients[key.tap][end:, row] += own[: len(seed) - end, 0]
         return gradients
 
 
-def _tap_of(read: Node) -> object:
+def _tap_of(read: Node) -> Any:
     if isinstance(read.primitive, Shift):
         return read.primitive.tap
     tapped = read.args[0].primitive

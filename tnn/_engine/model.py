@@ -24,7 +24,8 @@ from tnn._graph.wiring import Wiring
 from tnn._plan import PlannerOptions, Request
 from tnn._plan.layout import Layout
 from tnn._primitives.parameters import Noise
-from tnn._primitives.types import LARGEST_SIZE, Key
+from tnn._primitives.time import COUNTED
+from tnn._primitives.types import LARGEST_SIZE, PER_SEQUENCE, Key
 
 
 @dataclass
@@ -56,9 +57,13 @@ class Model:
         self.outputs = wiring.outputs
         self.losses = wiring.losses
         self.needs = InputNeeds(wiring)
-        self.lookahead = wiring.lookahead if options.lookahead is None else options.lookahead
+        self.period = wiring.period
+        self.output_rates = wiring.output_rates
+        self.per_sequence = [key for key, rate in self.output_rates.items() if rate == PER_SEQUENCE]
+        self.lookahead = self.whole_periods(wiring.lookahead if options.lookahead is None else options.lookahead)
         self.layout = Layout(wiring, self.lookahead)
         self.needs_whole_sequences = wiring.has_backward_loop and options.lookahead is None
+        self.wants_whole_sequences = self.needs_whole_sequences or bool(self.per_sequence)
         self.seed_hash = hash_name(options.seed)
         self.backend = open_backend(options.backend, options.device, options.dtype)
         self.usual_sizes = self.sizes(options.batch_size, options.chunk_size)
@@ -74,10 +79,14 @@ class Model:
     def sizes(self, batch_size: Any, chunk_size: Any) -> Sizes:
         """These sizes, unless they are no sizes or cannot fit in memory."""
         rows = checks.whole_number("batch_size", batch_size, 1, LARGEST_SIZE)
-        sizes = Sizes(rows, checks.whole_number("chunk_size", chunk_size, 1, LARGEST_SIZE), self.lookahead)
+        chunk = self.whole_periods(checks.whole_number("chunk_size", chunk_size, 1, LARGEST_SIZE))
+        sizes = Sizes(rows, chunk, self.lookahead)
         if problem := memory_problem(self.wiring, self.layout, sizes, self.backend):
             raise TNNError(problem)
         return sizes
+
+    def whole_periods(self, steps: int) -> int:
+        return -(-steps // self.period) * self.period
 
     def new_state(self, rows: int) -> State:
         return State(self.layout.state, self.backend, rows)
@@ -86,8 +95,15 @@ class Model:
         """Those named, or all, in the config's order."""
         if keys is None:
             return tuple(self.outputs)
-        chosen = {checks.choice("output", key, self.outputs) for key in checks.listed(keys)}
-        return tuple(key for key in self.outputs if key in chosen)
+        chosen = {key if key is COUNTED else checks.choice("output", key, self.outputs) for key in checks.listed(keys)}
+        return tuple(key for key in (*self.outputs, COUNTED) if key in chosen)
+
+    def rate_of(self, output: Key) -> int:
+        return self.output_rates["loss" if output == COUNTED else output]
+
+    def output_steps(self, output: Key, steps: int) -> int:
+        """For so many steps fed. What has one value for each sequence lies among those."""
+        return -(-steps // max(self.rate_of(output), 1))
 
     def request(self, train: bool, outputs: tuple[Key, ...], fed: Collection[Key]) -> Request:
         """Training prepares for the gradients of the outputs asked for, and of the losses that the feed allows."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tnn._config.connections import INPUT, OUTPUT
-from tnn._graph.wiring import Port, Wiring
+from tnn._graph.wiring import Layer, Port, Wiring
 from tnn._primitives.types import INDEX, LARGEST_SIZE, Key
 
 
@@ -39,6 +39,10 @@ class InputNeeds:
         self._label_ports = {Port(layer.name, layer.inputs[-1]) for layer in wiring.layers.values() if layer.type.loss}
         self._of_outputs: dict[tuple[Key, ...], list[Key]] = {}
         self.limits = self._index_limits()
+        self.ctc_layers: dict[Key, list[Layer]] = {}  # For each input that is their labels.
+        for layer in wiring.layers.values():
+            if layer.is_a("CTC") and (read := wiring.feeding(layer)[-1]).source.layer == INPUT and not read.offset:
+                self.ctc_layers.setdefault(read.source.key, []).append(layer)
 
         # A delay keeps a port's steps for the next chunk, so what lies behind it counts in every chunk.
         delays = [edge for edge in wiring.edges() if edge.offset > 0]

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tnn._backends.selection import BACKENDS
 from tnn._config.plain import Config, plain_table
 from tnn._engine import checks, feeds, noise
+from tnn._engine.clocks import Draws
 from tnn._engine.frame import Frame
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model, ModelOptions
@@ -119,6 +120,11 @@ class BaseNetwork:
         return self._sizes.lookahead
 
     @property
+    def period(self) -> int:
+        """The least common multiple of the rates. Sequences start on its multiples, and sizes are rounded up to one."""
+        return self._model.period
+
+    @property
     def seed(self) -> int:
         return self._model.options.seed
 
@@ -200,16 +206,16 @@ class BaseNetwork:
                 )
         counter = self._train_steps if train else self._noise_counter
         seed_hash = model.seed_hash if train else noise.seed_for(counter, model.seed_hash)
-        draws = counter, self._first_row, seed_hash
-        prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, *draws)
+        draws = Draws(counter, self._first_row, seed_hash)
+        prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, draws, outputs=keys)
         program = model.programs.load(model.request(train, keys, arrays), self._sizes)
         self._frame = None  # The new one can then take over its memory.
         frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
         if train:
-            self._train_steps += prepared.emitted
+            self._train_steps += model.whole_periods(prepared.emitted)
         elif model.draws_noise:
-            self._noise_counter = noise.after(counter, prepared.emitted)
+            self._noise_counter = noise.after(counter, model.whole_periods(prepared.emitted))
         self._frame = frame
         return results
 
@@ -229,7 +235,9 @@ class BaseNetwork:
         keys, feed = model.output_keys(seeds), frame.feed
         arrays: dict[SeedKey, np.ndarray] = {
             key: checks.shaped(
-                f"The gradient of {quoted(key)}", seeds[key], (feed.emitted, feed.rows, model.outputs[key])
+                f"The gradient of {quoted(key)}",
+                seeds[key],
+                (model.output_steps(key, feed.emitted), feed.rows, model.outputs[key]),
             )
             for key in keys
         }
@@ -254,9 +262,9 @@ class BaseNetwork:
     def resize(self, batch_size: int | None = None, chunk_size: int | None = None) -> None:
         """Change the batch or chunk size. Parameters, optimisers and the state of the rows that remain are kept."""
         rows = self.batch_size if batch_size is None else batch_size
-        chunk = self.chunk_size if chunk_size is None else chunk_size
-        if (rows, chunk) != (self.batch_size, self.chunk_size):
-            sizes, carried = self._model.sizes(rows, chunk), self._carried
+        sizes = self._model.sizes(rows, self.chunk_size if chunk_size is None else chunk_size)
+        if sizes != self._sizes:
+            carried = self._carried
             if sizes.rows != self.batch_size:
                 carried, kept = self._model.new_state(sizes.rows), slice(min(self.batch_size, sizes.rows))
                 carried.set(self._carried.get(kept), kept)
@@ -327,7 +335,9 @@ def take_noise(net: BaseNetwork) -> int:
 def beside(net: BaseNetwork, batch_size: int, chunk_size: int, noise_counter: int = 0) -> BaseNetwork:
     """Another front for the same model, with a clean state of its own, that is always asked for the same outputs."""
     other = BaseNetwork.__new__(BaseNetwork)
-    other._open(net._model, Sizes(batch_size, chunk_size, net.lookahead), outputs_may_change=False)
+    other._open(
+        net._model, Sizes(batch_size, net._model.whole_periods(chunk_size), net.lookahead), outputs_may_change=False
+    )
     other._noise_counter, other._first_row = noise_counter, net._first_row
     net._frame = None  # It would no longer be clear which chunk was the last.
     return other

@@ -13,7 +13,7 @@ from tnn._graph.wiring import Wiring
 from tnn._plan import GradientRequest, Planner, PlannerOptions, Request
 from tnn._plan.commands import Command, Plan
 from tnn._plan.layout import Capacity, Layout
-from tnn._plan.stores import FEED
+from tnn._plan.stores import feed_at
 
 Memory = dict[str, Buffer]  # By space.
 
@@ -83,7 +83,8 @@ class Program:
             memory = self._spare[0]
         else:
             plan = self.forward().plan
-            sizes = plan.kept | {FEED: plan.layout.feed.size(*self.capacity)}
+            rows, feeds = self.capacity.rows, plan.layout.feeds.items()
+            sizes = plan.kept | {feed_at(rate): feed.size(rows, plan.extent.at(rate)) for rate, feed in feeds}
             memory = {space: self._backend.allocate(size, zeroed=False) for space, size in sizes.items()}
         self._spare = memory, weakref.ref(frame)
         return memory

@@ -33,7 +33,7 @@ class State:
 
     def move_on(self, rows: ChosenRows, ages: np.ndarray, halves: np.ndarray) -> None:
         """A chunk that started from these halves has written the others."""
-        self._marks[:, rows] = np.minimum(ages, self.layout.longest), halves ^ 1
+        self._marks[:, rows] = np.minimum(ages, self.layout.oldest + ages % self.layout.period), halves ^ 1
 
     def reset(self, rows: ChosenRows) -> None:
         self._marks[0, rows] = 0
@@ -44,7 +44,7 @@ class State:
         state = {AGE: ages[None, :, None].astype(self._backend.dtype)}
         for name, store in self.layout.stores.items():
             history = chosen[:, store.offset : store.offset + store.size].reshape(-1, store.steps, store.width)
-            state[name] = within_sequence(history.swapaxes(0, 1), ages)
+            state[name] = within_sequence(history.swapaxes(0, 1), ages, store.rate)
         return state
 
     def set(self, state: Any, rows: ChosenRows) -> None:
@@ -78,13 +78,13 @@ class State:
                     f"The state {quoted(name)} has shape {array.shape}, not {shapes[name]}. "
                     "Axis 1 holds the rows: name as many in rows=, or resize the network."
                 )
-        ages, longest = arrays[AGE], self.layout.longest
+        ages, longest = arrays[AGE], self.layout.oldest + self.layout.period - 1
         if not ((ages >= 0) & (ages <= longest) & (ages == np.floor(ages))).all():
             raise TNNError(f"The state {quoted(AGE)} counts steps, from 0 to {longest}. Leave it as it was.")
         return arrays
 
 
-def within_sequence(history: np.ndarray, ages: np.ndarray) -> np.ndarray:
+def within_sequence(history: np.ndarray, ages: np.ndarray, rate: int) -> np.ndarray:
     """A port's last steps, (steps, rows, width), with zeros for those before each row's sequence began."""
     steps_back = np.arange(len(history), 0, -1)[:, None, None]
-    return np.ascontiguousarray(np.where(steps_back <= ages[None, :, None], history, 0))
+    return np.ascontiguousarray(np.where(steps_back <= -(-ages[None, :, None] // rate), history, 0))

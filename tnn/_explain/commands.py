@@ -2,11 +2,22 @@
 
 from tnn._plan import commands as plan
 from tnn._plan.commands import AtStep, Command, Loop, Stage, stages_of
+from tnn._plan.layout import Extent
+from tnn._primitives.types import PER_SEQUENCE
 from tnn._text_table import counted, listing
 
 
 def summary(command: Command, brief: bool = False) -> str:
     """`brief` leaves out what a loop holds."""
+    rate = 1 if isinstance(command, AtStep) else command.rate
+    return f"({rate_in_words(rate)}) " * (rate != 1) + _summary(command, brief)
+
+
+def rate_in_words(rate: int) -> str:
+    return "per sequence" if rate == PER_SEQUENCE else f"rate {rate}"
+
+
+def _summary(command: Command, brief: bool) -> str:
     match command:
         case Loop():
             text = f"loop {'forward' if command.direction > 0 else 'backward'} in time"
@@ -40,6 +51,10 @@ def summary(command: Command, brief: bool = False) -> str:
             return f"embedding gradient: {_written(command)}"
         case plan.SumRows():
             return f"sum over the rows of the {'chunk' if command.over_steps else 'step'}: {command.y.store.owner}"
+        case plan.Retime():
+            return f"{'pool' if command.pools else 'unpool'}, {command.mode}: {command.y.store.owner}"
+        case plan.Align():
+            return f"CTC {'gradient' if command.seed else 'loss'}: {command.y.store.owner}"
         case plan.DropWeights():
             return f"drop-connect: {_written(command)}"
         case plan.Clear():
@@ -53,12 +68,13 @@ def summary(command: Command, brief: bool = False) -> str:
 
 def operations(command: Command, steps: int, rows: int) -> int:
     """The floating-point operations in a command's matrix products."""
-    per_row = sum(
-        sum(block.size for block in stage.blocks) * stage.parts.repeats
-        for stage in stages_of(command)
-        if isinstance(stage, plan.Product | plan.OuterProducts)
-    )
-    return 2 * per_row * rows * (1 if isinstance(command, AtStep) and command.step is not None else steps)
+    total = 0
+    for stage in stages_of(command):
+        if isinstance(stage, plan.Product | plan.OuterProducts):
+            own = Extent(steps).at(stage.rate)
+            own = len(command.span(own)) if isinstance(command, AtStep) else own
+            total += 2 * sum(block.size for block in stage.blocks) * stage.parts.repeats * rows * own
+    return total
 
 
 def _parts(stage: plan.Product | plan.OuterProducts) -> str:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tnn._config.connections import INPUT
 from tnn._engine import BaseNetwork, model_of, plan_for
 from tnn._engine.memory import show_bytes
-from tnn._explain.commands import summary
+from tnn._explain.commands import rate_in_words, summary
 from tnn._explain.order import reading_order
 from tnn._graph.wiring import Layer, Port, Wiring
 from tnn._plan.commands import AtStep, Loop, Plan
@@ -95,7 +95,7 @@ def _time(net: BaseNetwork, plan: Plan) -> list[str]:
         for members, direction in wiring.loops
     ] or [("loops", "none")]
     delays = wiring.carried()
-    margins = (f"{tap} {steps:,}" for tap, (steps, _) in delays.items())
+    margins = (f"{tap} {steps:,}" for tap, (steps, _, _) in delays.items())
     rows.append(("left margins", f"{listing(margins, 30)} (steps carried between chunks)" if delays else "none"))
     in_scans = {store.name for store in plan.stores if store.rolls}
     for tap, shape in {read.tap: read.shape for read in wiring.own_reads() if read.is_state}.items():
@@ -105,6 +105,10 @@ def _time(net: BaseNetwork, plan: Plan) -> list[str]:
     if wiring.has_backward_loop:
         ahead += ". A backward loop starts at the last step fed, so outputs depend on the chunk"
     rows.append(("look-ahead", ahead))
+    for rate in sorted(set(wiring.rates.values()) - {1}, key=lambda rate: (rate < 0, rate)):
+        rows.append((rate_in_words(rate), listing((n for n in wiring.layers if wiring.rates[n] == rate), 30)))
+    if net.period > 1:
+        rows.append(("period", f"{counted(net.period, 'step')}: each sequence starts on a multiple of it"))
     read = {edge.source.layer for edge in wiring.edges()} - {INPUT}
     if unread := [name for name in wiring.layers if name not in read]:
         rows.append(("never read", listing(unread)))

@@ -8,6 +8,7 @@ from tnn._graph.garbage import without_collections
 from tnn._graph.loops import check_loops, refuse_sums_over_time
 from tnn._graph.own_loops import check_own_reads
 from tnn._graph.parameters import resolve_parameters
+from tnn._graph.rates import infer_rates
 from tnn._graph.reading import read_table, remove_junctions
 from tnn._graph.type_choice import PinnedTable
 from tnn._graph.widths import infer_widths
@@ -25,6 +26,7 @@ def wire(table: dict[str, Any], origin: Origin | None = None, pins: PinnedTable 
         resolve_parameters(wiring)
         if remove_junctions(wiring):
             check_loops(wiring)
+        infer_rates(wiring)
         if wiring.own_reads():
             check_own_reads(wiring)
     except ConfigError as error:

@@ -62,11 +62,16 @@ def _direction(edges: list[Edge], wiring: Wiring) -> int:
     )
 
 
+def hops(path: list[Edge]) -> str:
+    """A line of a message."""
+    shown = [f"{edge.source} -{f'({edge.offset:+})-' if edge.offset else ''}> {edge.target}" for edge in path]
+    if len(shown) > _MOST_HOPS:
+        shown[_MOST_HOPS // 2 : -_MOST_HOPS // 2] = [f"({len(shown) - _MOST_HOPS:,} more)"]
+    return f"  {printable(' -> '.join(shown))}"
+
+
 def _trace(cycle: list[Edge]) -> str:
-    hops = [f"{edge.source} -{f'({edge.offset:+})-' if edge.offset else ''}> {edge.target}" for edge in cycle]
-    if len(hops) > _MOST_HOPS:
-        hops[_MOST_HOPS // 2 : -_MOST_HOPS // 2] = [f"({len(hops) - _MOST_HOPS:,} more)"]
-    return f"  {printable(' -> '.join(hops))}  (offsets sum to {sum(edge.offset for edge in cycle)})"
+    return f"{hops(cycle)}  (offsets sum to {sum(edge.offset for edge in cycle)})"
 
 
 def _no_delay(cycle: list[Edge], wiring: Wiring) -> ConfigError:

@@ -1,23 +1,33 @@
 """Writes a whole network's step in primitives."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError
 from tnn._graph.wiring import Connection, Layer, Port, Wiring
-from tnn._primitives.arithmetic import Constant, Greater, Multiply, Where, Widen, at_every_step, compute
+from tnn._primitives.arithmetic import Constant, Greater, Maximum, Multiply, Where, Widen, at_every_step, compute
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.parameters import Parameter
+from tnn._primitives.rates import at_rate
 from tnn._primitives.slicing import concat_of, slice_of
-from tnn._primitives.time import LABELLED, Found, Input, PortCopy, Shift
-from tnn._primitives.types import INDEX, columns, port_type
+from tnn._primitives.time import COUNTED, LABELLED, Found, Input, PortCopy, Shift, labelled_tap
+from tnn._primitives.types import INDEX, PER_SEQUENCE, columns, port_type
 from tnn.layers._step import Declaration
 
 
-def lower(wiring: Wiring, training: bool, builder: Builder | None = None) -> Dataflow:
-    """Outputs hold anything at padding steps: whoever hands them out puts the zeros there."""
-    return _Lowering(wiring, training, builder or Builder()).run()
+def lower(wiring: Wiring, training: bool, builder: Builder | None = None, counted: bool = False) -> Dataflow:
+    """Outputs hold anything at padding steps: whoever hands them out puts the zeros there.
+
+    `counted` adds the output COUNTED.
+    """
+    lowering = _Lowering(wiring, training, builder or Builder())
+    lowering.run()
+    if counted:
+        lowering.add_counted()
+    return lowering.dataflow
 
 
 class _Lowering:
@@ -28,20 +38,32 @@ class _Lowering:
         self.dataflow = Dataflow(builder)
         self.tapped = {edge.source for edge in wiring.edges() if edge.offset}
         self.junctions = wiring.junctions_before_losses()
+        self.counts: list[Node] = []  # For each loss, where it counts.
 
-    def run(self) -> Dataflow:
+    def run(self) -> None:
         self.builder.owner = INPUT
         for key, width in self.wiring.inputs.items():
             self._publish(Port(INPUT, key), self.builder.make(Input(port_type(width), key)))
-        self.labelled = self.builder.make(Input(port_type(1), LABELLED))
-        self._tap(LABELLED, self.labelled)
+        self.labelled: dict[int, Node] = {}
+        for rate in sorted({1, *self.wiring.rates.values()}):
+            self.builder.rate = rate
+            self.labelled[rate] = self.builder.make(Input(port_type(1), LABELLED))
+            self._tap(labelled_tap(rate), self.labelled[rate])
         for layer in self.wiring.layers.values():
-            self.builder.owner = layer.name
+            self.builder.owner, self.builder.rate = layer.name, layer.rate
             self._lower_layer(layer)
         self.builder.owner = OUTPUT
-        for key in self.wiring.outputs:
+        for key, rate in self.wiring.output_rates.items():
+            self.builder.rate = rate
             self.dataflow.outputs[key] = at_every_step(self._read(self.wiring.connections[Port(OUTPUT, key)]))
-        return self.dataflow
+
+    def add_counted(self) -> None:
+        """Where any loss behind the output counts. If none has its rate, everywhere."""
+        loss = self.dataflow.outputs["loss"]
+        self.builder.owner, self.builder.rate = OUTPUT, loss.type.rate or 1
+        behind = set(self.dataflow.ancestors([loss]))
+        counts = [node for node in self.counts if node in behind and node.type.rate == loss.type.rate]
+        self.dataflow.outputs[COUNTED] = reduce(partial(compute, Maximum()), counts or [self._found(0)])
 
     def _lower_layer(self, layer: Layer) -> None:
         def declare(declaration: Declaration) -> Parameter:
@@ -50,7 +72,7 @@ class _Lowering:
             return layer.parameters[declaration.name]
 
         feeding = self.wiring.feeding(layer)
-        inputs = [self._read(connection) for connection in feeding]
+        inputs = [self._read(connection, layer.is_a("CTC") and connection is feeding[-1]) for connection in feeding]
         outputs, updates, _, own_reads = layer.apply(self.builder, inputs, self.training, declare)
         self.dataflow.taps.update(own_reads.taps.items())
         self.dataflow.updates += updates
@@ -59,7 +81,9 @@ class _Lowering:
             if node.width != columns(width) or (width == INDEX and not node.type.is_index):
                 raise ConfigError(f"{layer} has another width outside training. Give it one width.")
             if layer.type.loss:
-                node = compute(Where(), self._counts(feeding, inputs[-1]), node, 0.0)
+                is_ctc = layer.is_a("CTC")
+                self.counts.append(self.labelled[PER_SEQUENCE] if is_ctc else self._counts(feeding, inputs[-1]))
+                node = compute(Where(), self.counts[-1], node, 0.0)
             elif node.type.is_index and width != INDEX:
                 node = compute(Widen(1), node)
             self._publish(Port(layer.name, key), node)
@@ -81,13 +105,33 @@ class _Lowering:
     def _found(self, offset: int) -> Node:
         return self.builder.make(Found(offset))
 
-    def _read(self, connection: Connection) -> Node:
-        if not connection.offset:
+    @contextmanager
+    def _at_rate_of(self, port: Port) -> Iterator[None]:
+        """Work at another rate has an owner of its own, since `dfs` takes that over the whole chunk."""
+        builder = self.builder
+        before = builder.owner, builder.rate
+        if self.wiring.rate(port) != builder.rate:
+            builder.owner, builder.rate = f"{builder.owner} from {port}", self.wiring.rate(port)
+        yield
+        builder.owner, builder.rate = before
+
+    def _port(self, port: Port) -> Node:
+        rate = self.builder.rate
+        with self._at_rate_of(port):
+            return at_rate(self.dataflow.ports[str(port)], rate)
+
+    def _read(self, connection: Connection, at_own_rate: bool = False) -> Node:
+        rate = self.wiring.rate(connection.source) if at_own_rate else self.builder.rate
+        if not (connection.offset or self.wiring.rates):
             return self.dataflow.ports[str(connection.source)]
+        with self._at_rate_of(connection.source):
+            return at_rate(self._shifted(connection) if connection.offset else self._port(connection.source), rate)
+
+    def _shifted(self, connection: Connection) -> Node:
         width = self.wiring.widths[connection.source]
         shifted = self.builder.make(Shift(port_type(width), str(connection.source), connection.offset))
         if connection.fallback:
-            otherwise = self.dataflow.ports[str(connection.fallback)]
+            otherwise = self._port(connection.fallback)
         elif width == INDEX:
             otherwise = self.builder.make(Constant(-1.0, is_index=True))
         else:
@@ -107,14 +151,19 @@ class _Lowering:
         """1 where a read finds something, from a labelled step if so asked. A junction passes on what it found."""
 
         def at(port: Port, offset: int) -> Node:
+            rate = self.builder.rate
             if tap := self.junctions.get(port):
                 both = self.builder.make(Shift(port_type(2), tap, offset)) if offset else self.dataflow.taps[tap]
-                return slice_of(both, int(labelled), 1)
-            if labelled:
-                return self.builder.make(Shift(port_type(1), LABELLED, offset)) if offset else self.labelled
-            return self._found(offset)
+                return at_rate(slice_of(both, int(labelled), 1), rate)
+            if labelled and offset:
+                return self.builder.make(Shift(port_type(1), labelled_tap(rate), offset))
+            return self.labelled[rate] if labelled else self._found(offset)
 
-        first = at(connection.source, connection.offset)
-        if connection.offset and connection.fallback:
-            return compute(Where(), self._found(connection.offset), first, at(connection.fallback, 0))
-        return first
+        if not connection.offset:
+            return at(connection.source, 0)
+        rate = self.builder.rate
+        with self._at_rate_of(connection.source):
+            found = at(connection.source, connection.offset)
+            if connection.fallback:
+                found = compute(Where(), self._found(connection.offset), found, at(connection.fallback, 0))
+            return at_rate(found, rate)

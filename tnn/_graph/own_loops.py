@@ -24,7 +24,7 @@ def check_own_reads(wiring: Wiring) -> None:
     wiring.loops = [(list(members), direction) for members, direction in loops]
     ahead = dict.fromkeys(nodes, 0)
     if not wiring.has_backward_loop:
-        relax(ahead, edges)
+        relax(ahead, [(source, reader, offset * (source.type.rate or 1)) for source, reader, offset in edges])
     wiring.lookahead = max(ahead.values())
 
 

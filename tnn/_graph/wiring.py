@@ -14,7 +14,7 @@ from tnn._errors import ConfigError, printable, quoted
 from tnn._graph.initializers import Initializer
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Parameter
-from tnn._primitives.types import Key, Width, columns
+from tnn._primitives.types import PER_SEQUENCE, Key, Width, columns
 from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._own_reads import OwnRead, OwnReads
 from tnn.layers._registry import LayerType
@@ -68,6 +68,7 @@ class Layer:
     # An Identity that stands for a port of a nested Graph, and the width that the Graph declares for it.
     junction: bool = False
     declared: Width | None = None
+    rate: int = 1  # That its definition runs at, and so reads its inputs at.
     crosses: Axis = Axis.NONE  # What the primitives behind its outputs cross, in training.
     pools_the_chunk: bool = False  # One of them sums over steps.
     passes_on: dict[Key, Key] = field(default_factory=dict)  # For each output that is an index, the input it is.
@@ -77,6 +78,10 @@ class Layer:
 
     def __str__(self) -> str:
         return f"the port {quoted(self.name)}" if self.junction else f"layer {quoted(self.name)} ({self.type.name})"
+
+    def is_a(self, *types: str) -> bool:
+        """One of these built-in types."""
+        return self.type.name in types and self.type.built_in
 
     def apply(
         self, builder: Builder, inputs: Sequence[Node], training: bool, declare: Callable[[Declaration], Parameter]
@@ -126,6 +131,14 @@ class Owned:
     lr_scale: float
 
 
+class Margin(NamedTuple):
+    """The last steps of a tap, which the next chunk starts from."""
+
+    steps: int
+    width: int
+    rate: int
+
+
 @dataclass
 class Wiring:
     inputs: dict[Key, Width] = field(default_factory=dict)
@@ -137,6 +150,18 @@ class Wiring:
     loops: list[tuple[list[str], int]] = field(default_factory=list)  # Layers, and 1 for forward or -1 for backward.
     lookahead: int = 0
     contexts: dict[str, int] = field(default_factory=dict)  # The widths of what each row is given once.
+    rates: dict[str, int] = field(default_factory=dict)  # Of each layer's outputs. Empty if all are 1.
+
+    def rate(self, port: Port) -> int:
+        return self.rates.get(port.layer, 1)
+
+    @property
+    def period(self) -> int:
+        return math.lcm(*{rate for rate in self.rates.values() if rate != PER_SEQUENCE})
+
+    @property
+    def output_rates(self) -> dict[Key, int]:
+        return {key: self.rate(self.connections[Port(OUTPUT, key)].source) for key in self.outputs}
 
     @property
     def outputs(self) -> dict[Key, int]:
@@ -180,11 +205,15 @@ class Wiring:
     def own_reads(self) -> list[OwnRead]:
         return [read for layer in self.layers.values() for read in layer.own_reads or ()]
 
-    def carried(self) -> dict[str, tuple[int, int]]:
-        """The steps and the width of each port and each layer's own tap that is read at a later step."""
-        ports = {str(port): (c.offset, columns(self.widths[port])) for port, c in self.longest_delays().items()}
-        reads = sorted((read for read in self.own_reads() if read.offsets[-1] > 0), key=lambda read: read.offsets[-1])
-        return dict(sorted((ports | {read.tap: (read.offsets[-1], math.prod(read.shape)) for read in reads}).items()))
+    def carried(self) -> dict[str, Margin]:
+        """For each port and each layer's own tap that is read at a later step."""
+        delays = self.longest_delays().items()
+        margins = {str(port): Margin(c.offset, columns(self.widths[port]), self.rate(port)) for port, c in delays}
+        for layer in self.layers.values():
+            for read in sorted(layer.own_reads or (), key=lambda read: read.offsets[-1]):
+                if read.offsets[-1] > 0:
+                    margins[read.tap] = Margin(read.offsets[-1], math.prod(read.shape), layer.rate)
+        return dict(sorted(margins.items()))
 
     def junctions_before_losses(self) -> dict[Port, str]:
         """The junctions that losses read through, each with the name of the tap that tells what it found."""

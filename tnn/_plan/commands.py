@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tnn._plan.layout import Capacity, Layout, SideBySide
+from tnn._plan.layout import Capacity, Extent, Layout, SideBySide
 from tnn._plan.stores import SEGMENT, Store, View, segments
 from tnn._primitives.axes import Window
 from tnn._primitives.by_row import Context
 from tnn._primitives.dataflow import ends
 from tnn._primitives.node import Node, Primitive, Work, require_forms
 from tnn._primitives.parameters import Mask, Parts
+from tnn._primitives.rates import CtcLoss, Mode
 from tnn._primitives.types import Key
 
 
@@ -60,6 +61,7 @@ class Sweep:
 @dataclass(eq=False)
 class Stage:
     lag: int = field(default=0, kw_only=True)  # In a loop, how many steps it trails.
+    rate: int = field(default=1, kw_only=True)  # Of the steps that it runs over.
 
     def reads(self) -> list[View]:
         return []
@@ -170,6 +172,45 @@ class SumRows(Stage):
 
     def __str__(self) -> str:
         return f"total {self.y} = {self.x} over the {'chunk' if self.over_steps else 'step'}"
+
+
+@dataclass(eq=False)
+class OverRuns(Stage):
+    """It goes between its own rate and a faster one."""
+
+    x: View
+    y: View
+    fine: int
+
+    def reads(self) -> list[View]:
+        return [self.x]
+
+    def writes(self) -> list[View]:
+        return [self.y]
+
+
+@dataclass(eq=False)
+class Retime(OverRuns):
+    mode: Mode
+    pools: bool  # x is the faster one. Otherwise y is.
+
+    def __str__(self) -> str:
+        return f"{'pool' if self.pools else 'unpool'} {self.y} = {self.mode} of {self.x}"
+
+
+@dataclass(eq=False)
+class Align(OverRuns):
+    """y is each sequence's CTC loss or, given the `seed` of that, the gradient of x."""
+
+    labels: View
+    loss: CtcLoss
+    seed: View | None
+
+    def reads(self) -> list[View]:
+        return [self.x, self.labels, *filter(None, [self.seed])]
+
+    def __str__(self) -> str:
+        return f"align {self.y} = ctc({', '.join(map(str, self.reads()))})"
 
 
 @dataclass(eq=False)
@@ -310,6 +351,10 @@ class Loop:
     direction: int
     stages: list[Stage]
 
+    @property
+    def rate(self) -> int:
+        return self.stages[-1].rate
+
     def rounds(self, steps: int) -> int:
         return steps + max(stage.lag for stage in self.stages)
 
@@ -371,16 +416,15 @@ def stages_of(command: Command) -> Sequence[Stage]:
     return [command] if isinstance(command, Stage) else command.stages
 
 
-def unrolled(command: Command, steps: int) -> Iterator[tuple[Stage, range]]:
-    """The stages that a command runs on a feed of this many steps, in order, each with its steps."""
+def unrolled(command: Command, extent: Extent) -> Iterator[tuple[Stage, range]]:
+    """The stages that a command runs on a feed this long, in order, each with its steps."""
     if isinstance(command, Loop):
-        for number, step in command.schedule(steps):
+        for number, step in command.schedule(extent.at(command.rate)):
             yield command.stages[number], range(step, step + 1)
     elif isinstance(command, AtStep):
-        span = command.span(steps)
-        yield from ((stage, span) for stage in command.stages if span)
+        yield from ((stage, span) for stage in command.stages if (span := command.span(extent.at(stage.rate))))
     else:
-        yield command, range(steps)
+        yield command, range(extent.at(command.rate))
 
 
 def require_complete(backend: str, forms: Collection[type], stages: Collection[type]) -> None:
@@ -393,7 +437,7 @@ def require_complete(backend: str, forms: Collection[type], stages: Collection[t
     kinds = Stage.__subclasses__()
     for kind in kinds:
         kinds += kind.__subclasses__()
-        if kind not in stages:
+        if kind not in stages and kind is not OverRuns:
             raise NotImplementedError(f"{backend} has no form of the stage {kind.__name__}. Add it to the table.")
 
 
@@ -422,6 +466,10 @@ class Plan:
     @property
     def phases(self) -> dict[str, list[Command]]:
         return {"forward": self.forward, "commit": self.commit, "backward": self.backward}
+
+    @property
+    def extent(self) -> Extent:
+        return self.layout.extent(self.capacity.steps)
 
     @property
     def spaces(self) -> dict[str, int]:

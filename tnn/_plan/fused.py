@@ -93,8 +93,9 @@ def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) 
 
 
 def _sweeps(stager: Stager, tasks: list[Task], in_loop: InLoop | None = None) -> list[Stage]:
-    stage = stager.sweeps(tasks, in_loop)
-    return [stage] if stage.sweeps else []
+    """One for each rate. Only other stages lead from one rate to another, so these cannot need each other."""
+    by_rate = ([task for task in tasks if task.rate == rate] for rate in sorted({task.rate for task in tasks}))
+    return [stage for own in by_rate if (stage := stager.sweeps(own, in_loop)).sweeps]
 
 
 def _rounds(needs: dict[_Unit, list[tuple[_Unit, int]]]) -> Iterator[tuple[list[Task], Sequence[_Unit]]]:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from tnn._graph.wiring import Wiring
+from tnn._graph.wiring import Margin, Wiring
 from tnn._plan.stores import (
     ALIGNMENT,
     CONTEXTS,
-    FEED,
     GRADIENTS,
     PARAMETERS,
     STATE,
@@ -18,9 +17,10 @@ from tnn._plan.stores import (
     Store,
     View,
     aligned,
+    feed_at,
 )
-from tnn._primitives.time import LABELLED
-from tnn._primitives.types import Key, columns
+from tnn._primitives.time import LABELLED, SPAN, labelled_tap
+from tnn._primitives.types import PER_SEQUENCE, Key, columns
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -33,6 +33,16 @@ class Capacity(NamedTuple):
 
     def holds(self, other: "Capacity") -> bool:
         return self.rows >= other.rows and self.steps >= other.steps
+
+
+class Extent(NamedTuple):
+    """How long a feed is."""
+
+    steps: int
+    sequences: int = 1  # The most in one row.
+
+    def at(self, rate: int) -> int:
+        return self.sequences if rate == PER_SEQUENCE else -(-self.steps // rate)
 
 
 class Control(IntEnum):
@@ -82,12 +92,16 @@ class FeedLayout(SideBySide[Key]):
 
     An age is the steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
     From its stop on a row is all padding, and it carries the state that it had there.
+    Each other rate has a feed of the same form, with no inputs but the flags'.
     """
 
-    def __init__(self, wiring: Wiring) -> None:
-        widths = {key: columns(width) for key, width in wiring.inputs.items()}
-        has_loss = any(layer.type.loss for layer in wiring.layers.values())
-        super().__init__(FEED, widths | ({LABELLED: 1} if has_loss else {}), INPUTS)
+    def __init__(self, wiring: Wiring, rate: int) -> None:
+        widths = {key: columns(width) for key, width in wiring.inputs.items()} if rate == 1 else {}
+        if any(layer.type.loss for layer in wiring.layers.values()):
+            widths[LABELLED] = 1
+        super().__init__(feed_at(rate), widths | ({SPAN: 2} if rate == PER_SEQUENCE else {}), INPUTS)
+        for view in self.views.values():
+            view.store.rate = rate
 
     def ages(self, rows: int, steps: int) -> int:
         return INPUTS + steps * rows * self.pitch
@@ -111,16 +125,21 @@ class StateLayout:
         losses = [layer for layer in wiring.layers.values() if layer.type.loss]
         junctions = wiring.junctions_before_losses()
         label_readers = [*losses, *(wiring.layers[port.layer] for port in junctions)]
-        if (label_delay := max((wiring.feeding(layer)[-1].offset for layer in label_readers), default=0)) > 0:
-            shapes[LABELLED] = label_delay, 1
-        shapes |= {tap: (shapes[str(port)][0], 2) for port, tap in junctions.items() if str(port) in shapes}
+        for read in sorted((wiring.feeding(layer)[-1] for layer in label_readers), key=lambda read: read.offset):
+            if read.offset > 0:
+                shapes[labelled_tap(wiring.rate(read.source))] = Margin(read.offset, 1, wiring.rate(read.source))
+        shapes |= {tap: shapes[str(port)]._replace(width=2) for port, tap in junctions.items() if str(port) in shapes}
         half = Space(STATE)
         self.stores = {
-            name: half.add(Store(f"state {name}", width, 1, steps)) for name, (steps, width) in shapes.items()
+            name: half.add(Store(f"state {name}", width, 1, steps, rate=rate))
+            for name, (steps, width, rate) in shapes.items()
         }
         self.half_size = half.size
         self.seeds = ByRowLayout(STATE_SEEDS, {port: self.stores[port].size for port in self.ports})
         self.longest = max((store.steps for store in self.stores.values()), default=0)
+        # Ages count the steps fed. Beyond this one, only their place in the period matters.
+        self.period, reach = wiring.period, max((s.steps * s.rate for s in self.stores.values()), default=0)
+        self.oldest = -(-max(reach, PER_SEQUENCE in wiring.rates.values()) // self.period) * self.period
 
 
 class ParameterLayout:
@@ -153,6 +172,12 @@ class Layout:
     def __init__(self, wiring: Wiring, lookahead: int) -> None:
         self.lookahead = lookahead
         self.parameters = ParameterLayout(wiring)
-        self.feed = FeedLayout(wiring)
+        self.period = wiring.period
+        self.feeds = {rate: FeedLayout(wiring, rate) for rate in sorted({1, *wiring.rates.values()})}
+        self.feed = self.feeds[1]
         self.state = StateLayout(wiring)
         self.contexts = ByRowLayout(CONTEXTS, wiring.contexts)
+
+    def extent(self, steps: int) -> Extent:
+        """With as many sequences as can start in them."""
+        return Extent(steps, -(-steps // self.period))

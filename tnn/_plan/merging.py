@@ -22,7 +22,7 @@ def merge_products(dataflow: Dataflow, roots: list[Node]) -> Dataflow:
     for node in dataflow.builder.nodes:
         if node in new:
             continue
-        builder.owner = node.owner
+        builder.stand_at(node)
         args = [new[argument] for argument in node.args]
         if siblings := siblings_of.get(node):
             merged, start = builder.make(MatMul(Matrix(tuple(siblings.values()))), *args), 0

@@ -21,7 +21,7 @@ from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
-from tnn._primitives.time import Carried, SeedKey
+from tnn._primitives.time import COUNTED, Carried, SeedKey
 from tnn._primitives.types import Key
 
 PASSES = {
@@ -95,9 +95,8 @@ class Planner:
         if widest.seeds:
             self.likeliest = widest if request.through_state else GradientRequest(tuple(losses) or request.seedable)
 
-        self._dataflow = lower(
-            wiring, request.train, Builder(share=not self._is_dfs, push_slices=options.runs("push_slices"))
-        )
+        builder = Builder(share=not self._is_dfs, push_slices=options.runs("push_slices"))
+        self._dataflow = lower(wiring, request.train, builder, COUNTED in request.outputs)
         if options.runs("merge_products"):
             self._dataflow = merge_products(self._dataflow, self._forward_roots())
         if options.runs("scan"):
@@ -172,9 +171,11 @@ class Planner:
         plan = Plan(layout, self._capacity, stored=list(choices.stored), recomputed=list(choices.recomputed))
         plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._request.outputs}
         plan.ports = {name: stager.view(node) for name, node in dataflow.ports.items() if self._is_dfs}
-        if pairs := [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]:
-            plan.forward.append(Carry(pairs, saves=False))
-            plan.commit.append(Carry(pairs, saves=True))
+        pairs = [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]
+        for rate in sorted({state.rate for _, state in pairs}):
+            own = [(store, state) for store, state in pairs if state.rate == rate]
+            plan.forward.append(Carry(own, saves=False, rate=rate))
+            plan.commit.append(Carry(own, saves=True, rate=rate))
         plan.forward += _dropping(stager)
         for command in commands:
             (plan.commit if isinstance(command, Assign) else plan.forward).append(command)
@@ -195,6 +196,8 @@ class Planner:
         dataflow, results = backward.dataflow, backward.results
         outputs = [key for key in gradients.seeds if not isinstance(key, Carried)]
         seeds = SideBySide(SEEDS, {key: dataflow.outputs[key].width for key in outputs})
+        for key, view in seeds.views.items():
+            view.store.rate = dataflow.outputs[key].type.rate or 1
         seed_spaces = {SEEDS: self._capacity.steps * self._capacity.rows * seeds.pitch}
         if len(outputs) < len(gradients.seeds):
             seed_spaces[STATE_SEEDS] = self._capacity.rows * self._layout.state.seeds.pitch

@@ -175,7 +175,7 @@ def _with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node],
     new: dict[Node, Node] = {}
     for node in nodes:
         args, scan = [new.get(argument, argument) for argument in node.args], scan_of.get(node)
-        node.builder.owner = node.owner
+        node.builder.stand_at(node)
         if scan and node.primitive.work is Work.COLUMN_SUMS:
             args = [compute(SegmentSum(scan.direction), *args)]
         elif scan and not stays_in_parts(node, scan.members, scan.parts):

@@ -11,14 +11,14 @@ from tnn._plan.layout import Capacity, Layout
 from tnn._plan.recompute import Draft, InLoop
 from tnn._plan.stores import ALIGNMENT, Store, View, aligned, segments
 from tnn._plan.tasks import Task
-from tnn._primitives import parameters, reductions
+from tnn._primitives import parameters, rates, reductions
 from tnn._primitives.by_row import ByRow, Context, StepTotal
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node, Work, require_forms
 from tnn._primitives.parameters import Mask, Matrix
 from tnn._primitives.slicing import Slice
 from tnn._primitives.time import Input, PortCopy, Seed, Shift
-from tnn._primitives.types import Key
+from tnn._primitives.types import PER_SEQUENCE, Key
 
 Dropped = dict[tuple[str, Mask], Store]  # Weights after drop-connect, or their gradients.
 
@@ -52,7 +52,7 @@ class Stager:
         self._seeds, self._is_backward = seeds, True
 
     def keep_checkpoints(self, state: Node) -> None:
-        store = self._new_store(state, f"checkpoints of {self._name(state)}", segments(self._capacity.steps))
+        store = self._new_store(state, f"checkpoints of {self._name(state)}", segments(self._steps(state)))
         self.saved[state] = store.view()
 
     def view(self, node: Node) -> View:
@@ -63,7 +63,7 @@ class Stager:
             case Slice(start, width):
                 return self.view(node.args[0]).part(start, width)
             case Input(key=key):
-                return self.layout.feed.views[key]
+                return self.layout.feeds[node.type.rate or 1].views[key]
             case Seed(key=key):
                 return self._seeds[key]
             case Shift() as shift if node not in self.in_memory:
@@ -91,7 +91,8 @@ class Stager:
             )
             if task.work is not Work.PIECES:
                 groups[level[task], task.sweep_width].append(task)
-        stage = Sweeps([], any(task.is_timeless for task in tasks), lag=in_loop.lag if in_loop else 0)
+        lag = in_loop.lag if in_loop else 0
+        stage = Sweeps([], any(task.is_timeless for task in tasks), lag=lag, rate=tasks[0].rate)
         for (_, width), group in sorted(groups.items()):
             writes = [(task.node, self._target(task)) for task in group]
             stage.sweeps.append(Sweep(width, writes))
@@ -99,8 +100,8 @@ class Stager:
         return stage
 
     def column_sums(self, tasks: list[Task]) -> list[Stage]:
-        """A stage for each kind of term: timeless, or one for each segment, or one for each site."""
-        kinds: dict[tuple[bool, bool], list[Node]] = defaultdict(list)
+        """A stage for each kind of term: timeless, or one for each segment or each site, at each rate."""
+        kinds: dict[tuple[int | None, bool], list[Node]] = defaultdict(list)
         by_row: list[Stage] = []
         for node in (task.node for task in tasks):
             (term,) = node.args
@@ -109,20 +110,26 @@ class Stager:
                 self.drafts.append(Draft(Sweep(node.width, [(node, self.view(node))]), {node}, can_store=False))
                 by_row.append(commands.StepSums([self.drafts[-1].sweep], of_segments=of_segments))
             else:
-                kinds[term.type.rate is None, of_segments].append(node)
-        return by_row + [ColumnSums(sweeps, *kind) for kind, nodes in kinds.items() for sweeps in self._in_turns(nodes)]
+                kinds[term.type.rate, of_segments].append(node)
+        return by_row + [
+            ColumnSums(sweeps, rate is None, of_segments, rate=rate or 1)
+            for (rate, of_segments), nodes in kinds.items()
+            for sweeps in self._in_turns(nodes)
+        ]
 
     def checkpoints(self, tasks: list[Task], direction: int) -> list[Stage]:
         """For a scan in this direction. A backward pass replays the other way."""
         states = [task.node for task in tasks if task.node in self.saved and not task.into]
         shift, saves = (-direction, False) if self._is_backward else (direction, True)
-        return [commands.Checkpoint(self.view(node)._replace(shift=shift), self.saved[node], saves) for node in states]
+        pairs = [(self.view(node)._replace(shift=shift), self.saved[node]) for node in states]
+        return [commands.Checkpoint(ring, saved, saves, rate=ring.store.rate) for ring, saved in pairs]
 
     def single(self, task: Task, lag: int = 0) -> Stage:
         """The stage of a primitive that has one to itself."""
         node = task.node
         stage = _STAGES[type(node.primitive)](self, node.primitive, node, *map(self.view, node.args))
-        stage.lag = lag
+        rates_met = {each.type.rate or 1 for each in (node, *node.args)}
+        stage.lag, stage.rate = lag, PER_SEQUENCE if PER_SEQUENCE in rates_met else max(rates_met)
         return stage
 
     def finish(self) -> None:
@@ -185,8 +192,11 @@ class Stager:
             return "d " * node.primitive.of_gradient + node.primitive.port
         return self._ports.get(node) or repr(node)
 
+    def _steps(self, node: Node) -> int:
+        return self.layout.extent(self._capacity.steps).at(node.type.rate or 1)
+
     def _store_for(self, node: Node) -> Store:
-        store = self._new_store(node, self._name(node), self._capacity.steps)
+        store = self._new_store(node, self._name(node), self._steps(node))
         if isinstance(node.primitive, PortCopy) and (state := self.layout.state.stores.get(node.primitive.port)):
             store.left = state.steps
         if node.type.rate is None:
@@ -207,7 +217,8 @@ class Stager:
             part = node.width // parts.number
             pitch = aligned(node.width - part + aligned(part))
         pitch += ALIGNMENT * (pitch % 256 == 0)  # Rows a multiple of 1 KB apart fight over a few cache sets.
-        self.stores.append(Store(name, node.width, self._capacity.rows, steps, pitch=pitch, owner=node.owner))
+        rows, rate = self._capacity.rows, node.type.rate or 1
+        self.stores.append(Store(name, node.width, rows, steps, pitch=pitch, owner=node.owner, rate=rate))
         return self.stores[-1]
 
     def _blocks(self, matrix: Matrix, stores: dict[str, Store], dropped: Dropped) -> tuple[Block, ...]:
@@ -241,6 +252,18 @@ class Stager:
     def _chunk_sum(self, primitive: reductions.ChunkSum, node: Node, x: View) -> Stage:
         return SumRows(x, self.view(node), over_steps=True, only_emitted=not primitive.with_margin)
 
+    def _pool(self, primitive: rates.Pooled, node: Node, x: View) -> Stage:
+        return commands.Retime(x, self.view(node), x.store.rate, primitive.mode, pools=True)
+
+    def _unpool(self, primitive: rates.Unpooled, node: Node, x: View) -> Stage:
+        return commands.Retime(x, self.view(node), primitive.to, primitive.mode, pools=False)
+
+    def _ctc(self, primitive: rates.CtcLoss, node: Node, x: View, labels: View, seed: View | None = None) -> Stage:
+        return commands.Align(x, self.view(node), x.store.rate, labels, primitive, seed)
+
+    def _ctc_gradient(self, primitive: rates.CtcGradient, node: Node, *views: View) -> Stage:
+        return self._ctc(primitive.loss, node, *views)
+
     def _outer_products(self, primitive: parameters.MatrixGradient, node: Node, gradient: View, x: View) -> Stage:
         blocks = self._blocks(primitive.matrix, self.layout.parameters.gradients, self.dropped_gradients)
         return OuterProducts(gradient, x, not primitive.matrix.transposed, blocks, primitive.matrix.parts)
@@ -267,6 +290,10 @@ _STAGES: dict[type[Any], Callable[..., Stage]] = {
     parameters.TimesGradient: Stager._times_gradient,
     reductions.StepSum: Stager._step_sum,
     reductions.ChunkSum: Stager._chunk_sum,
+    rates.Pooled: Stager._pool,
+    rates.Unpooled: Stager._unpool,
+    rates.CtcLoss: Stager._ctc,
+    rates.CtcGradient: Stager._ctc_gradient,
     parameters.MatrixGradient: Stager._outer_products,
     parameters.EmbeddingGradient: Stager._scatter,
     parameters.NewStatistic: Stager._assign,

@@ -14,6 +14,10 @@ ALIGNMENT = 16  # floats in a cache line
 SEGMENT = 16  # steps from one checkpoint of a scan to the next
 
 
+def feed_at(rate: int) -> str:
+    return FEED if rate == 1 else f"{FEED} {rate}"
+
+
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
@@ -38,6 +42,7 @@ class Store:
     owner: str = ""  # The layer or the parameter whose numbers, or their gradient, it holds.
     rolls: bool = False  # Its steps, margin included, are a ring: each new one takes the place of the oldest.
     timeless: bool = False  # One step of one row stands for all.
+    rate: int = 1
 
     def __post_init__(self) -> None:
         self.pitch = self.pitch or self.width

@@ -47,6 +47,10 @@ class Task:
         return self.home.type.rate is None
 
     @property
+    def rate(self) -> int:
+        return self.home.type.rate or 1
+
+    @property
     def is_sweep(self) -> bool:
         """Whether it can join a stage of sweeps."""
         return self.work not in (Work.STAGE, Work.COLUMN_SUMS)

@@ -1,3 +1,3 @@
 """The primitives that every layer is written in. Importing the package lists them all in `node.PRIMITIVES`."""
 
-from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, slicing, time  # noqa: F401
+from tnn._primitives import arithmetic, axes, by_row, functions, parameters, rates, reductions, slicing, time  # noqa: F401

@@ -66,8 +66,8 @@ def differentiate(
     builder, backward, region_of = forward.builder, Backward(replace(forward, taps=dict(forward.taps))), regions or {}
     seeded = {key: forward.taps[key.tap] if isinstance(key, Carried) else forward.outputs[key] for key in seeds}
     active = _active_nodes(forward, seeded.values(), bool(carried))
-    # For each node, by region and by whether they are timeless.
-    pieces: dict[Node, dict[tuple[Hashable, bool], list[Piece]]] = defaultdict(lambda: defaultdict(list))
+    # For each node, by region and by rate.
+    pieces: dict[Node, dict[tuple[Hashable, int | None], list[Piece]]] = defaultdict(lambda: defaultdict(list))
 
     def send(piece: Piece, node: Node, region: Hashable = None) -> None:
         gradient = piece.gradient
@@ -77,10 +77,10 @@ def differentiate(
             if region not in (None, region_of.get(node)):
                 backward.leaving.add(gradient)
             region = region_of.get(node)
-        pieces[node][region, gradient.type.rate is None].append(Piece(piece.start, gradient))
+        pieces[node][region, gradient.type.rate].append(Piece(piece.start, gradient))
 
     for key, node in seeded.items():
-        builder.owner = node.owner
+        builder.stand_at(node)
         seed = (
             StateSeed(key.tap, node.width, carried[key.tap])
             if isinstance(key, Carried)
@@ -90,11 +90,12 @@ def differentiate(
     for node in active:
         if isinstance(node.primitive, Shift):
             source = forward.taps[node.primitive.tap]
-            builder.owner = source.owner
+            builder.stand_at(source)
             send(Piece(0, node.primitive.mirrored(node)), source)
 
     for node in reversed(active):
-        builder.owner, primitive = node.owner, node.primitive
+        builder.stand_at(node)
+        primitive = node.primitive
         for (region, _), own in pieces.pop(node).items():
             gradient = _join(own, node.width)
             if isinstance(primitive, PortCopy) and not builder.share:

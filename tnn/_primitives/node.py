@@ -137,12 +137,14 @@ class Node:
 
     __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "values", "width")
 
-    def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...]) -> None:
+    def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...], rate: int) -> None:
         self.builder = builder
         self.primitive = primitive
         self.args = args
         # A leaf may name a node, and the cache would then keep its whole graph alive.
         self.type: Type = _known_type_of(primitive, *[arg.type for arg in args]) if args else _type_of(primitive)
+        if rate != 1 and self.type.rate:
+            self.type = self.type._replace(rate=rate)
         self.width: int = self.type.width
         self.owner = builder.owner  # The layer whose definition first made it.
         self.number = len(builder.nodes)  # Arguments always have lower numbers.
@@ -159,17 +161,23 @@ class Builder:
         self.share = share
         self.push_slices = push_slices
         self.owner = ""
+        self.rate = 1  # Of a new node that has steps, but no argument to take them from.
         self.nodes: list[Node] = []
         self._known: dict[Hashable, Node] = {}
 
+    def stand_at(self, node: Node) -> None:
+        """What is made next belongs with this node."""
+        self.owner, self.rate = node.owner, node.type.rate or 1
+
     def make(self, primitive: Primitive, *args: Node) -> Node:
-        key = (primitive, args, self.share or self.owner)
+        rate = 1 if self.rate == 1 or any(arg.type.rate for arg in args) else self.rate
+        key = (primitive, args, self.share or self.owner, rate)
         node = self._known.get(key)
         if node is None:
             for arg in args:
                 if arg.builder is not self:
                     raise ConfigError("it uses a value from an earlier run of a definition. Keep none between runs.")
-            node = Node(self, primitive, args)
+            node = Node(self, primitive, args, rate)
             if not 1 <= node.width <= LARGEST_SIZE:
                 raise ConfigError(f"a width of {node.width:,} is outside 1 to {LARGEST_SIZE:,}. Change the sizes.")
             self._known[key] = node

@@ -8,6 +8,12 @@ from tnn._primitives.types import Key, Type
 
 # An input that the flags supply, and the tap through which a loss reads it at another step.
 LABELLED = "<labelled>"
+SPAN = "<span>"  # An input with each sequence's first step and length.
+COUNTED = "<counted>"  # An output that is 1 where the output "loss" counts.
+
+
+def labelled_tap(rate: int) -> str:
+    return LABELLED if rate == 1 else f"{LABELLED} at rate {rate}"
 
 
 class GradientOf(NamedTuple):

@@ -11,6 +11,7 @@ Key = str | int  # The name or number of a port.
 Shape = tuple[int, ...]
 INDEX: Literal["index"] = "index"
 Width = int | Literal["index"]  # A port's type, as a config spells it.
+PER_SEQUENCE = -1  # The rate of what has one value for each sequence.
 
 
 class Type(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import numbers
+from tnn._engine.whole import label_problem
 from tnn._errors import TNNError, quoted, suggest
 from tnn._primitives.types import Key
 
@@ -27,7 +28,7 @@ def blank(net: BaseNetwork, key: Key, shape: tuple[int, int]) -> np.ndarray:
 def checked_sequences(net: BaseNetwork, sequences: Iterable[Given]) -> list[Arrays]:
     if isinstance(sequences, Mapping) or not isinstance(sequences, Iterable):
         raise TNNError("The sequences must be a list of dicts of arrays. For a single sequence, write [sequence].")
-    checked = [_checked(net, sequence, f"sequences[{index}]", ()) for index, sequence in enumerate(sequences)]
+    checked = [checked_sequence(net, sequence, f"sequences[{index}]") for index, sequence in enumerate(sequences)]
     for index, sequence in enumerate(checked):
         if sequence.keys() != checked[0].keys():
             raise TNNError(
@@ -37,11 +38,42 @@ def checked_sequences(net: BaseNetwork, sequences: Iterable[Given]) -> list[Arra
     return checked
 
 
+def checked_sequence(net: BaseNetwork, given: Given, what: str) -> Arrays:
+    """With the same steps in every array: what has no time axis stands at each, and CTC's labels are padded."""
+    arrays, ctc_layers = _as_arrays(net, given, what), model_of(net).needs.ctc_layers
+    apart = {key for key, array in arrays.items() if array.shape == _step_shape(net, key) or key in ctc_layers}
+    if len(apart) == len(arrays):
+        apart = set()  # Something must say how long it is.
+    timed = _checked(net, {key: array for key, array in arrays.items() if key not in apart}, what, ())
+    steps = steps_of(timed)
+    for key in filter(apart.__contains__, arrays):
+        if key in ctc_layers:
+            timed[key] = _labels(net, key, _checked(net, {key: arrays[key]}, what, ())[key], steps, what)
+        else:
+            timed[key] = _checked(net, {key: arrays[key][None]}, what, ())[key].repeat(steps, 0)
+    return timed
+
+
+def _labels(net: BaseNetwork, key: Key, labels: np.ndarray, steps: int, what: str) -> np.ndarray:
+    ids = np.full(max(steps, len(labels), 1), -1, np.int64)
+    ids[: len(labels)] = labels
+    for layer in model_of(net).needs.ctc_layers[key]:
+        if found := label_problem(ids, np.zeros(1, int), np.array([steps]), layer):
+            raise TNNError(f"{what}: {quoted(key)} {found[1]}")
+    if len(ids) > steps and ids[steps] >= 0:
+        # No feed has room for them. Equal labels at every step are too many as well, and give the same loss of 0.
+        if steps == 1:
+            raise TNNError(f"{what} has one step, where only one of its {quoted(key)} can be fed. Leave it out.")
+        ids[:] = ids[0]
+    return ids[:steps]
+
+
 def checked_feed(net: BaseNetwork, feed: Given) -> tuple[Arrays, bool]:
     """A copy of a feed with a batch axis, and whether it came with one. A network of one row needs none."""
-    key, first = next(iter(_as_arrays(net, feed, "The feed").items()))
+    arrays = _as_arrays(net, feed, "The feed")
+    key, first = next(iter(arrays.items()))
     has_batch_axis = net.batch_size > 1 or first.ndim > 1 + len(_step_shape(net, key))
-    arrays = _checked(net, feed, "The feed", (net.batch_size,) if has_batch_axis else ())
+    arrays = _checked(net, arrays, "The feed", (net.batch_size,) if has_batch_axis else ())
     return {key: np.array(array if has_batch_axis else array[:, None]) for key, array in arrays.items()}, has_batch_axis
 
 
@@ -61,8 +93,7 @@ def _as_arrays(net: BaseNetwork, given: Given, what: str) -> Arrays:
     return arrays
 
 
-def _checked(net: BaseNetwork, given: Given, what: str, rows: tuple[int, ...]) -> Arrays:
-    arrays = _as_arrays(net, given, what)
+def _checked(net: BaseNetwork, arrays: Arrays, what: str, rows: tuple[int, ...]) -> Arrays:
     for key, array in arrays.items():
         shape = (*rows, *_step_shape(net, key))
         if array.shape == (0,):
@@ -81,6 +112,8 @@ def _checked(net: BaseNetwork, given: Given, what: str, rows: tuple[int, ...]) -
 def _check_indices(net: BaseNetwork, key: Key, array: np.ndarray, what: str) -> None:
     """The engine checks too, but could name only a step of the packed feed, and only once it gets there."""
     limit, reader = model_of(net).needs.limits[key].labelled
+    if array.dtype.kind in "iu" and (not array.size or (array.min() >= -1 and array.max() < limit)):
+        return
     bad = (array < -1) | (array >= limit) | (array != np.floor(array))
     if bad.any():
         raise TNNError(

@@ -56,6 +56,12 @@ class Stream:
     def __init__(self, net: BaseNetwork, *, outputs: Iterable[Key] | None = None) -> None:
         self._net = net
         self._keys = model_of(net).output_keys(outputs)
+        if pooled := [key for key in self._keys if key in model_of(net).per_sequence]:
+            others = [key for key in net.outputs if key not in model_of(net).per_sequence]
+            remedy = f"Use net.run, or stream with outputs={quoted(others)}." if others else "Use net.run."
+            raise TNNError(
+                f"The output {quoted(pooled[0])} has one value for each sequence, so cannot stream. {remedy}"
+            )
         self._rows = net.batch_size
         self._has_batch_axis = True
         self._position = _Position(take_noise(net))
@@ -104,7 +110,7 @@ class Stream:
         net, state, outputs = self._net, position.state, []
         held = position.held.joined()
         flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
-        done, counter = 0, position.noise_counter
+        done, counter, steps_at = 0, position.noise_counter, model_of(net).output_steps
         net = beside(net, self._rows, chunk_size_for(net, position.steps), counter)
         if state is None:
             flags[0] |= Flag.SEQ_START
@@ -113,12 +119,12 @@ class Stream:
         for start in range(0, final, net.chunk_size):
             window = slice(start, start + net.chunk_size + net.lookahead)
             feed = {key: array[window] for key, array in held.items()}
-            new = slice(max(0, position.returned - start), final - start)
+            new = max(0, position.returned - start), final - start
             emitted = net.propagate(feed, flags[window], outputs=self._keys)
-            outputs.append({key: array[new] for key, array in emitted.items()})
-            # A short feed also emits steps that have not seen their look-ahead. Its state is
-            # then of no use, and the next push runs that chunk again.
-            if (stop := min(start + net.chunk_size, position.steps)) <= final:
+            outputs.append({key: array[slice(*(steps_at(key, end) for end in new))] for key, array in emitted.items()})
+            # A short feed may emit steps that have not seen their look-ahead, or stop off the period.
+            # Its state is then of no use, and the next push runs that chunk again.
+            if (stop := min(start + net.chunk_size, position.steps)) <= final and stop % net.period == 0:
                 state, counter, done = net.get_state(), net.noise_counter, stop
         rest = {key: array[done:].copy() for key, array in held.items()}
         return outputs, _Position(counter, state, _Held(rest, None), position.steps - done, final - done)

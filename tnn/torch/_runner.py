@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tnn._engine import Frame, Model, feeds
+from tnn._engine.clocks import Draws
 from tnn._engine.memory import Sizes
 from tnn._engine.state import AGE, State
 from tnn._engine.weights import Snapshot
@@ -133,7 +134,15 @@ class _Call:
                 state.set(given, slice(None))
             inputs = {key: self._turned(array) for key, array in inputs.items()}
             feed = feeds.prepare(
-                model, inputs, None, sizes, state, seed_hash=self._seed, lengths=settings.lengths, contexts=contexts
+                model,
+                inputs,
+                None,
+                sizes,
+                state,
+                draws=Draws(0, 0, self._seed),
+                outputs=settings.outputs,
+                lengths=settings.lengths,
+                contexts=contexts,
             )
             snapshot = self._runner.upload(weights)
             frame = Frame(model, program, feed, state)

@@ -6,20 +6,23 @@ from collections.abc import Mapping
 import numpy as np
 
 from tnn._backends.interface import hash_name
-from tnn._plan.layout import Control, FeedLayout
-from tnn._plan.stores import FEED, Store, View
+from tnn._plan.layout import Control, Layout
+from tnn._plan.stores import Store, View, feed_at
 from tnn._primitives.parameters import Mask
 
 
 class ChunkMemory:
-    """Arrays are (steps, rows, columns), for a span of steps."""
+    """Arrays are (steps, rows, columns), for a span of steps at one rate."""
 
-    def __init__(self, layout: FeedLayout, buffers: Mapping[str, np.ndarray], rows: int, steps: int) -> None:
-        self.buffers, self.rows, self.steps = buffers, rows, steps
-        feed = buffers[FEED]
-        self.control = feed.view(np.int32)
-        self.ages = feed[layout.ages(rows, steps) :][: steps * rows].reshape(steps, rows, 1)
-        self.halves, self.stops = feed[layout.halves(rows, steps) :].view(np.int32)[: 2 * rows].reshape(2, rows)
+    def __init__(self, layout: Layout, buffers: Mapping[str, np.ndarray], rate: int) -> None:
+        feed, own = buffers[feed_at(rate)], layout.feeds[rate]
+        self.layout, self.buffers, self.control = layout, buffers, feed.view(np.int32)
+        self.rows, self.steps = rows, steps = int(self.control[Control.ROWS]), int(self.control[Control.STEPS])
+        self.ages = feed[own.ages(rows, steps) :][: steps * rows].reshape(steps, rows, 1)
+        self.halves, self.stops = feed[own.halves(rows, steps) :].view(np.int32)[: 2 * rows].reshape(2, rows)
+
+    def at(self, rate: int) -> "ChunkMemory":
+        return ChunkMemory(self.layout, self.buffers, rate)
 
     def sites(self, view: View, span: range) -> np.ndarray:
         """The memory itself, whatever the view's shift. Steps below 0 are the left margin."""

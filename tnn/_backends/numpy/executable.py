@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from tnn._backends.interface import Executable
+from tnn._backends.numpy import runs
 from tnn._backends.numpy.chunk import ChunkMemory
 from tnn._backends.numpy.forms import FORMS, Place
 from tnn._plan import commands
 from tnn._plan.commands import Block, Command, Plan, Sweep, require_complete, unrolled
-from tnn._plan.layout import Control
+from tnn._plan.layout import Control, Extent
 from tnn._plan.stores import STATE, segment_of, segments
 from tnn._primitives.node import Node, Work
 from tnn._primitives.parameters import Parts
@@ -36,13 +37,13 @@ class NumpyExecutable(Executable):
 
     @np.errstate(all="ignore")
     def run(
-        self, commands: tuple[Command, ...], buffers: Mapping[str, np.ndarray], rows: int, steps: int, version: int
+        self, commands: tuple[Command, ...], buffers: Mapping[str, np.ndarray], rows: int, extent: Extent, version: int
     ) -> None:
-        chunk = ChunkMemory(self._layout.feed, buffers, rows, steps)
+        chunks = {rate: ChunkMemory(self._layout, buffers, rate) for rate in self._layout.feeds}
         for command in commands:
-            for stage, span in unrolled(command, steps):
+            for stage, span in unrolled(command, extent):
                 self._host.launches += 1
-                STAGES[type(stage)](self, stage, chunk, span)
+                STAGES[type(stage)](self, stage, chunks[stage.rate], span)
 
     def _evaluate(self, sweep: Sweep, chunk: ChunkMemory, span: range) -> dict[Node, np.ndarray]:
         results = {node: chunk.read(view, span) for node, view in sweep.loads.items()}
@@ -172,6 +173,8 @@ STAGES: dict[type, Callable[..., None]] = {
     commands.StepSums: NumpyExecutable._step_sums,
     commands.Product: NumpyExecutable._product,
     commands.SumRows: NumpyExecutable._sum_rows,
+    commands.Retime: lambda executable, stage, chunk, span: runs.retime(stage, chunk),
+    commands.Align: lambda executable, stage, chunk, span: runs.align(stage, chunk),
     commands.OuterProducts: NumpyExecutable._outer_products,
     commands.Scatter: NumpyExecutable._scatter,
     commands.DropWeights: NumpyExecutable._drop_weights,

@@ -30,6 +30,7 @@ class Call:
     generated: bool = False
     divisible: bool = False  # Its steps can be spread over several launches.
     temporaries: int = 0  # floats
+    files: tuple[str, ...] = ()  # Of a library kernel that few networks need, and that is compiled apart.
 
 
 def operand(name: str, view: View) -> dict[str, Any]:

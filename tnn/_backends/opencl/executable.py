@@ -12,6 +12,7 @@ from tnn._backends.opencl.families import Family
 from tnn._backends.opencl.launches import BoundKernel, Launch, bind
 from tnn._backends.opencl.translation import Translation
 from tnn._plan.commands import Command, Plan
+from tnn._plan.layout import Extent
 
 Built = TypeVar("Built")
 
@@ -48,14 +49,14 @@ class _Kernels:
         self._bound: dict[Call, BoundKernel] = {}
         self._buffers: dict[str, Buffer] = {}  # What the kernels' arguments point to now.
 
-    def launches(self, commands: Sequence[Command], rows: int, steps: int) -> tuple[list[Launch], list[Launch]]:
+    def launches(self, commands: Sequence[Command], rows: int, extent: Extent) -> tuple[list[Launch], list[Launch]]:
         """Those that pack the parameters, and those of the commands."""
         translation = self.translation
         if lacking := [call for call in translation.calls(rows) if call not in self._bound]:
             self._buffers = {}
             self._bound |= bind(self._context, translation.family, lacking)
-        packing = [(call, range(steps)) for call in translation.packing]
-        own = [pair for command in commands for pair in translation.launches(command, rows, steps)]
+        packing = [(call, range(extent.steps)) for call in translation.packing]
+        own = [pair for command in commands for pair in translation.launches(command, rows, extent)]
         first, second = (
             [Launch.of(self._bound[call], call, translation.family.tiles, rows, span) for call, span in pairs]
             for pairs in (packing, own)
@@ -82,9 +83,9 @@ class OpenCLExecutable(Executable):
         self._ready: dict[object, tuple[_Kernels, list[Launch], list[Launch]]] = {}
 
     def run(
-        self, commands: tuple[Command, ...], buffers: Mapping[str, Buffer], rows: int, steps: int, version: int
+        self, commands: tuple[Command, ...], buffers: Mapping[str, Buffer], rows: int, extent: Extent, version: int
     ) -> None:
-        key = commands, rows, steps
+        key = commands, rows, extent
         if (ready := self._ready.get(key)) is None:
             if len(self._ready) >= _SIZES_REMEMBERED:
                 self._ready.clear()
@@ -96,9 +97,9 @@ class OpenCLExecutable(Executable):
         kernels.packed_version = version  # Only now: an interrupt must not leave old weights looking new.
 
     def _prepare(
-        self, family: Family, commands: Sequence[Command], rows: int, steps: int
+        self, family: Family, commands: Sequence[Command], rows: int, extent: Extent
     ) -> tuple[_Kernels, list[Launch], list[Launch]]:
         if family not in self._kernels:
             translation = Translation(self._plan, self._phases, family, self._loop_kernels)
             self._kernels = {family: _Kernels(self._device, translation)}
-        return self._kernels[family], *self._kernels[family].launches(commands, rows, steps)
+        return self._kernels[family], *self._kernels[family].launches(commands, rows, extent)

@@ -88,13 +88,11 @@ class Launch(NamedTuple):
 def bind(context: cl.Context, family: Family, calls: Sequence[Call]) -> dict[Call, BoundKernel]:
     generated = dict.fromkeys(call.kernel for call in calls if call.generated)
     names = {source: f"generated{number}" for number, source in enumerate(generated)}
-    sources = {
-        False: "".join(map(_read, [*_LIBRARY, *family.library])),
-        True: "".join(f"\nKERNEL {name}{source}\n" for source, name in names.items()),
-    }
+    sources = {files: "".join(map(_read, files or [*_LIBRARY, *family.library])) for files in {c.files for c in calls}}
+    own = "".join(f"\nKERNEL {name}{source}\n" for source, name in names.items())
     bound = {}
     for call in calls:
-        source, name = sources[call.generated], names.get(call.kernel, call.kernel)
+        source, name = own if call.generated else sources[call.files], names.get(call.kernel, call.kernel)
         kernel = _kernel(context, family.tiles, compiled(context, family.tiles, source), name)
         bound[call] = BoundKernel(context, kernel, _signatures(source)[name], call)
     return bound

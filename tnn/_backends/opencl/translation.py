@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tnn._backends.interface import hash_name
+from tnn._backends.opencl import runs
 from tnn._backends.opencl.calls import TEMPORARY, Call, Grid, ceil_div, jobs, operand, parameter_jobs, stepping_operand
 from tnn._backends.opencl.families import Family
 from tnn._backends.opencl.generator import Generator
@@ -12,7 +13,8 @@ from tnn._backends.opencl.products import Products
 from tnn._backends.opencl.sweep_source import FORMS
 from tnn._plan import commands
 from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage, require_complete
-from tnn._plan.stores import FEED, STATE
+from tnn._plan.layout import Extent
+from tnn._plan.stores import FEED, STATE, feed_at
 
 
 class _LoopCalls(NamedTuple):
@@ -52,16 +54,16 @@ class Translation:
             groups += [[whole]] if (whole := self._one_kernel(loop, rows)) else own.stepped
         return [call for group in (*groups, *self._before.values(), self.packing) for call in group]
 
-    def launches(self, command: Command, rows: int, steps: int) -> Iterator[tuple[Call, range]]:
+    def launches(self, command: Command, rows: int, extent: Extent) -> Iterator[tuple[Call, range]]:
         """A command's calls in order, each with the steps that it covers or, for a whole loop, the rounds."""
-        yield from ((call, range(steps)) for call in self._before.get(command, ()))
+        yield from ((call, range(extent.steps)) for call in self._before.get(command, ()))
         if not isinstance(command, Loop):
-            for stage, span in commands.unrolled(command, steps):
+            for stage, span in commands.unrolled(command, extent):
                 yield from (part for call in self._of_stage[stage] for part in self._divided(call, span))
         elif whole := self._one_kernel(command, rows):
-            yield from self._divided(whole, range(command.rounds(steps)))
+            yield from self._divided(whole, range(command.rounds(extent.at(command.rate))))
         else:
-            for number, step in command.schedule(steps):
+            for number, step in command.schedule(extent.at(command.rate)):
                 yield from ((call, range(step, step + 1)) for call in self._of_loop[command].stepped[number])
 
     def _divided(self, call: Call, span: range) -> Iterator[tuple[Call, range]]:
@@ -75,7 +77,9 @@ class Translation:
         if isinstance(command, Loop):
             # No barrier spans teams, so a loop whose rows meet needs launches at every step.
             rows_meet = any(isinstance(stage, commands.SumRows) for stage in command.stages)
-            whole = self._generator.loop(command) if self._loop_kernels and not rows_meet else None
+            whole = (
+                _at_rate(self._generator.loop(command), command.rate) if self._loop_kernels and not rows_meet else None
+            )
             self._of_loop[command] = _LoopCalls(whole, self._stepped(command))
         else:
             for stage in commands.stages_of(command):
@@ -86,14 +90,15 @@ class Translation:
         while len(calls) < len(loop.stages):
             stage, *later = loop.stages[len(calls) :]
             if later and (fused := self._generator.product_then_sweep(stage, later[0])):
-                calls += [[fused], []]
+                calls += [[_at_rate(fused, stage.rate)], []]
             else:
                 calls.append(self._stage(stage, once_a_chunk=False))
         return calls
 
     def _stage(self, stage: Stage, once_a_chunk: bool) -> list[Call]:
         if stage not in self._of_stage:
-            self._of_stage[stage] = STAGES[type(stage)](self, stage, once_a_chunk)
+            calls = STAGES[type(stage)](self, stage, once_a_chunk)
+            self._of_stage[stage] = [_at_rate(call, stage.rate) for call in calls]
         return self._of_stage[stage]
 
     def _sweeps(self, stage: commands.Sweeps | commands.Checkpoint, once_a_chunk: bool) -> list[Call]:
@@ -121,6 +126,12 @@ class Translation:
             return family.teams(across * (1 if stage.over_steps else steps), rows * steps * width)
 
         return [Call("sum_rows", args, grid, divisible=not stage.over_steps)]
+
+    def _retime(self, stage: commands.Retime, once_a_chunk: bool) -> list[Call]:
+        return [runs.retime(stage, self.family, self._plan)]
+
+    def _align(self, stage: commands.Align, once_a_chunk: bool) -> list[Call]:
+        return [runs.align(stage, self.family, self._plan)]
 
     def _scatter(self, stage: commands.Scatter, once_a_chunk: bool) -> list[Call]:
         family, target, capacity = self.family, stage.target, self._plan.capacity
@@ -171,6 +182,13 @@ class Translation:
         return [Call("assign", args | {"to": target.space, "to_origin": target.offset}, lambda rows, steps: Grid(1))]
 
 
+def _at_rate(call: Call, rate: int) -> Call:
+    """A kernel knows the chunk only from the feed that it is handed."""
+    if "chunk" in call.args:
+        call.args["chunk"] = feed_at(rate)
+    return call
+
+
 STAGES: dict[type, Callable[..., list[Call]]] = {
     commands.Sweeps: Translation._sweeps,
     commands.Checkpoint: Translation._sweeps,
@@ -178,6 +196,8 @@ STAGES: dict[type, Callable[..., list[Call]]] = {
     commands.StepSums: Translation._step_sums,
     commands.Product: Translation._product,
     commands.SumRows: Translation._sum_rows,
+    commands.Retime: Translation._retime,
+    commands.Align: Translation._align,
     commands.OuterProducts: Translation._outer_products,
     commands.Scatter: Translation._scatter,
     commands.DropWeights: Translation._drop_weights,

@@ -12,7 +12,7 @@ from tnn._backends.opencl.backend import OpenCLBackend
 from tnn._errors import DeviceError
 from tnn._graph import wire
 from tnn._plan import GradientRequest, Planner, PlannerOptions, Request
-from tnn._plan.layout import Capacity, Control, Layout
+from tnn._plan.layout import Capacity, Control, Extent, Layout
 from tnn._plan.stores import FEED, GRADIENTS, PARAMETERS, SEEDS
 
 # One Affine layer's forward and backward pass has all three kinds of product. No size is a multiple of a tile.
@@ -65,7 +65,11 @@ def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
     backend.write(buffers[PARAMETERS], 0, weight)
     backend.write(buffers[SEEDS], 0, seed)
     run = partial(
-        backend.load(plan, list(plan.phases), loop_kernels=True).run, buffers=buffers, rows=1, steps=_ROWS, version=0
+        backend.load(plan, list(plan.phases), loop_kernels=True).run,
+        buffers=buffers,
+        rows=1,
+        extent=Extent(_ROWS),
+        version=0,
     )
     try:
         run(tuple(plan.forward))

@@ -12,7 +12,7 @@ import numpy as np
 
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, slicing, time
+from tnn._primitives import arithmetic, axes, by_row, functions, parameters, rates, reductions, slicing, time
 from tnn._primitives.node import Node, require_forms
 from tnn.interop._onnx_writer.cells import WholeCell, write_cell
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Graph
@@ -191,6 +191,10 @@ def _shift(scope: Scope, node: Node, primitive: time.Shift, tapped: str) -> str:
     return scope.timeline.shift(str(primitive.tap), whole, node.width, primitive.offset)
 
 
+def _no_form(scope: Scope, node: Node, *_: Any) -> NoReturn:
+    raise TNNError(f"ONNX has no form of the layer {quoted(node.owner)}. Export only outputs that do without it.")
+
+
 # An operator that takes the same arguments, or a function from (scope, node, primitive, *sources) to a tensor.
 FORMS: dict[type, str | Callable[..., str]] = {
     arithmetic.Constant: lambda scope, node, primitive: scope.graph.floats([primitive.number] * node.width),
@@ -251,6 +255,10 @@ FORMS: dict[type, str | Callable[..., str]] = {
     parameters.MatrixGradient: _only_in_training,
     parameters.EmbeddingGradient: _only_in_training,
     parameters.NewStatistic: _only_in_training,
+    rates.Pooled: _no_form,
+    rates.Unpooled: _no_form,
+    rates.CtcLoss: _no_form,
+    rates.CtcGradient: _only_in_training,
     time.Input: _input,
     time.Seed: _only_in_training,
     time.Shift: _shift,

@@ -1,0 +1,82 @@
+"""The sequences that lie whole in a feed, for the outputs that have one value for each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tnn._engine.clocks import places_of
+from tnn._errors import TNNError, quoted
+from tnn._graph.wiring import Layer
+from tnn._primitives.types import Key
+
+
+class WholeSequences(NamedTuple):
+    spans: np.ndarray  # Their rows, first steps and lengths, sorted by those.
+    problem: str | None  # What is wrong with the first emitted sequence that is not among them.
+
+    @staticmethod
+    def of(ages: np.ndarray, ends: np.ndarray, emitted: int) -> "WholeSequences":
+        """`ends` marks the steps that have SEQ_END."""
+        ages, ends = ages[:emitted], ends[:emitted]
+        is_last = ages >= 0
+        is_last[:-1] &= ages[1:] <= 0
+        row, last = np.nonzero(is_last.T)
+        length = ages[last, row] + 1
+        has_begun, has_ended, problem = length <= last + 1, ends[last, row], None
+        for bad in np.flatnonzero(~(has_begun & has_ended))[:1]:
+            fault = f"has no SEQ_END at step {last[bad]}" if has_begun[bad] else "began in an earlier feed"
+            problem = f"a sequence in row {row[bad]} {fault}"
+        return WholeSequences(np.stack([row, last + 1 - length, length])[:, has_begun & has_ended], problem)
+
+    def require(self, key: Key, chunk: int) -> None:
+        if self.problem:
+            raise TNNError(
+                f"The output {quoted(key)} has one value for each sequence, but {self.problem}. Put each sequence "
+                f"within one chunk (of {chunk} steps) and end it with SEQ_END, as tnn.batches does, or ask for other "
+                "outputs."
+            )
+
+    def on_time_axis(self, values: np.ndarray, steps: int) -> np.ndarray:
+        """From (sequences, rows, width) to (steps, rows, width), with each at its last step."""
+        (row, first, length), shown = self.spans, np.zeros((steps, *values.shape[1:]), values.dtype)
+        shown[first + length - 1, row] = values[places_of(row), row]
+        return shown
+
+    def from_time_axis(self, shown: np.ndarray, sequences: int) -> np.ndarray:
+        (row, first, length), values = self.spans, np.zeros((sequences, *shown.shape[1:]), shown.dtype)
+        values[places_of(row), row] = shown[first + length - 1, row]
+        return values
+
+    def check_labels(self, key: Key, ids: np.ndarray, readers: list[Layer]) -> None:
+        """For CTC layers. `ids` is (steps, rows)."""
+        row, first, length = self.spans
+        if not len(row):
+            return
+        starts = np.cumsum(length) - length
+        steps = np.arange(length.sum()) - np.repeat(starts - first, length)
+        for layer in readers:
+            if found := label_problem(ids[steps, np.repeat(row, length)], starts, length, layer):
+                number, problem = found
+                raise TNNError(f"The input {quoted(key)}, from step {first[number]} of row {row[number]}, {problem}")
+
+
+def label_problem(ids: np.ndarray, starts: np.ndarray, steps: np.ndarray, layer: Layer) -> tuple[int, str] | None:
+    """The first sequence whose labels a CTC layer cannot take, and why. Their ids lie end to end, from `starts`."""
+    blank, is_label, before = layer.options["blank"], ids >= 0, np.empty_like(ids)
+    before[1:], before[starts] = ids[:-1], -2
+    if (is_wrong := (ids == blank) | (is_label & (before == -1))).any():
+        place = is_wrong.argmax()
+        number = int(np.searchsorted(starts, place, "right")) - 1
+        if ids[place] == blank:
+            return number, f"holds {blank}, the blank of {layer}. Number the labels otherwise, or name another blank."
+        return number, "has a label after a -1. Put a sequence's labels first, and -1 after them."
+    if layer.options["zero_infinity"]:
+        return None
+    needed, frames = np.add.reduceat(is_label * (1 + (ids == before)), starts), -(-steps // layer.rate)
+    if (are_too_many := needed > frames).any():
+        number = int(are_too_many.argmax())
+        return number, (
+            f"needs {needed[number]} frames for its labels and the blanks between equal ones, but {layer} gets "
+            f"{frames[number]}. Leave the sequence out, subsample less, or set zero_infinity = true."
+        )
+    return None
