@@ -120,7 +120,7 @@ def length(args):
 
 def startup(args):
     heading("From `import tnn` to the end of the first training step", "Case", "Seconds")
-    for case, seconds in (overheads.start_up(args.rounds) | overheads.own_cells()).items():
+    for case, seconds in (overheads.start_up(args.rounds) | overheads.own_cells() | overheads.fused_cells()).items():
         row(case, f"{seconds:.2f}")
 
 

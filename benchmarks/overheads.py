@@ -37,6 +37,24 @@ optimizer.grad_norm
 print(time.perf_counter() - start)
 """
 OWN_CELLS = ["RWKV-7", "S4D", "ON-LSTM", "sLSTM", "LTC", "ConvLSTM", "VRNN"]
+_FUSED_CELL = """
+import sys, time, torch, torch._dynamo
+start = time.perf_counter()
+import tnn.torch
+from benchmarks import torch_cells
+from tnn.torch import _loop
+tracing, trace = [], _loop.trace
+def timed(*arguments):
+    began, traced = time.perf_counter(), trace(*arguments)
+    tracing.append(time.perf_counter() - began)
+    return traced
+_loop.trace = timed
+cell = getattr(torch_cells, sys.argv[1])(128, 128)
+xs = torch.randn(64, 16, 128, requires_grad=True)
+tnn.torch.fuse(cell, backend="opencl")(xs, cell.first_state(16))[0].sum().backward()
+print(time.perf_counter() - start - sum(tracing))
+"""
+FUSED_CELLS = ["GRU", "NormalisedLSTM", "MemoryGRU", "Mamba", "GatedDeltaRule"]
 # A chain of Affine and Tanh layers, with every tenth an LSTM.
 _PLAN = """
 import gc, sys, time
@@ -95,6 +113,17 @@ def own_cells():
     with tempfile.TemporaryDirectory() as cache:
         _number_from(_FIRST_STEP, HERE, 96, TNN_CACHE_DIR=cache)
         return {name: _number_from(_OWN_CELL, HERE, name, TNN_CACHE_DIR=cache) for name in OWN_CELLS}
+
+
+def fused_cells():
+    """To the end of a fused cell's first backward pass, less PyTorch's import and its tracing."""
+    with tempfile.TemporaryDirectory() as cache:
+        _number_from(_FIRST_STEP, HERE, 96, TNN_CACHE_DIR=cache)
+        return {
+            f"fused {name}, {case}": _number_from(_FUSED_CELL, HERE, name, TNN_CACHE_DIR=cache)
+            for name in FUSED_CELLS
+            for case in ("new", "seen before")
+        }
 
 
 def planning(schedule, layers, steps, source=HERE):

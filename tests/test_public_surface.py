@@ -13,13 +13,14 @@ from pathlib import Path
 import pytest
 
 import tnn
+import tnn.torch
 from tnn._cli import build_parser
 from tnn._plan import PASSES
 from tnn._resources import CONFIGS
 from tnn.layers._registry import COMMON_OPTIONS, REQUIRED, TYPES
 
 ROOT = Path(__file__).parents[1]
-MODULES = tnn, tnn.ops, tnn.lm, tnn.interop
+MODULES = tnn, tnn.ops, tnn.lm, tnn.interop, tnn.torch
 
 
 def call(function):

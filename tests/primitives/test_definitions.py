@@ -30,7 +30,7 @@ def test_every_table_is_complete():
     assert set(numpy_forms.FORMS) == set(sweep_source.FORMS) == IN_SWEEPS
     assert set(PRIMITIVES) <= set(onnx_forms.FORMS)
     stages = {kind for kind in vars(commands).values() if isinstance(kind, type) and issubclass(kind, commands.Stage)}
-    assert set(numpy_executable.STAGES) == set(translation.STAGES) == stages - {commands.Stage}
+    assert set(numpy_executable.STAGES) == set(translation.STAGES) == stages - {commands.Stage, commands.OverRuns}
 
 
 @pytest.mark.parametrize(

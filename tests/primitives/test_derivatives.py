@@ -1,5 +1,7 @@
 """Every primitive's derivative, against finite differences in float64, element by element."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -109,10 +111,21 @@ BUILT_IN = {
     "delay": ({"type": "Square"}, 1),
     "look_ahead": ({"type": "Square"}, -1),
 }
+# And those that change the rate, on whole sequences: each layer feeds the next.
+RETIMING = {
+    "down_and_up": [{"type": "Subsample", "every": 3}, {"type": "Square"}, {"type": "Upsample", "every": 3}],
+    **{f"pool_{mode}": [{"type": "Pool", "mode": mode}] for mode in ("last", "mean", "max")},
+    "ctc": [{"type": "CTC"}],
+}
+CASES = [*STEPS_IN_OPS, *BUILT_IN, *RETIMING]
 INPUTS = {"a": WIDTH, "b": WIDTH, "i": "index"}
 
 
 def network(name, **options):
+    if name in RETIMING:
+        layers = {f"layer{number}": spec for number, spec in enumerate(RETIMING[name])}
+        wires = [*pairwise(["<input>.a", *layers, "<output>.y"]), *[("<input>.i", "layer0.labels")] * (name == "ctc")]
+        return exact(table(INPUTS, layers, *wires), ROWS, STEPS, **options)
     if name in BUILT_IN:
         spec, offset = BUILT_IN[name]
         wires = [("<input>.a", "it", offset)]
@@ -124,8 +137,10 @@ def network(name, **options):
     return exact(table(INPUTS, {"it": spec}, *wires, ("it", "<output>.y")), ROWS, chunk, **options)
 
 
-def make_feed(rng):
+def make_feed(rng, name=None):
     shape = STEPS, ROWS, WIDTH
+    if name == "ctc":
+        return make_feed(rng) | {"i": np.array([[1, 2, -1], [1, 3, -1], [-1, -1, -1]])}
     return {"a": rng.normal(size=shape), "b": rng.uniform(0.3, 2, shape), "i": rng.integers(-1, WIDTH, shape[:2])}
 
 
@@ -138,19 +153,19 @@ def differences(function, array, step=1e-6):
     return slopes
 
 
-@pytest.mark.parametrize("name", [*STEPS_IN_OPS, *BUILT_IN])
+@pytest.mark.parametrize("name", CASES)
 def test_gradients_match_finite_differences_and_repeat(name):
     rng = np.random.default_rng(0)
-    net, feed = network(name), make_feed(rng)
+    net, feed, flags = network(name), make_feed(rng, name), None if name in RETIMING else FLAGS
     randomise(net, rng)
     params = dict(net.params)
-    weights = rng.normal(size=net.propagate(feed, FLAGS)["y"].shape)
+    weights = rng.normal(size=net.propagate(feed, flags)["y"].shape)
 
     def objective(key, array):
         net.params.update(params | ({key: array} if key in params else {}))
         net.reset()
         net.train_steps = 0
-        return (weights * net.propagate(feed | ({key: array} if key in feed else {}), FLAGS, train=True)["y"]).sum()
+        return (weights * net.propagate(feed | ({key: array} if key in feed else {}), flags, train=True)["y"]).sum()
 
     arrays = {"a": feed["a"], "b": feed["b"], **params}
     expected = {key: differences(lambda x, key=key: objective(key, x), array) for key, array in arrays.items()}
@@ -183,9 +198,9 @@ def test_every_derivative_and_public_op_is_exercised(monkeypatch):
             note(primitive, "parameter_gradient")
     for name in ops.__all__:
         note(ops, name)
-    for name in [*STEPS_IN_OPS, *BUILT_IN]:
+    for name in CASES:
         net = network(name)
-        net.propagate(make_feed(np.random.default_rng(0)), train=True)
+        net.propagate(make_feed(np.random.default_rng(0), name), train=True)
         net.backpropagate({"y": 1}, wrt_inputs=True)
     assert used == wanted
 

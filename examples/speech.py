@@ -1,0 +1,71 @@
+"""Train a recogniser with CTC: strings of spoken digits, or a word's letters to its phones.
+
+python examples/speech.py digits [digits.npz]
+python examples/speech.py phones [cmudict.dict]
+"""
+
+import argparse
+from typing import NamedTuple
+
+import numpy as np
+from data_sets import LETTERS, error_rate, pronunciations, spoken_digits
+
+import tnn
+from tnn import decode
+
+
+class Task(NamedTuple):
+    variables: dict  # Of the config.
+    training: list
+    held_out: list
+    recipe: dict
+
+
+def digits(path=None):
+    """Each string joins one to four recordings. Label 0 is the blank, so digit d is d + 1."""
+    rng = np.random.default_rng(0)
+
+    def strings(recordings, count):
+        chosen = ([recordings[n] for n in rng.integers(len(recordings), size=rng.integers(1, 5))] for _ in range(count))
+        return [{"features": np.concatenate([x for x, _ in own]), "labels": [d + 1 for _, d in own]} for own in chosen]
+
+    training, held_out = spoken_digits(path)
+    recipe = {"epochs": 4, "batch_size": 32, "lr": 0.004}
+    return Task({"features": 13, "classes": 11}, strings(training, 10_000), strings(held_out, 1000), recipe)
+
+
+def phones(path=None):
+    """Each letter has two frames, since "box" has four phones. A few words need even more, and count as a loss of 0."""
+    *parts, count = pronunciations(path)
+    training, held_out = ([{"features": np.repeat(word, 2), "labels": own} for word, own in part] for part in parts)
+    variables = {"symbols": len(LETTERS) + 1, "classes": count + 1, "zero_infinity": True}
+    return Task(variables, training, held_out, {"epochs": 2, "batch_size": 64, "lr": 0.004})
+
+
+def label_error(net, sequences):
+    outputs = net.run([{"features": sequence["features"]} for sequence in sequences], outputs=["logits"])
+    return error_rate([decode.ctc_greedy(own["logits"]) for own in outputs], [own["labels"] for own in sequences])
+
+
+def train(task, folder):
+    return tnn.fit(
+        tnn.load_config("speech_recogniser", **task.variables),
+        task.training,
+        folder,
+        valid=task.held_out,
+        metric=lambda net: label_error(net, task.held_out),
+        optimizer="adamw",
+        decay="cosine",
+        warmup=100,
+        clip_norm=5.0,
+        **task.recipe,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["digits", "phones"])
+    parser.add_argument("path", nargs="?")
+    args = parser.parse_args()
+    task = {"digits": digits, "phones": phones}[args.task](args.path)
+    print(f"held-out error {label_error(train(task, f'runs/{args.task}'), task.held_out):.2%}")
