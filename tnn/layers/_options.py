@@ -18,6 +18,7 @@ class Within:
 Size = Annotated[int, Within(lambda size: 1 <= size <= LARGEST_SIZE, f"a whole number from 1 to {LARGEST_SIZE:,}")]
 Count = Annotated[int, Within(lambda count: 0 <= count <= LARGEST_SIZE, f"a whole number from 0 to {LARGEST_SIZE:,}")]
 Probability = Annotated[float, Within(lambda p: 0 <= p < 1, "a number from 0 up to, but not including, 1")]
+Share = Annotated[float, Within(lambda share: 0 <= share <= 1, "a number from 0 to 1")]
 NotNegative = Annotated[float, Within(lambda number: number >= 0, "a number that is 0 or more")]
 
 _LARGEST_FLOAT32 = 3.4e38

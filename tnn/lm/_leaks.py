@@ -22,7 +22,8 @@ def check_language_model(net: BaseNetwork, vocab: int, batching: str, origin: ob
     A saved model may hold a user's layer that reads other rows. So outside a new run, that is only a warning.
     """
     graph = _connections(net)
-    if problem := next(itertools.chain(_port_problems(net, vocab), _leaks(graph, batching)), None):
+    problems = itertools.chain(_port_problems(net, vocab), _altered_losses(net, graph), _leaks(graph, batching))
+    if problem := next(problems, None):
         raise ConfigError(f"{printable(origin)} is not a language model: {problem}")
     for layer, problem in _leaks_through_sums(net, graph).items():
         if new_run or model_of(net).wiring.layers[layer].type.built_in:
@@ -43,6 +44,17 @@ def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
             f"its logits are {net.outputs['logits']} wide, but the vocabulary has {vocab} tokens. "
             "Size the embedding and the output layer by vars.vocab."
         )
+
+
+def _altered_losses(net: BaseNetwork, graph: nx.DiGraph) -> Iterator[str]:
+    behind = nx.ancestors(graph, _LOSS)
+    for name, layer in model_of(net).wiring.layers.items():
+        for option in ("label_smoothing", "weights") if layer.type.name == "SoftmaxCE" and name in behind else ():
+            if layer.options[option]:
+                yield (
+                    f"{layer} has {option}, so {_LOSS} is no log-probability. Take that from a plain SoftmaxCE, and "
+                    'connect the difference between the two to "<output>.penalty".'
+                )
 
 
 def _connections(net: BaseNetwork) -> nx.DiGraph:
