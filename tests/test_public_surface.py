@@ -20,7 +20,7 @@ from tnn._resources import CONFIGS
 from tnn.layers._registry import COMMON_OPTIONS, REQUIRED, TYPES
 
 ROOT = Path(__file__).parents[1]
-MODULES = tnn, tnn.ops, tnn.lm, tnn.interop, tnn.torch
+MODULES = tnn, tnn.ops, tnn.lm, tnn.interop, tnn.torch, tnn.decode
 
 
 def call(function):

@@ -19,12 +19,12 @@ _graph
 _plan
 _backends
 _engine
-_model_file _sequences _made_up
+_model_file _sequences _made_up _search
 _optimizers _mpi
 _network
 _load
 lm _explain _check
-interop torch
+decode interop torch
 _cli
 __init__ __main__
 """

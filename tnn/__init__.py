@@ -18,12 +18,12 @@ from tnn.layers._registry import layer
 from tnn.layers._step import Step
 
 if _typing.TYPE_CHECKING:
-    from tnn import interop, lm
+    from tnn import decode, interop, lm
     from tnn._check import CheckReport, check
     from tnn.interop._onnx_export import export_onnx
 else:
     # These load on first use, which keeps `import tnn` quick.
-    _MODULES = ("interop", "lm")
+    _MODULES = ("decode", "interop", "lm")
     _HOMES = {"CheckReport": "_check", "check": "_check", "export_onnx": "interop._onnx_export"}
 
     def __getattr__(name: str) -> object:
@@ -54,6 +54,7 @@ __all__ = [
     "batches",
     "check",
     "data_parallel",
+    "decode",
     "export_onnx",
     "interop",
     "layer",

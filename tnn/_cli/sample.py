@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type=int, default=200, metavar="N", help="tokens to generate (default: 200)")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw only from the K likeliest tokens")
+    parser.add_argument("--beam", type=int, metavar="N", help="search for the likeliest text with N hypotheses")
     parser.add_argument("--seed", type=int, metavar="S", help="to repeat a sample (default: a new one each time)")
     add_device_arguments(parser)
 
@@ -26,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
     prompt = os.fsencode(args.prompt) if model.vocabulary.unit == "byte" else args.prompt
-    text = model.sample(prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
+    text = model.sample(
+        prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed, beam=args.beam
+    )
     ids = model.vocabulary.encode(prompt)
     if unknown := (ids == model.vocabulary._unknown_id).sum():
         print(f"{unknown} of the prompt's {len(ids)} tokens were read as the unknown token.", file=sys.stderr)

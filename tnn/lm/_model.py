@@ -6,17 +6,18 @@ from typing import Any, overload
 import numpy as np
 
 from tnn import _model_file
-from tnn._engine import beside, model_of, noise, take_noise
+from tnn._engine import model_of, noise, take_noise
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
 from tnn._model_file import Extras, ModelFile
 from tnn._model_file.atomic import PathLike
 from tnn._model_file.reading import damaged
 from tnn._network import Network
+from tnn._search import best_sequences
 from tnn.lm._batching import PackedText
 from tnn.lm._corpus import Corpus, Paths
 from tnn.lm._leaks import check_language_model
-from tnn.lm._sampling import Predictor, draw
+from tnn.lm._sampling import draw, predictor_for
 from tnn.lm._scoring import SENTENCE_ROWS, Score, evaluation_rows, log_probabilities, log_probabilities_by_token
 from tnn.lm._settings import Rule, checked
 from tnn.lm._vocabulary import Vocabulary
@@ -79,6 +80,7 @@ class LanguageModel:
         temperature: float = ...,
         top_k: int | None = ...,
         seed: int | None = ...,
+        beam: int | None = ...,
     ) -> str: ...
 
     @overload
@@ -90,6 +92,7 @@ class LanguageModel:
         temperature: float = ...,
         top_k: int | None = ...,
         seed: int | None = ...,
+        beam: int | None = ...,
     ) -> bytes: ...
 
     def sample(
@@ -100,24 +103,33 @@ class LanguageModel:
         temperature: float = 1.0,
         top_k: int | None = None,
         seed: int | None = None,
+        beam: int | None = None,
     ) -> str | bytes:
         """The `length` tokens that follow `prompt`, as text to append to it. Without a seed, each call differs.
 
+        With `beam` nothing is drawn: they are the likeliest tokens that a beam search of that width finds.
         A byte model answers a prompt of bytes with the exact bytes that it drew.
         """
         length = Rule("", int).check("length", length)
         temperature = Rule("", float).check("temperature", temperature)
         top_k = None if top_k is None else Rule("", int, least=1).check("top_k", top_k)
         seed = None if seed is None else checked("seed", seed)
+        beam = None if beam is None else Rule("", int, least=1).check("beam", beam)
+        if beam and (temperature != 1 or top_k):
+            raise TNNError(
+                "A beam search draws nothing, so it takes no temperature or top-k. Leave those or the beam out."
+            )
         rng = np.random.default_rng(seed)
         vocabulary = self.vocabulary
         # The unknown token may stand for a word in a sample, but it is not a character.
         banned = vocabulary._unknown_id if vocabulary.unit == "char" else None
-        unread, drawn = [vocabulary._end_id, *vocabulary.encode(prompt).tolist()], []
-        net = beside(self.network, 1, 1, take_noise(self.network) if seed is None else noise.counter_for(seed))
-        predictor = Predictor(net, vocabulary._end_id if self.batching == "sentences" else None)
-        for _ in range(length):
-            unread = [draw(predictor.logits_after(unread), temperature, top_k, banned, rng)]
+        unread, drawn = [vocabulary._end_id, *vocabulary.encode(prompt).tolist()], list[int]()
+        counter = take_noise(self.network) if seed is None else noise.counter_for(seed)
+        predictor = predictor_for(self.network, vocabulary, self.batching, beam or 1, counter)
+        if beam and length:
+            drawn = best_sequences(predictor, unread, length, banned=banned)[0][0]
+        while len(drawn) < length:
+            unread = [draw(predictor.logits_after({0: unread})[0], temperature, top_k, banned, rng)]
             drawn += unread
         if not isinstance(prompt, str):
             return bytes(drawn)
