@@ -15,13 +15,14 @@ from tnn._errors import ConfigError, quoted
 from tnn._primitives import arithmetic, axes, functions, parameters, reductions, shapes, slicing
 from tnn._primitives.arithmetic import compute
 from tnn._primitives.node import Node
-from tnn._primitives.pattern import Pattern, row_major
+from tnn._primitives.pattern import Dim, Pattern, row_major
 from tnn._primitives.shapes import Axes
 from tnn._primitives.types import size
 from tnn._primitives.value import Operand, Value, apply, as_values, constant_of, node_of, value_of
 
 __all__ = [
     "abs",
+    "argmax",
     "batch_mean",
     "concat",
     "cos",
@@ -172,6 +173,27 @@ def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The smallest along an axis, or several, or all. Ties share the gradient."""
     return -max(-x, axis, keepdims)
+
+
+def argmax(x: Value, axis: int | None = None, keepdims: bool = False) -> Value:
+    """The first place of the largest, along an axis or among all; -1 if any is NaN, or all are -inf.
+
+    A single result is an index, which can be embedded, or returned for other layers to take as one.
+    """
+    node = node_of(x)
+    if axis is None:
+        count, places = x.width, x.shape
+    else:
+        axis = shapes.axis_number(axis, x.shape)
+        count, places = x.shape[axis], (x.shape[axis], *[1] * (len(x.shape) - axis - 1))
+    if x.width > 1:
+        # A spread reads from a store. Worked out a second time, x might round otherwise and never equal its maximum.
+        x = value_of(compute(axes.Spread(Pattern.of([Dim(x.width, 1)])), node), x.shape)
+    from_end = np.arange(count, 0, -1).reshape(places)
+    ranks = where((x == max(x, axis, True)) * (x > -math.inf), from_end, 0.0)
+    first = max(where(x == x, ranks, count + 1.0), axis, keepdims)
+    found = where(first, count - first, -1.0)
+    return apply(arithmetic.AsIndex(count), found) if found.width == 1 else found
 
 
 def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:

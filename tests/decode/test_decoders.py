@@ -158,6 +158,25 @@ def test_a_search_starts_from_a_state_and_takes_other_inputs():
     assert_same_ranking(found, by_every_sequence(net, [3, 0, 2], 3, voice=voice))
 
 
+def test_a_search_goes_through_a_slower_rate():
+    config = predictor()
+    config["layers"] |= {"sub": {"type": "Subsample", "every": 2}, "up": {"type": "Upsample", "every": 2}}
+    config["layers"]["sum"] = {"type": "Add"}
+    config["connections"][1:3] = [
+        *itertools.pairwise(["embed", "sub", "cell", "up", "sum", "out"]),
+        ("embed", "sum[2]"),
+    ]
+    net = scrambled(config)
+    found = decode.beam_search(net, [1, 2, 0], 4, 256, length_penalty=0)
+    assert_same_ranking(found, by_every_sequence(net, [1, 2, 0], 4))
+    config["layers"]["slow"] = {"type": "Subsample", "every": 2}
+    config["connections"].remove(("out", "<output>.logits"))
+    config["connections"] += [("out", "slow"), ("slow", "<output>.logits")]
+    for use in lambda net: decode.beam_search(net, [1], 2), lambda net: lm.LanguageModel(net, LETTERS):
+        with pytest.raises(tnn.TNNError, match='"logits" does not have a step for each token'):
+            use(exact(config))
+
+
 def test_a_search_on_opencl():
     plain, net = scrambled(predictor()), tnn.Network(predictor(), backend="opencl")
     net.params.update(plain.params)

@@ -55,6 +55,10 @@ STEPS_IN_OPS = {
     "sum": (lambda s, a, b, i: ops.sum(a), along_row(np.sum)),
     "mean": (lambda s, a, b, i: ops.mean(a), along_row(np.mean)),
     "max": (lambda s, a, b, i: ops.max(a), along_row(np.max)),
+    "argmax": (
+        lambda s, a, b, i: ops.one_hot(ops.argmax(a), WIDTH) * b,
+        lambda a, b: (a == along_row(np.max)(a, b)) * b,
+    ),
     "logsumexp": (lambda s, a, b, i: ops.logsumexp(a), along_row(np.logaddexp.reduce)),
     "softmax": (lambda s, a, b, i: ops.softmax(a), lambda a, b: softmax(a)),
     "normalize": (

@@ -116,9 +116,10 @@ def _run_checks(
 def _misordered(subject: Subject, disable: tuple[str, ...]) -> Iterable[str]:
     for schedule in "fused", "dfs":
         net = subject.build(schedule=schedule, disable=disable)
+        seeds = model_of(net).seedable(net.outputs)
         plans = {
             "training": plan_for(net, True, model_of(net).losses or None),
-            "input gradients": plan_for(net, True, gradients=GradientRequest(tuple(net.outputs), wrt_inputs=True)),
+            "input gradients": plan_for(net, True, gradients=GradientRequest(seeds, wrt_inputs=True)),
             "inference": plan_for(net, False),
         }
         for purpose, plan in plans.items():

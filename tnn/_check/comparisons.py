@@ -65,12 +65,15 @@ def _differences(
     actual: Results, expected: Results, tolerance: float, slack: dict[str, float] | None = None
 ) -> Iterator[str]:
     largest = {name: np.abs(array).max() for name, array in expected.items()}
-    floor = _FAINT * max(filter(np.isfinite, largest.values()), default=0.0)
+    real = (size for name, size in largest.items() if expected[name].dtype.kind == "f")
+    floor = _FAINT * max(filter(np.isfinite, real), default=0.0)
     for name, array in expected.items():
         with np.errstate(invalid="ignore"):
             error = np.abs(actual[name] - array).max()
         allowed = tolerance * max(largest[name], floor) + (slack[name] if slack else 0)
-        if not np.isfinite([error, allowed]).all():
+        if array.dtype.kind == "i" and (differing := np.count_nonzero(actual[name] != array)):
+            yield f"{name} differs in {differing} of its {array.size} indices"
+        elif not np.isfinite([error, allowed]).all():
             yield f"{name} is not finite"
         elif error > allowed:
             yield f"{name} is off by {error:.2g}, where its largest value is {largest[name]:.2g}"

@@ -79,7 +79,7 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[
     model = model_of(net)
     assert isinstance(model.backend, NumpyBackend)
     model.backend.evaluate = _Holding()
-    size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items())
+    size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items() if key in seeds)
     noise = _ROUNDING * size / _STEP_SIZES[0]
 
     def move_parameter(name: str, change: np.ndarray) -> dict[Key, np.ndarray]:

@@ -39,7 +39,7 @@ class Subject:
     def seeds(self, outputs: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
         """Random weights for the outputs. With equal ones, a softmax or a norm would have no gradient."""
         random = np.random.default_rng(0)
-        return {key: random.standard_normal(output.shape, np.float32) for key, output in outputs.items()}
+        return {key: random.standard_normal(y.shape, np.float32) for key, y in outputs.items() if y.dtype.kind == "f"}
 
     def nudged(self) -> Subject:
         """The same, moved a little, so that a value which lay on a kink no longer does."""
@@ -54,7 +54,7 @@ class Subject:
     def layers_alone(self, wiring: Wiring, ports: dict[str, np.ndarray]) -> Iterator[tuple[Layer, Subject]]:
         """Each layer as a network of its own, with its own loops, fed what its sources gave in the whole one."""
         for layer in wiring.layers.values():
-            if layer.junction or layer.passes_on:  # An index cannot be an output.
+            if layer.junction:
                 continue
             feed: dict[Key, np.ndarray] = {}
             connections: list[list[Any]] = []

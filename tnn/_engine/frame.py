@@ -56,8 +56,12 @@ class Frame:
         outputs = self._last.plan.outputs
         found = dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
         for key, view in outputs.items():
+            if is_index := key in self.model.index_outputs:
+                found[key] = found[key][:, :, 0].astype(np.int64)
+                if (padding := feed.clocks[view.store.rate].padding) is not None:
+                    found[key][padding[: len(found[key])]] = -1
             if feed.whole and view.store.rate == PER_SEQUENCE:
-                found[key] = feed.whole.on_time_axis(found[key], feed.emitted)
+                found[key] = feed.whole.on_time_axis(found[key], feed.emitted, -1 if is_index else 0)
         return found
 
     def backward(

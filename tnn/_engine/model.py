@@ -55,6 +55,7 @@ class Model:
         self.options = options
         self.wiring = wiring = wiring or wire(config, pins=pins_of(config))
         self.outputs = wiring.outputs
+        self.index_outputs = wiring.index_outputs
         self.losses = wiring.losses
         self.needs = InputNeeds(wiring)
         self.period = wiring.period
@@ -110,7 +111,11 @@ class Model:
         if not train:
             return Request(False, outputs)
         losses = [key for key in self.losses if all(name in fed for name in self.needs.of_outputs((key,)))]
-        return Request(True, outputs, tuple(key for key in self.outputs if key in outputs or key in losses))
+        return Request(True, outputs, self.seedable(key for key in self.outputs if key in outputs or key in losses))
+
+    def seedable(self, outputs: Iterable[Key]) -> tuple[Key, ...]:
+        """Those that have a gradient, as an index has not."""
+        return tuple(key for key in outputs if key not in self.index_outputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         table = PinnedTable(self.config, self.wiring.built_in_types, is_saved=True)

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tnn._config.connections import INPUT, OUTPUT
+from tnn._errors import quoted
+from tnn._graph import indices
 from tnn._graph.wiring import Layer, Port, Wiring
 from tnn._primitives.types import INDEX, LARGEST_SIZE, Key
 
@@ -93,16 +95,14 @@ class InputNeeds:
                 always, labelled = limits[key]
                 always = always if port in self._label_ports else min(always, limit)
                 limits[key] = IndexLimits(always, min(labelled, limit))
+        for output in self.wiring.index_outputs:  # It shows the index at every step, so that is not only a label.
+            for key in self._indices_behind(Port(OUTPUT, output)):
+                if limits[key].is_only_a_label:
+                    limits[key] = limits[key]._replace(always=Limit(reader=f"the output {quoted(output)}"))
         return limits
 
-    def _indices_behind(self, target: Port) -> set[Key]:
-        """The inputs whose indices reach a port, straight or passed on by layers."""
-        stack, seen = list(self._sources[target]), set()
-        while stack:
-            if (source := stack.pop()) not in seen and source.layer != INPUT:
-                stack += self._sources[Port(source.layer, self.wiring.layers[source.layer].passes_on[source.key])]
-            seen.add(source)
-        return {port.key for port in seen if port.layer == INPUT}
+    def _indices_behind(self, target: Port) -> list[Key]:
+        return [port.key for port in indices.sources(self.wiring, target) if port.layer == INPUT]
 
     def _ports_behind(self, targets: Iterable[Port], through_labels: bool = True) -> set[Port]:
         """These input ports, and all others that they depend on."""

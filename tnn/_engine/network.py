@@ -88,8 +88,8 @@ class BaseNetwork:
         return dict(self._model.wiring.inputs)
 
     @property
-    def outputs(self) -> dict[Key, int]:
-        return dict(self._model.outputs)
+    def outputs(self) -> dict[Key, int | Literal["index"]]:
+        return {key: self._model.wiring.width_of_output(key) for key in self._model.outputs}
 
     @property
     def params(self) -> MutableMapping[str, np.ndarray]:
@@ -186,7 +186,7 @@ class BaseNetwork:
         outputs: Iterable[Key] | None = None,
         rows: RowNumbers = None,
     ) -> dict[Key, np.ndarray]:
-        """Run the next chunk, and return its outputs as (steps, batch, width) arrays.
+        """Run the next chunk, and return its outputs as (steps, batch, width) arrays, or (steps, batch) for an index.
 
         Args:
             feed: For each input, a (steps, batch, width) array, or (steps, batch) for an index. It holds 1 to
@@ -233,6 +233,8 @@ class BaseNetwork:
         if not isinstance(seeds, Mapping):
             raise TNNError(f'backpropagate takes a dict of outputs, such as {{"loss": 1.0}}, not {quoted(seeds)}.')
         keys, feed = model.output_keys(seeds), frame.feed
+        for key in (key for key in keys if key in model.index_outputs):
+            raise TNNError(f"The output {quoted(key)} is an index, which has no gradient. Give it no seed.")
         arrays: dict[SeedKey, np.ndarray] = {
             key: checks.shaped(
                 f"The gradient of {quoted(key)}",

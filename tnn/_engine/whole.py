@@ -36,9 +36,9 @@ class WholeSequences(NamedTuple):
                 "outputs."
             )
 
-    def on_time_axis(self, values: np.ndarray, steps: int) -> np.ndarray:
+    def on_time_axis(self, values: np.ndarray, steps: int, elsewhere: int) -> np.ndarray:
         """From (sequences, rows, width) to (steps, rows, width), with each at its last step."""
-        (row, first, length), shown = self.spans, np.zeros((steps, *values.shape[1:]), values.dtype)
+        (row, first, length), shown = self.spans, np.full((steps, *values.shape[1:]), elsewhere, values.dtype)
         shown[first + length - 1, row] = values[places_of(row), row]
         return shown
 

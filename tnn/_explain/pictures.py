@@ -134,7 +134,7 @@ def _nodes(wiring: Wiring) -> dict[str | Port, int]:
 
 def _caption(wiring: Wiring, node: str | Port) -> tuple[str, str]:
     if isinstance(node, Port):
-        width = wiring.inputs[node.key] if node.layer == INPUT else wiring.outputs[node.key]
+        width = wiring.inputs[node.key] if node.layer == INPUT else wiring.width_of_output(node.key)
         return str(node.key), f"{node.layer[1:-1]}, {width}"
     layer = wiring.layers[node]
     return node, f"{layer.type.name}, {wiring.widths[Port(node, layer.outputs[0])]}"

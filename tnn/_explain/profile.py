@@ -61,8 +61,8 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
     """
     model, steps = model_of(net), net.chunk_size + net.lookahead
     feed = made_up_feed(net, steps, np.random.default_rng(0))
-    seeded = model.losses or list(net.outputs)
-    wanted = seeded if train else list(net.outputs)
+    seeded = model.losses or model.seedable(net.outputs)
+    wanted = seeded if train and seeded else list(net.outputs)
     optimizer = SGD(net, lr=0.0, clip_norm=1.0) if train else None
 
     def whole_step() -> None:

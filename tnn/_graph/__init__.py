@@ -5,6 +5,7 @@ from typing import Any
 from tnn._config.plain import Origin
 from tnn._errors import ConfigError
 from tnn._graph.garbage import without_collections
+from tnn._graph.indices import check_bounds
 from tnn._graph.loops import check_loops, refuse_sums_over_time
 from tnn._graph.own_loops import check_own_reads
 from tnn._graph.parameters import resolve_parameters
@@ -27,6 +28,7 @@ def wire(table: dict[str, Any], origin: Origin | None = None, pins: PinnedTable 
         if remove_junctions(wiring):
             check_loops(wiring)
         infer_rates(wiring)
+        check_bounds(wiring)
         if wiring.own_reads():
             check_own_reads(wiring)
     except ConfigError as error:

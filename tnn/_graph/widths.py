@@ -6,13 +6,14 @@ from numbers import Integral
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, quoted
+from tnn._graph.indices import origins
 from tnn._graph.wiring import Applied, Connection, Layer, Port, Wiring
 from tnn._primitives.by_row import Context
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Lookup, Parameter
 from tnn._primitives.time import Input
-from tnn._primitives.types import INDEX, Width, port_type
+from tnn._primitives.types import INDEX, Key, Width, port_type
 from tnn.layers._step import Declaration
 
 
@@ -69,7 +70,8 @@ def _promise(layer: Layer, known: list[Width]) -> list[Width]:
             if layer.dim is None:
                 return []
             raise ConfigError(f"{layer}: its `widths` function raised {quoted(error)}. Mend it.") from error
-        return [int(width) for width in promised] if all(isinstance(width, Integral) for width in promised) else []
+        valid = all(isinstance(width, Integral) or width == INDEX for width in promised)
+        return [INDEX if width == INDEX else int(width) for width in promised] if valid else []
     width = layer.declared or layer.dim or (1 if kind.loss else known[0] if known and kind.same_width else None)
     return [width] * len(layer.outputs) if width else []
 
@@ -105,30 +107,30 @@ def _trace(wiring: Wiring, layer: Layer) -> list[Width]:
         if isinstance(node.primitive, Context):
             wiring.contexts.setdefault(node.primitive.key, node.width)  # The whole comes before its slices.
         elif isinstance(node.primitive, Lookup):
-            for port in _index_ports(layer, node.args[0], dataflow):
-                wiring.index_limits[port] = min(
-                    node.primitive.limit, wiring.index_limits.get(port, node.primitive.limit)
-                )
+            _note_lookup(wiring, layer, node.primitive, *origins(node.args[0], dataflow))
     if layer.dim and not used_dim and outputs[0].width != layer.dim:
         sources = "".join(f" It is fed by {connection.written[:-1]}." for connection in feeding[:1])
         raise ConfigError(
             f"{layer} has dim = {layer.dim}, but its output has width {outputs[0].width}.{sources} "
             "Change or remove dim; an Affine layer changes a width."
         )
-    # A port that is listed in `indices` comes out as its number. Any other index is only passed on, and stays one.
-    unlisted = {node: key for key, node in zip(layer.inputs, inputs, strict=True) if key not in layer.type.indices}
+    # A port that is listed in `indices` comes out as its number. An index that is computed or only passed on stays one.
+    unlisted = {node for key, node in zip(layer.inputs, inputs, strict=True) if key not in layer.type.indices}
     ports = dict(zip(layer.outputs, outputs, strict=True))
-    layer.passes_on = {key: unlisted[node] for key, node in ports.items() if node.type.is_index and node in unlisted}
+    for key, node in ports.items():
+        keys, bounds = origins(node, dataflow)
+        if (bounds and not layer.type.loss) or (node.type.is_index and node in unlisted):
+            layer.passes_on[key], wiring.index_bounds[Port(layer.name, key)] = keys, max(bounds, default=0)
     return [INDEX if key in layer.passes_on else node.width for key, node in ports.items()]
 
 
-def _index_ports(layer: Layer, index: Node, dataflow: Dataflow) -> list[Port]:
-    """The input ports whose numbers an index can take."""
-    if isinstance(index.primitive, Input):
-        return [Port(layer.name, index.primitive.key)]
-    passing = [index.args[position] for position in index.primitive.differentiable(index)]
-    choices = passing if index.args else dataflow.sources(index)
-    return [port for choice in choices for port in _index_ports(layer, choice, dataflow)]
+def _note_lookup(wiring: Wiring, layer: Layer, lookup: Lookup, keys: list[Key], bounds: list[int]) -> None:
+    try:
+        lookup.require_within(max(bounds, default=0))
+    except ConfigError as error:
+        raise ConfigError(f"{layer}: {error}{layer.where()}") from None
+    for port in (Port(layer.name, key) for key in keys):
+        wiring.index_limits[port] = min(lookup.limit, wiring.index_limits.get(port, lookup.limit))
 
 
 def _only_passes_on(layer: Layer, widths: Sequence[Width], position: int) -> bool:
@@ -147,7 +149,9 @@ def _check_inputs(layer: Layer, feeding: list[Connection], widths: list[Width]) 
         brings = f"{connection.written} brings {_say(width)} to {layer}"
         if key in layer.type.indices:
             if width != INDEX:
-                raise ConfigError(f'{brings}, whose port {quoted(key)} takes an index. Wire an "index" input to it.')
+                raise ConfigError(
+                    f'{brings}, whose port {quoted(key)} takes an index. Wire an "index" input or an Argmax to it.'
+                )
         elif width == INDEX and not _only_passes_on(layer, widths, position):
             raise ConfigError(f"{brings}, whose port {quoted(key)} takes numbers. Put an Embedding layer between.")
         wanted, why = layer.declared, "its Graph declares"
@@ -169,5 +173,3 @@ def _check_connection(wiring: Wiring, connection: Connection) -> None:
             f"{connection.written} reads {_say(width)}, but its fallback has "
             f"{_say(wiring.widths[connection.fallback])}. Make them agree."
         )
-    if connection.target.layer == OUTPUT and width == INDEX:
-        raise ConfigError(f"{connection.written} makes an index an output. Outputs are numbers: embed it first.")

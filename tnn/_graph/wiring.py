@@ -14,7 +14,7 @@ from tnn._errors import ConfigError, printable, quoted
 from tnn._graph.initializers import Initializer
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Parameter
-from tnn._primitives.types import PER_SEQUENCE, Key, Width, columns
+from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, Width, columns
 from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._own_reads import OwnRead, OwnReads
 from tnn.layers._registry import LayerType
@@ -71,7 +71,7 @@ class Layer:
     rate: int = 1  # That its definition runs at, and so reads its inputs at.
     crosses: Axis = Axis.NONE  # What the primitives behind its outputs cross, in training.
     pools_the_chunk: bool = False  # One of them sums over steps.
-    passes_on: dict[Key, Key] = field(default_factory=dict)  # For each output that is an index, the input it is.
+    passes_on: dict[Key, list[Key]] = field(default_factory=dict)  # For each index output, the inputs that it can be.
     own_reads: list[OwnRead] | None = None  # Its state, delays and windows, once it has been traced.
     declarations: dict[str, Declaration] = field(default_factory=dict)
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -146,6 +146,7 @@ class Wiring:
     connections: dict[Port, Connection] = field(default_factory=dict)  # By target.
     widths: dict[Port, Width] = field(default_factory=dict)  # Of output ports.
     index_limits: dict[Port, int] = field(default_factory=dict)  # Of input ports that take an index.
+    index_bounds: dict[Port, int] = field(default_factory=dict)  # Of what an output port's own layer computes.
     parameters: dict[str, Owned] = field(default_factory=dict)
     loops: list[tuple[list[str], int]] = field(default_factory=list)  # Layers, and 1 for forward or -1 for backward.
     lookahead: int = 0
@@ -169,6 +170,10 @@ class Wiring:
         return {connection.target.key: columns(self.widths[connection.source]) for connection in wired}
 
     @property
+    def index_outputs(self) -> list[Key]:
+        return [key for key in self.outputs if self.width_of_output(key) == INDEX]
+
+    @property
     def losses(self) -> list[Key]:
         """The outputs that come straight from a loss."""
         sources = {key: self.layers.get(self.connections[Port(OUTPUT, key)].source.layer) for key in self.outputs}
@@ -187,6 +192,9 @@ class Wiring:
     def built_in_types(self) -> list[str]:
         """The names of those that the table uses."""
         return sorted({layer.type.name for layer in self.layers.values() if layer.type.built_in and not layer.junction})
+
+    def width_of_output(self, key: Key) -> Width:
+        return self.widths[self.connections[Port(OUTPUT, key)].source]
 
     def feeding(self, layer: Layer) -> list[Connection]:
         return [self.connections[Port(layer.name, key)] for key in layer.inputs]

@@ -184,6 +184,15 @@ class Copy(Pointwise):
         return gradient
 
 
+class AsIndex(NoDerivative, Copy):
+    """An index that a layer computes: from whole numbers that are -1 or `below` this, or by choosing among indices."""
+
+    below: int = 0
+
+    def bound(self, *args: Type) -> int | None:
+        return self.below or args[0].bound
+
+
 class StopGradient(Pointwise, NoDerivative):
     pass
 

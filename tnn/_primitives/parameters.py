@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tnn._errors import ConfigError
 from tnn._primitives.node import Axis, Node, NoDerivative, Primitive, Work
-from tnn._primitives.types import Shape, Type
+from tnn._primitives.types import LARGEST_SIZE, Shape, Type
 
 
 class Parameter(NamedTuple):
@@ -164,9 +164,18 @@ class Lookup(NoDerivative, listed=False):
     @abstractmethod
     def limit(self) -> int: ...
 
+    def require_within(self, bound: int) -> None:
+        if bound > self.limit:
+            raise ConfigError(
+                f"it looks up the argmax of {bound:,} columns among only {self.limit:,}. "
+                "Raise that size, or choose among fewer."
+            )
+
     def _require_index(self, ids: Type) -> None:
-        if not ids.is_index:
+        if ids.bound is None:
             raise ConfigError("it looks up something that is not an index port. List the port in `indices`.")
+        if ids.bound < LARGEST_SIZE:  # Else it may be a port's, which the wiring knows more about.
+            self.require_within(ids.bound)
 
 
 class Gather(Lookup, ReadsParameters):

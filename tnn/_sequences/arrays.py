@@ -9,7 +9,7 @@ from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import numbers
 from tnn._engine.whole import label_problem
 from tnn._errors import TNNError, quoted, suggest
-from tnn._primitives.types import Key
+from tnn._primitives.types import Key, Width
 
 Given = Mapping[Any, Any]
 Arrays = dict[Key, np.ndarray]
@@ -19,9 +19,8 @@ def steps_of(arrays: Arrays) -> int:
     return len(next(iter(arrays.values())))
 
 
-def blank(net: BaseNetwork, key: Key, shape: tuple[int, int]) -> np.ndarray:
-    """What an input reads as where there is nothing."""
-    width = net.inputs[key]
+def blank(net: BaseNetwork, width: Width, shape: tuple[int, ...]) -> np.ndarray:
+    """What a port reads as where there is nothing."""
     return np.zeros((*shape, width), net.dtype) if isinstance(width, int) else np.full(shape, -1, np.int64)
 
 

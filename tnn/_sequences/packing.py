@@ -97,7 +97,7 @@ def filled(
     net: BaseNetwork, pieces: list[Piece], sequences: Mapping[int, Arrays] | Sequence[Arrays], extend: int = 0
 ) -> Chunk:
     steps = max(piece.at + piece.steps for piece in pieces)
-    feed = {key: blank(net, key, (steps, net.batch_size)) for key in sequences[pieces[0].sequence]}
+    feed = {key: blank(net, net.inputs[key], (steps, net.batch_size)) for key in sequences[pieces[0].sequence]}
     flags = np.zeros((steps, net.batch_size), np.int32)
     has_input, has_label, starts, ends = map(int, Flag)  # Arithmetic on the flags themselves is slow.
     for index, row, at, start, count in pieces:

@@ -9,7 +9,7 @@ from tnn._engine.checks import whole_number
 from tnn._errors import TNNError, quoted
 from tnn._primitives.node import Axis
 from tnn._primitives.types import LARGEST_SIZE, Key
-from tnn._sequences.arrays import Arrays, Given, checked_sequences
+from tnn._sequences.arrays import Arrays, Given, blank, checked_sequences
 from tnn._sequences.packing import chunk_size_for, extended_length, pack, refuse_extending
 
 
@@ -29,7 +29,7 @@ def run(
 
     def empty(key: Key, length: int) -> np.ndarray:
         steps = () if key in pooled else (model.output_steps(key, length),)
-        return np.zeros((*steps, model.outputs[key]), net.dtype)
+        return blank(net, model.wiring.width_of_output(key), steps)
 
     results = [{key: empty(key, length) for key in keys} for length in lengths]
     longest_first = sorted(range(len(checked)), key=lambda index: -lengths[index])  # leaves the least padding
@@ -41,7 +41,7 @@ def run(
             rate = model.rate_of(key)
             for index, row, at, start, steps in (piece for piece in pieces if piece.at < net.chunk_size):
                 if key in pooled:
-                    results[index][key][:] = array[at + steps - 1, row]
+                    results[index][key][...] = array[at + steps - 1, row]
                 else:
                     emitted = array[at // rate : model.output_steps(key, at + steps), row]
                     results[index][key][start // rate :][: len(emitted)] = emitted

@@ -10,7 +10,7 @@ from tnn._engine import BaseNetwork, beside, model_of, take_noise
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._primitives.types import Key
-from tnn._sequences.arrays import Arrays, Given, checked_feed, steps_of
+from tnn._sequences.arrays import Arrays, Given, blank, checked_feed, steps_of
 from tnn._sequences.packing import borders_matter, chunk_size_for
 
 
@@ -132,7 +132,7 @@ class Stream:
     def _shaped(self, outputs: list[Arrays]) -> Arrays:
         net, joined = self._net, {}
         for key in self._keys:
-            nothing = np.zeros((0, self._rows, net.outputs[key]), net.dtype)
+            nothing = blank(net, net.outputs[key], (0, self._rows))
             array = np.concatenate([nothing, *(piece[key] for piece in outputs)])
             joined[key] = array if self._has_batch_axis else array[:, 0]
         return joined

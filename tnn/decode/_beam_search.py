@@ -66,6 +66,10 @@ def _vocab(net: BaseNetwork, input: Key, output: Key) -> int:
             f"beam_search feeds tokens to {quoted(input)} and reads logits from {quoted(output)}. "
             "Name an index with input=, and an output of numbers with output=."
         )
+    if model.rate_of(output) != 1:
+        raise TNNError(
+            f"The output {quoted(output)} does not have a step for each token. Upsample it, or name another."
+        )
     limit, reader = model.needs.limits[input].always
     if vocab > limit:
         raise TNNError(f"{quoted(output)} scores {vocab} tokens, but {reader} takes only {limit}. Make them agree.")

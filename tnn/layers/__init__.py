@@ -3,6 +3,7 @@
 from tnn.layers import (  # noqa: F401
     _arithmetic,
     _cells,
+    _indices,
     _linear,
     _losses,
     _over_time,

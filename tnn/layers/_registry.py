@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, get_type_hints
 
 from tnn._errors import TNNError, quoted
-from tnn._primitives.types import Key
+from tnn._primitives.types import Key, Width
 
 Options = Mapping[str, Any]
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -33,7 +33,7 @@ class LayerType:
     indices: tuple[str, ...]
     loss: bool
     same_width: bool
-    widths: Callable[[Options], Sequence[int]] | None
+    widths: Callable[[Options], Sequence[Width]] | None
 
     @property
     def built_in(self) -> bool:
@@ -52,7 +52,7 @@ def layer(
     loss: bool = False,
     loops: Mapping[str, str] | None = None,
     same_width: bool = False,
-    widths: Callable[[Options], Sequence[int]] | None = None,
+    widths: Callable[[Options], Sequence[Width]] | None = None,
 ) -> Callable[[Definition], Definition]:
     """Register a layer type, written as one step in `tnn.ops`.
 
@@ -73,7 +73,7 @@ def layer(
         loss: The last input is a label, and the output counts only where that has `Flag.HAS_LABEL`.
         loops: Input ports that loop back from an output when unwired. Default: `NAME_prev` from `NAME`.
         same_width: All inputs have one width, and so has the output unless it is a loss.
-        widths: From the options (with "dim") to the outputs' widths, for loops. Default: `dim` for each.
+        widths: From the options (with "dim") to the outputs' widths or "index", for loops. Default: `dim` for each.
     """
     if not isinstance(name, str):
         raise TNNError('tnn.layer needs the name of the type, as in @tnn.layer("MyCell").')

@@ -37,6 +37,8 @@ def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
     for port, source in (("loss", "a SoftmaxCE's loss"), ("logits", "the scores of the next token")):
         if port not in net.outputs:
             yield f'it has no output {quoted(port)}. Connect {source} to "<output>.{port}".'
+        elif model_of(net).rate_of(port) != 1:
+            yield f"its output {quoted(port)} does not have a step for each token. Upsample it, and use no Pool."
     if net.outputs["loss"] != 1:
         yield f"its loss is {net.outputs['loss']} wide, not 1. Connect a SoftmaxCE's loss to {quoted(_LOSS)}."
     if net.outputs["logits"] != vocab:
@@ -49,7 +51,7 @@ def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
 def _altered_losses(net: BaseNetwork, graph: nx.DiGraph) -> Iterator[str]:
     behind = nx.ancestors(graph, _LOSS)
     for name, layer in model_of(net).wiring.layers.items():
-        for option in ("label_smoothing", "weights") if layer.type.name == "SoftmaxCE" and name in behind else ():
+        for option in ("label_smoothing", "weights") if layer.is_a("SoftmaxCE") and name in behind else ():
             if layer.options[option]:
                 yield (
                     f"{layer} has {option}, so {_LOSS} is no log-probability. Take that from a plain SoftmaxCE, and "

@@ -66,7 +66,7 @@ class Module(nn.Module):
         Args:
             feed: For each input, a (steps, rows, width) tensor, or (steps, rows) whole numbers for an index.
             state: What an earlier call returned. By default each row starts a sequence.
-            lengths: Each row's steps. Past them its outputs are 0, and its state is the one at its end.
+            lengths: Each row's steps. Past them its outputs are 0 (an index, -1), and its state is that at its end.
             outputs: The outputs to compute. By default, all that the inputs fed are enough for.
         """
         model = self._runner.model

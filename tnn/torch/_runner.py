@@ -68,7 +68,8 @@ class Runner:
             )
         wanted = [torch.is_grad_enabled() and any(t.requires_grad for t in group.values()) for group in tensors]
         outputs, has_gradient = settings.outputs, any(wanted)
-        request = Request(settings.train, outputs, outputs * has_gradient, has_gradient, wanted[0], wanted[2])
+        seedable = self.model.seedable(outputs) * has_gradient
+        request = Request(settings.train, outputs, seedable, has_gradient, wanted[0], wanted[2])
         call = _Call(self, [list(group) for group in tensors], settings, request)
         flat = [tensor for group in tensors for tensor in group.values()]
         results = iter(_Function.apply(call, *flat) if has_gradient else call.forward(flat)[1])
@@ -120,7 +121,8 @@ class _Call:
         statistics = list(model.weights.statistics) * settings.train
         self.results: list[Sequence[Any]] = [settings.outputs, [AGE, *model.layout.state.stores], statistics]
         with_gradient = {*model.layout.state.ports}
-        self.has_gradient = [True] * len(settings.outputs) + [key in with_gradient for key in self.results[1]]
+        self.has_gradient = [key not in model.index_outputs for key in settings.outputs]
+        self.has_gradient += [key in with_gradient for key in self.results[1]]
         self.has_gradient += [False] * len(statistics)
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[_Kept, list[Tensor]]:
@@ -229,4 +231,5 @@ class _Function(torch.autograd.Function):
 
 
 def _tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.require(array, np.float32, "C") if min(array.strides) >= 0 else array.astype(np.float32))
+    dtype = np.int64 if array.dtype.kind == "i" else np.float32
+    return torch.from_numpy(np.require(array, dtype, "C") if min(array.strides) >= 0 else array.astype(dtype))

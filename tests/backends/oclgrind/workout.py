@@ -82,9 +82,22 @@ def chain(*specs):
     return table({"x": 3}, layers, *pairwise(["<input>.x", *layers, "<output>.loss"]))
 
 
+# It reads back what it drew, and learns the likeliest token of the step before.
+INDICES = table(
+    {"tokens": "index"},
+    {name: LAYERS[name] for name in ("embed", "out", "ce")}
+    | {"select": {"type": "Select", "rate": 0.5}, "draw": {"type": "Sample"}, "best": {"type": "Argmax"}},
+    *pairwise(["<input>.tokens", "select", "embed", "out", "ce", "<output>.loss"]),
+    *pairwise(["out", "draw", "<output>.drawn"]),
+    ("draw", "select.own", 1),
+    ("out", "best"),
+    ("best", "ce.label", 1),
+)
+
 # A table, its rows and its chunk. A scan's feed has a second segment, and two teams share its middle row.
 NETWORKS = {
     "vectors": (VECTORS, 5, 3),
+    "indices": (INDICES, 3, 3),
     "axes": (chain({"type": "Axes"}), 2, 3),
     "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 3, SEGMENT),
 }

@@ -126,6 +126,7 @@ FORMS: dict[type, Form] = {
     arithmetic.Maximum: _plain(np.maximum),
     arithmetic.Widen: _plain(np.asarray),
     arithmetic.Copy: _plain(np.asarray),
+    arithmetic.AsIndex: _plain(np.asarray),
     arithmetic.StopGradient: _plain(np.asarray),
     functions.Exp: _plain(np.exp),
     functions.Expm1: _plain(np.expm1),

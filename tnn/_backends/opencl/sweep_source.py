@@ -200,6 +200,7 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     arithmetic.Maximum: "larger({0}, {1})",
     arithmetic.Widen: "{0}",
     arithmetic.Copy: "{0}",
+    arithmetic.AsIndex: "{0}",
     arithmetic.StopGradient: "{0}",
     functions.Exp: "fast_exp({0})",
     functions.Expm1: "fast_expm1({0})",

@@ -214,6 +214,7 @@ FORMS: dict[type, str | Callable[..., str]] = {
     arithmetic.Maximum: "Max",
     arithmetic.Widen: lambda scope, node, primitive, x: scope.graph.op("Expand", x, scope.graph.ints([node.width])),
     arithmetic.Copy: _copy,
+    arithmetic.AsIndex: _copy,
     arithmetic.StopGradient: _same,
     functions.Exp: "Exp",
     functions.Expm1: _expm1,

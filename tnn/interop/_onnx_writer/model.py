@@ -10,8 +10,10 @@ from tnn._engine import Model
 from tnn._errors import TNNError, quoted
 from tnn._graph.cycles import find_groups
 from tnn._graph.lowering import lower
+from tnn._graph.wiring import Wiring
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node
+from tnn._primitives.parameters import Noise
 from tnn._primitives.time import LABELLED, Found, Input, Shift
 from tnn._primitives.types import INDEX, Key, Width
 from tnn.interop._onnx_writer.cells import WholeCell, with_whole_cells
@@ -30,6 +32,7 @@ def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, stream
     keys = keys or _without_losses(dataflow) or list(dataflow.outputs)
     roots = [dataflow.outputs[key] for key in keys]
     nodes = dataflow.ancestors(roots)
+    _refuse_sampling(model.wiring, nodes)
     emits = streaming and model.lookahead > 0
 
     graph = Graph(Constants(ChainMap(model.weights.params, model.weights.statistics)))
@@ -42,9 +45,8 @@ def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, stream
     tensors = _write_nodes(dataflow, nodes, roots, scope)
 
     for key, root in zip(keys, roots, strict=True):
-        tensor = timeline.emitted(timeline.blank_padding(scope.full(root, tensors[root])))
         name = f"output.{key}" if isinstance(key, int) or key in model.wiring.inputs else key
-        graph.add_output(tensor, name, FLOAT, ["emitted" if emits else "steps", "batch", root.width])
+        _add_output(timeline, name, scope.full(root, tensors[root]), model.wiring.width_of_output(key))
     for port in sorted(timeline.states.keys() - timeline.next_states.keys()):
         timeline.carry(port, scope.full(dataflow.taps[port], tensors[dataflow.taps[port]]))
     timeline.declare_state()
@@ -97,6 +99,25 @@ def _add_inputs(graph: Graph, inputs: Mapping[Key, Width]) -> dict[Key, str]:
         else:
             fed[key] = graph.add_input(name, FLOAT, ["steps", "batch", width])
     return fed
+
+
+def _add_output(timeline: Timeline, name: str, tensor: str, width: Width) -> None:
+    graph, steps = timeline.graph, "emitted" if timeline.emit else "steps"
+    if width != INDEX:
+        graph.add_output(timeline.emitted(timeline.blank_padding(tensor)), name, FLOAT, [steps, "batch", width])
+        return
+    ids = timeline.emitted(graph.where(timeline.found(0), tensor, graph.floats(-1)))
+    ids = graph.op("Cast", graph.op("Squeeze", ids, graph.ints([-1])), to=INT64)
+    graph.add_output(ids, name, INT64, [steps, "batch"])
+
+
+def _refuse_sampling(wiring: Wiring, nodes: Collection[Node]) -> None:
+    for layer in (wiring.layers[node.owner] for node in nodes if isinstance(node.primitive, Noise)):
+        if layer.is_a("Sample"):
+            raise TNNError(
+                f"The {layer} draws at random, and ONNX cannot draw the same. Use an Argmax, or export outputs that "
+                "do not depend on this layer, such as its logits."
+            )
 
 
 def _longest_delays(nodes: Collection[Node]) -> dict[str, int]:
