@@ -32,6 +32,7 @@ KERNEL sum_squares(
 // `Update` in tnn/_backends/interface.py gives the formulas. A clip_norm of 0 is no clipping.
 KERNEL update(
     float8 settings,  // lr, weight_decay, clip_norm, decay1, 1 - decay1, 1 - decay2, correction, eps
+    float shrink,
     __global float *parameters, __global const float *gradients,
     __global float *first, __global float *second, long slots,  // like the parameters, if there are so many slots
     __global float *sums,                                       // (TEAMS) read; the norm is written after them
@@ -44,16 +45,17 @@ KERNEL update(
     const float norm = sqrt(squares), ratio = clip_norm / (norm + 1e-6f);
     const float clip = clip_norm == 0.0f || ratio >= 1.0f ? 1.0f : ratio;  // Not fmin, which would hide a NaN.
     if (TEAM == 0 && LANE == 0) sums[TEAMS] = norm;
-    const bool skips_zeros = !slots && weight_decay == 0.0f && clip == clip;
+    const bool skips_zeros = !slots && weight_decay == 0.0f && shrink == 0.0f && clip == clip;
 
     for (int number = 0; number < count; number++) {
         const ParameterJob job = jobs[number];
+        const float kept = 1.0f - shrink * job.lr_scale;
         FOR_ROWS_OF(job, number) {
             if (skips_zeros && job.seen >= 0 && gradients[job.seen + row] == 0.0f) continue;
             const long width = min(job.width, job.size - start);
             FOR_COLUMNS(j, width) {
                 const long at = job.origin + start + j, left = width - j;
-                const vec value = load_part(parameters + at, left);
+                vec value = load_part(parameters + at, left);
                 vec change = clip * load_part(gradients + at, left);
                 if (weight_decay != 0.0f) change += weight_decay * value;
                 if (slots == 1) {
@@ -67,6 +69,7 @@ KERNEL update(
                     store_part(second + at, square, left);
                     change = mean / (sqrt(square) * correction + eps);
                 }
+                if (shrink != 0.0f) value *= kept;
                 store_part(parameters + at, value - lr * job.lr_scale * change, left);
             }
         }

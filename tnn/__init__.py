@@ -10,7 +10,7 @@ from tnn._flags import Flag
 from tnn._load import load
 from tnn._mpi import Ranks, data_parallel
 from tnn._network import Network
-from tnn._optimizers import SGD, Adam, Optimizer
+from tnn._optimizers import SGD, Adam, AdamW, Optimizer
 from tnn._primitives.value import Value
 from tnn._resources import __version__ as __version__
 from tnn._sequences import Stream, batches
@@ -40,6 +40,7 @@ else:
 __all__ = [
     "SGD",
     "Adam",
+    "AdamW",
     "CheckReport",
     "ConfigError",
     "DeviceError",

@@ -1,8 +1,9 @@
-"""SGD and Adam. Their state stays on the network's device."""
+"""SGD, Adam and AdamW. Their state stays on the network's device."""
 
 import math
 import os
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from tnn._errors import TNNError, printable, quoted
 
 
 class Optimizer(ABC):
-    """What SGD and Adam share: `lr`, `step`, `steps`, `grad_norm` and `load`."""
+    """What the optimisers share: `lr`, `step`, `steps`, `grad_norm` and `load`."""
 
     _type: ClassVar[str]  # As a model file names it.
     _given: frozenset[str]
@@ -201,3 +202,25 @@ class Adam(Optimizer):
         first, second = settings["betas"]
         lr, correction = self.lr / (1 - first**self.steps), 1 / math.sqrt(1 - second**self.steps)
         return Update(lr, settings["weight_decay"], settings["clip_norm"], first, second, correction, settings["eps"])
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameters and stays out of the moments, as in PyTorch."""
+
+    _type = "AdamW"
+
+    def __init__(
+        self,
+        net: BaseNetwork,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(net, lr, betas=betas, eps=eps, weight_decay=weight_decay, clip_norm=clip_norm)
+
+    def _update(self) -> Update:
+        update = super()._update()
+        return replace(update, weight_decay=0.0, shrink=self.lr * update.weight_decay)

@@ -1,4 +1,4 @@
-"""SGD and Adam against torch.optim, given the same gradients."""
+"""The optimisers against torch.optim, given the same gradients."""
 
 import numpy as np
 import pytest
@@ -19,6 +19,8 @@ SETTINGS = [
     ("SGD", {"momentum": 0.9, "weight_decay": 0.05}, 30.0),
     ("Adam", {}, None),
     ("Adam", {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.05}, 3.0),
+    ("AdamW", {}, None),
+    ("AdamW", {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.5}, 3.0),
 ]
 
 
@@ -98,6 +100,7 @@ def step_with(net, optimizer):
     ("kind", "settings"),
     [
         (tnn.Adam, {"betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.2, "clip_norm": 0.3}),
+        (tnn.AdamW, {"betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.2, "clip_norm": 0.3}),
         (tnn.SGD, {"momentum": 0.7, "weight_decay": 0.2, "clip_norm": 0.3}),
     ],
 )
@@ -115,3 +118,20 @@ def test_load_takes_the_settings_that_were_not_given(kind, settings, tmp_path):
     unclipped = resumed(clip_norm=None)  # Given, although it is the default.
     assert_close(unclipped, resumed(**settings | {"clip_norm": None}), 0)
     assert not np.allclose(unclipped["out.bias"], expected["out.bias"])
+
+
+def test_adam_and_adamw_do_not_load_each_other(tmp_path):
+    for saved, other in (tnn.Adam, tnn.AdamW), (tnn.AdamW, tnn.Adam):
+        saved_with(saved, tmp_path / "model")
+        with pytest.raises(tnn.TNNError, match=f'is "{saved.__name__}", not {other.__name__}'):
+            other(exact(CONFIG)).load(tmp_path / "model")
+
+
+@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+def test_adamw_shrinks_each_parameter_at_its_own_rate_and_no_frozen_one(backend):
+    layers = CONFIG["layers"]
+    layers = {"embed": layers["embed"] | {"lr_scale": 0.5}, "out": layers["out"] | {"frozen": ["bias"]}}
+    randomise(net := tnn.Network(CONFIG | {"layers": layers}, backend=backend), np.random.default_rng(0))
+    before, kept = dict(net.params), {"embed.weight": 0.9, "out.weight": 0.8, "out.bias": 1}
+    tnn.AdamW(net, lr=0.5, weight_decay=0.4).step()  # All gradients are 0.
+    assert_close(net.params, {name: kept[name] * value for name, value in before.items()}, 1e-6)

@@ -37,6 +37,8 @@ class Update:
     no slots: parameter -= lr * g
     one slot: m = decay1 * m + g; parameter -= lr * m
     two slots: m and v are averages of g and g * g; parameter -= lr * m / (sqrt(v) * correction + eps)
+
+    Before that, parameter *= 1 - shrink. A segment's lr_scale multiplies lr and shrink.
     """
 
     lr: float
@@ -46,6 +48,7 @@ class Update:
     decay2: float = 0.0
     correction: float = 1.0
     eps: float = 0.0
+    shrink: float = 0.0
 
 
 class Updater(ABC):

@@ -75,6 +75,8 @@ class NumpyUpdater(Updater):
                 moments[0] += (1 - update.decay1) * (change - moments[0])
                 moments[1] += (1 - update.decay2) * (change * change - moments[1])
                 change = moments[0] / (np.sqrt(moments[1]) * update.correction + update.eps)
+            if update.shrink:
+                self.parameters[span] *= 1 - update.shrink * segment.lr_scale
             self.parameters[span] -= update.lr * segment.lr_scale * change
 
     def gradient_norm(self) -> float:

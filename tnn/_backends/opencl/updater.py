@@ -27,7 +27,8 @@ class OpenCLUpdater(Updater):
         shared = parameter_jobs([(segment.store, segment.seen, segment.lr_scale) for segment in segments])
         shared |= {"gradients": gradients, "sums": self._sums}
         first, second, *_ = *slots, self._sums, self._sums  # A slot that is not used still needs some buffer.
-        own = {"settings": [0] * 8, "parameters": parameters, "first": first, "second": second, "slots": len(slots)}
+        own = {"parameters": parameters, "first": first, "second": second, "slots": len(slots)}
+        own |= {"settings": [0] * 8, "shrink": 0.0}
         calls = [Call("sum_squares", shared, lambda *_: grid), Call("update", shared | own, lambda *_: grid)]
         kernels = bind(device.context, family, calls)
         self._update = kernels[calls[1]]
@@ -36,6 +37,7 @@ class OpenCLUpdater(Updater):
     def step(self, update: Update) -> None:
         settings = [update.lr, update.weight_decay, update.clip_norm or 0, update.decay1]
         self._update.set("settings", [*settings, 1 - update.decay1, 1 - update.decay2, update.correction, update.eps])
+        self._update.set("shrink", update.shrink)
         self._device.launch(self._launches)
 
     def gradient_norm(self) -> float:
