@@ -23,7 +23,8 @@ _model_file _sequences _made_up _search
 _optimizers _mpi
 _network
 _load
-lm _explain _check
+_training
+lm _fit _explain _check
 decode interop torch
 _cli
 __init__ __main__

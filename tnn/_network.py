@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from tnn import _model_file, _sequences
 from tnn._engine import BaseNetwork, model_of
+from tnn._model_file.user_metadata import USER_KEY, plain_metadata
 from tnn._optimizers import Optimizer
 from tnn._primitives.types import Key
 
@@ -33,6 +34,15 @@ class Network(BaseNetwork):
         disable: Passes of "fused" to switch off, to trace a wrong answer.
     """
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Your own JSON data, such as a label set, which model files and copies keep. Change it, or assign a dict."""
+        return model_of(self).extras.metadata.setdefault(USER_KEY, {})
+
+    @metadata.setter
+    def metadata(self, metadata: Mapping[str, Any]) -> None:
+        model_of(self).extras.metadata[USER_KEY] = plain_metadata(metadata)
+
     def run(
         self, sequences: Iterable[Mapping[Any, ArrayLike]], *, outputs: Iterable[Key] | None = None, extend: int = 0
     ) -> list[dict[Key, np.ndarray]]:
@@ -47,5 +57,5 @@ class Network(BaseNetwork):
         return _sequences.Stream(self, outputs=outputs)
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
-        """Write the config, parameters and state, and the optimiser's if given, for `tnn.load`. It is atomic."""
+        """Write the config, parameters, state and `metadata`, and any optimiser, for `tnn.load`. It is atomic."""
         _model_file.save(self, path, optimizer, model_of(self).extras)

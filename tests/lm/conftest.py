@@ -17,7 +17,7 @@ def texts(tmp_path, monkeypatch):
 def plots(request, monkeypatch):
     """Drawing takes longer than these runs do, so only tests that ask for this fixture by name draw."""
     if "plots" not in request.function.__code__.co_varnames:
-        monkeypatch.setattr("tnn.lm._metrics.plot_curves", lambda records, path: None)
+        monkeypatch.setattr("tnn._training.metrics.plot_curves", lambda records, path: None)
 
 
 @pytest.fixture

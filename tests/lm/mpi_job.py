@@ -66,7 +66,7 @@ def fail_at_step_4(how):
 
 
 if __name__ == "__main__":
-    tnn.lm._metrics.plot_curves = lambda records, path: None
+    tnn._training.metrics.plot_curves = lambda records, path: None
     if sys.argv[1] == "train":
         train("many-", 14)
         train("moved-", 14, resume=True)

@@ -12,7 +12,7 @@ from compare import assert_close
 from lm_tools import ONE_THREAD, SMALL_FLAGS, TNN, records, run, weights
 
 from tnn import _model_file
-from tnn.lm._run_folder import RunFolder
+from tnn._training.run_folder import RunFolder
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 JOB = [sys.executable, mpi_job.__file__]

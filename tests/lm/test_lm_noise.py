@@ -59,7 +59,7 @@ def test_a_resumed_run_is_exact_with_its_validations(config):
 def test_ranks_draw_what_one_process_draws(config):
     options = OPTIONS | {"valid": "valid.txt", "max_steps": 4, "optimizer": "sgd"}
     lm.train(config, "train.txt", "one", **options)
-    no_plots = "tnn.lm._metrics.plot_curves = lambda records, path: None"
+    no_plots = "tnn._training.metrics.plot_curves = lambda records, path: None"
     job = f"{PLUGIN}from tnn import lm\n{no_plots}\nlm.train({config}, 'train.txt', 'two', **{options})"
     result = run(Path(sys.executable).with_name("mpiexec"), "-n", 2, sys.executable, "-c", job)
     assert result.returncode == 0, result.stderr

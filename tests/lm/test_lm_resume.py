@@ -12,7 +12,7 @@ import pytest
 from lm_tools import SMALL, SMALL_FLAGS, TNN, records, run, sentences, start, wait_for_step
 
 from tnn import TNNError, _model_file, lm
-from tnn.lm import _trainer
+from tnn.lm import _task
 
 RUN, WHOLE = Path("run"), Path("whole")
 LAST = RUN / "last.safetensors"
@@ -77,10 +77,10 @@ def test_a_signal_writes_a_checkpoint(number):
 
 
 def test_a_validation_that_ctrl_c_cuts_short_is_done_on_resume(monkeypatch):
-    evaluation_rows, handler = _trainer.evaluation_rows, signal.getsignal(signal.SIGINT)
+    evaluation_rows, handler = _task.evaluation_rows, signal.getsignal(signal.SIGINT)
     options = {"max_steps": 8, "valid_every": 3, "decay": "plateau", "lr": 0.5}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_trainer, "evaluation_rows", lambda *a: signal.raise_signal(signal.SIGINT) or evaluation_rows(*a))
+        patch.setattr(_task, "evaluation_rows", lambda *a: signal.raise_signal(signal.SIGINT) or evaluation_rows(*a))
         lm.train("lstm_lm", "train.txt", RUN, **OPTIONS | options)
     assert signal.getsignal(signal.SIGINT) == handler
     assert saved_step() == 3
@@ -124,7 +124,7 @@ def test_a_disk_that_fills_between_checkpoints_is_reported(monkeypatch):
     def full(*args, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("tnn.lm._run_folder.open", full, raising=False)
+    monkeypatch.setattr("tnn._training.run_folder.open", full, raising=False)
     with pytest.raises(TNNError, match=r"metrics.jsonl: No space left.*--resume"):
         lm.train("lstm_lm", "train.txt", RUN, **OPTIONS)
     assert saved_step() == 0

@@ -10,8 +10,8 @@ import pytest
 from lm_tools import SMALL, SMALL_FLAGS, TNN, at_step, records, saved_step, sentences, start, wait_for_step
 
 from tnn import TNNError, _model_file, lm
-from tnn.lm import _folder_lock
-from tnn.lm._folder_lock import FolderLock
+from tnn._training import folder_lock
+from tnn._training.folder_lock import FolderLock
 
 RUN = Path("run")
 BEST = RUN / "best.safetensors"
@@ -56,10 +56,10 @@ def test_another_process_is_refused_until_the_owner_is_killed():
 
 
 def test_a_lock_taken_just_as_its_owner_leaves_still_excludes_others(monkeypatch):
-    leaving, arriving, lock_file = FolderLock(RUN), FolderLock(RUN), _folder_lock.lock_file
+    leaving, arriving, lock_file = FolderLock(RUN), FolderLock(RUN), folder_lock.lock_file
     leaving.hold()
     with monkeypatch.context() as patch:
-        patch.setattr(_folder_lock, "lock_file", lambda file, wait: leaving.release() or lock_file(file, wait=wait))
+        patch.setattr(folder_lock, "lock_file", lambda file, wait: leaving.release() or lock_file(file, wait=wait))
         arriving.hold()
     with pytest.raises(TNNError, match="in use"):
         FolderLock(RUN).hold()
@@ -77,7 +77,7 @@ def test_a_file_system_without_locks_gets_a_warning(monkeypatch):
     def no_locks(file, wait):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(_folder_lock, "lock_file", no_locks)
+    monkeypatch.setattr(folder_lock, "lock_file", no_locks)
     with pytest.warns(UserWarning, match="cannot be locked"):
         train()
     assert saved_step(RUN) == 3
@@ -118,7 +118,7 @@ def test_the_model_being_tuned_outlives_a_run_that_diverges():
     assert BEST.read_bytes() == before
 
 
-@pytest.mark.parametrize("where", ["tnn.lm._run_folder.RunFolder.clear_earlier_run", "tnn.Adam.step"])
+@pytest.mark.parametrize("where", ["tnn._training.run_folder.RunFolder.clear_earlier_run", "tnn.Adam.step"])
 def test_an_overwrite_that_was_cut_short_resumes_with_nothing_of_the_earlier_run(monkeypatch, where):
     def die(_):
         raise KeyboardInterrupt

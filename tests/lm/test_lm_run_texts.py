@@ -7,6 +7,7 @@ import pytest
 from lm_tools import SMALL, SMALL_FLAGS, sentences, untrained
 
 from tnn import TNNError, lm
+from tnn._training.position import Run
 
 NUMPY = ["--backend", "numpy"]
 FLAGS = [*SMALL_FLAGS, "--max-steps", 2]
@@ -115,11 +116,9 @@ def test_resuming_with_another_encoding_names_the_right_one():
 
 
 def test_a_checkpoint_that_records_no_encoding_asks_for_it(monkeypatch):
-    to_json = lm._position.Run.to_json
+    to_json = Run.to_json
     with monkeypatch.context() as patch:
-        patch.setattr(
-            lm._position.Run, "to_json", lambda run: {k: v for k, v in to_json(run).items() if k != "encoding"}
-        )
+        patch.setattr(Run, "to_json", lambda run: {k: v for k, v in to_json(run).items() if k != "encoding"})
         train(encoding="latin-1")
     with pytest.raises(TNNError, match="started with --encoding, give that again"):
         train(resume=True)

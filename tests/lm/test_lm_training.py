@@ -13,7 +13,7 @@ from lm_tools import SMALL, records, sentences, table, weights
 
 import tnn
 from tnn import TNNError, lm
-from tnn.lm import _progress
+from tnn._training.progress import Progress
 
 RUN = Path("run")
 DICT = {**SMALL, "vars": None, "unit": "word"}
@@ -119,10 +119,10 @@ def test_the_penalty_is_optimised_and_kept_out_of_the_loss(words):
 
 
 def test_the_time_left_ignores_the_step_that_compiles(capsys, monkeypatch):
-    monkeypatch.setattr(_progress, "_PLAIN_LINE_SECONDS", 0)
-    progress = _progress.Progress(0, 12, visible=True)
-    progress.advance(1, tokens=100, loss=200, seconds=60)
-    progress.advance(2, tokens=100, loss=200, seconds=1)
+    monkeypatch.setattr("tnn._training.progress._PLAIN_LINE_SECONDS", 0)
+    progress = Progress(0, 12, "tokens", visible=True)
+    progress.advance(1, frames=100, counted=100, loss=200, seconds=60)
+    progress.advance(2, frames=100, counted=100, loss=200, seconds=1)
     assert capsys.readouterr().err == "step 2/12  loss 2.000  100 tokens/s  0:00:10 left\n"
 
 

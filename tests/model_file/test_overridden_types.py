@@ -138,7 +138,7 @@ def test_check_tests_the_type_that_the_network_has():
 def train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("tnn.lm._metrics.plot_curves", lambda records, path: None)
+    monkeypatch.setattr("tnn._training.metrics.plot_curves", lambda records, path: None)
     Path("text.txt").write_text("abcab\n" * 20)
     Path("mine.py").write_text(PLUGIN)
     vocab = len(lm.Vocabulary.from_file("text.txt", "char"))

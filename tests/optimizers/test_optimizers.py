@@ -130,7 +130,7 @@ def test_adam_and_adamw_do_not_load_each_other(tmp_path):
 @pytest.mark.parametrize("backend", ["numpy", "opencl"])
 def test_adamw_shrinks_each_parameter_at_its_own_rate_and_no_frozen_one(backend):
     layers = CONFIG["layers"]
-    layers = {"embed": layers["embed"] | {"lr_scale": 0.5}, "out": layers["out"] | {"frozen": ["bias"]}}
+    layers = {"embed": layers["embed"] | {"lr_scale": 0.5}, "out": layers["out"] | {"frozen": {"bias": True}}}
     randomise(net := tnn.Network(CONFIG | {"layers": layers}, backend=backend), np.random.default_rng(0))
     before, kept = dict(net.params), {"embed.weight": 0.9, "out.weight": 0.8, "out.bias": 1}
     tnn.AdamW(net, lr=0.5, weight_decay=0.4).step()  # All gradients are 0.

@@ -60,8 +60,11 @@ def test_its_manual_and_its_public_tests_run_on_this_code(release):
         shutil.rmtree(release / folder)
     # A file's public tests can still run when a private name that it imports has gone.
     for path in (release / "tests").rglob("*.py"):
+        source = path.read_text()
+        for old, new in RELEASES[release.name].get("moved", {}).items():
+            source = source.replace(old, new)
         guard = 'with __import__("contextlib").suppress(ImportError): '
-        path.write_text(re.sub(r"^(?=from tnn[\w.]*\._)", guard, path.read_text(), flags=re.MULTILINE))
+        path.write_text(re.sub(r"^(?=from tnn[\w.]*\._)", guard, source, flags=re.MULTILINE))
     python(
         ROOT, release, "-m", "pytest", "-q", "-p", "earlier_tests", "-n", "auto", "--maxprocesses", "8", "--tb=short"
     )

@@ -8,7 +8,8 @@ from itertools import chain
 from tnn import lm
 from tnn._cli.options import add_config_arguments, add_device_arguments, add_encoding_argument
 from tnn._errors import TNNError
-from tnn.lm._settings import RULES, Settings, flag
+from tnn._training.wording import flag
+from tnn.lm._settings import RULES, TextSettings
 
 HELP = "Train a language model on text."
 EXAMPLE = """tnn train lstm_lm --train train.txt --valid valid.txt --out runs/first --set hidden=256 --epochs 5
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "settings", "Each overrides the config's train table, which overrides the default."
     )
     for name, rule in RULES.items():
-        default = getattr(Settings, name)
+        default = getattr(TextSettings, name)
         group.add_argument(
             flag(name),
             type=rule.kind,

@@ -21,6 +21,7 @@ from tnn._model_file.contents import (
     ModelFile,
     checksum,
 )
+from tnn._model_file.user_metadata import USER_KEY
 
 # How a file of ours goes on after the header's length. It tells a cut-off model from a foreign file.
 _OPENING = b'{"__metadata__":{"' + DESCRIPTION_KEY.encode() + b'":'
@@ -42,7 +43,7 @@ _FIELD_CHECKS = {
     "noise_counter": lambda value: _is_whole(value, 0) and value < 2**63,
     "built_in_types": lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
     "optimizer": lambda value: value is None or isinstance(value, dict),
-    "extras": lambda value: isinstance(value, dict),
+    "extras": lambda value: isinstance(value, dict) and isinstance(value.get(USER_KEY, {}), dict),
 }
 # The optional fields, as a file without them means them.
 _SINCE_1_0: dict[str, Any] = {"noise_counter": 0, "built_in_types": []}

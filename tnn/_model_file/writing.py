@@ -12,6 +12,7 @@ from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import write_atomically
 from tnn._model_file.contents import CHECKSUM_KEY, DESCRIPTION_KEY, VERSION, Arrays, Extras, checksum
+from tnn._model_file.user_metadata import USER_KEY, plain_metadata
 
 
 class Snapshotting(Protocol):
@@ -36,6 +37,9 @@ def save(
     if optimizer is not None and not hasattr(optimizer, "_snapshot"):
         raise TNNError(f"optimizer must be a tnn.SGD, a tnn.Adam, a tnn.AdamW or None, not {quoted(optimizer)}.")
     extras = extras or Extras()
+    metadata = {key: value for key, value in extras.metadata.items() if key != USER_KEY}
+    if of_user := model_of(net).extras.metadata.get(USER_KEY):
+        metadata[USER_KEY] = plain_metadata(of_user)
     settings, slots = (None, {}) if optimizer is None else optimizer._snapshot()
     description = {
         "version": VERSION,
@@ -49,7 +53,7 @@ def save(
         "train_steps": net.train_steps,
         "noise_counter": net.noise_counter,
         "optimizer": settings,
-        "extras": extras.metadata,
+        "extras": metadata,
     }
     groups = {
         "params": net.params,

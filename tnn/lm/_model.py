@@ -12,14 +12,16 @@ from tnn._load import build
 from tnn._model_file import Extras, ModelFile
 from tnn._model_file.atomic import PathLike
 from tnn._model_file.reading import damaged
+from tnn._model_file.user_metadata import USER_KEY
 from tnn._network import Network
 from tnn._search import best_sequences
+from tnn._training.settings import Rule
 from tnn.lm._batching import PackedText
 from tnn.lm._corpus import Corpus, Paths
 from tnn.lm._leaks import check_language_model
 from tnn.lm._sampling import draw, predictor_for
 from tnn.lm._scoring import SENTENCE_ROWS, Score, evaluation_rows, log_probabilities, log_probabilities_by_token
-from tnn.lm._settings import Rule, checked
+from tnn.lm._settings import checked
 from tnn.lm._vocabulary import Vocabulary
 
 
@@ -39,7 +41,7 @@ class LanguageModel:
         self.batching: str = checked("batching", batching)
         check_language_model(network, len(vocabulary), batching, "This network")
         # A run's position is left out: these weights may be trained on, and would no longer match it.
-        model_of(network).extras = Extras(self._metadata())
+        model_of(network).extras = Extras(self._metadata() | {USER_KEY: network.metadata})
 
     def evaluate(
         self,

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tnn._errors import TNNError, printable
+from tnn._training.position import Run
 from tnn.lm._corpus import STANDARD_INPUT, Corpus, Paths
-from tnn.lm._position import Run
 from tnn.lm._unpacking import is_hidden
 from tnn.lm._vocabulary import Vocabulary
 

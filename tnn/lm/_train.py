@@ -1,24 +1,19 @@
 """`lm.train`: one call from a config and a text file to a trained model."""
 
-import json
-import os
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
-from tnn._errors import TNNError, quoted
 from tnn._model_file.atomic import PathLike
-from tnn._mpi import join_job
+from tnn._mpi import Job
+from tnn._training.launch import launch
+from tnn._training.networks import plain_vars
+from tnn._training.run_folder import RunFolder
 from tnn.lm._corpus import Paths
 from tnn.lm._model import LanguageModel
 from tnn.lm._preparation import Arguments, prepare_new, prepare_resumed
-from tnn.lm._run_folder import RunFolder
 from tnn.lm._run_texts import RunTexts
-from tnn.lm._settings import check_given
-from tnn.lm._signals import deferred_signals, exception_for
-from tnn.lm._trainer import Trainer
+from tnn.lm._settings import TextSettings
+from tnn.lm._task import TextTask
 
 
 def train(
@@ -46,37 +41,12 @@ def train(
 
         model = lm.train("lstm_lm", "train.txt", "runs/words", valid="valid.txt", unit="word", vars={"hidden": 256})
     """
-    with join_job() as job, ExitStack() as claim:
+
+    def prepare(folder: RunFolder, job: Job) -> TextTask:
         with job.failing_together():
-            vars, settings = _plain(vars), check_given(settings)
-            folder = RunFolder(out)
-            if job.rank == 0:  # for all ranks, since it alone writes
-                claim.enter_context(folder.claimed(resume=resume, overwrite=overwrite))
-        with job.failing_together():
-            texts = RunTexts(train, valid)
+            plain, given, texts = plain_vars(vars), TextSettings.check_given(settings), RunTexts(train, valid)
             texts.check_apart(folder.path, warn=job.rank == 0)
-            arguments = Arguments(config, texts, vars, encoding, settings, backend, device)
-            prepared = prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
-        runs = job.gather((prepared.run, prepared.model.network.config))
-        with job.failing_together():
-            if any(run != runs[0] for run in runs):
-                raise TNNError("The ranks read different texts, configs or settings. Give them all the same files.")
-        with deferred_signals() as stop:
-            trainer = Trainer(prepared, folder, job, stop, progress)
-            prepared.checkpoint = None  # It holds a second copy of every weight.
-            signal = trainer.run() or stop.signal
-    if signal:
-        raise exception_for(signal)
-    return prepared.model
+            arguments = Arguments(config, texts, plain, encoding, given, backend, device)
+            return prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
 
-
-def _plain(vars: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The variables as a checkpoint will hold them."""
-
-    def convert(value: Any) -> object:
-        return value.tolist() if isinstance(value, np.generic | np.ndarray) else os.fsdecode(value)
-
-    try:
-        return json.loads(json.dumps(dict(vars or {}), default=convert, sort_keys=True))
-    except (TypeError, ValueError):
-        raise TNNError(f"vars must map names to numbers, strings, booleans or lists, not {quoted(vars)}.") from None
+    return launch(prepare, out, TextSettings.spell, resume=resume, overwrite=overwrite, progress=progress).model

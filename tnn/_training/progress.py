@@ -17,10 +17,11 @@ _PLAIN_LINE_SECONDS = 10
 
 
 class Progress:
-    def __init__(self, step: int, total_steps: int, *, visible: bool) -> None:
+    def __init__(self, step: int, total_steps: int, frames_are: str, *, visible: bool) -> None:
         self._step, self._total_steps, self._visible = step, total_steps, visible
+        self._frames_are = frames_are
         self._log = cast(TextIO, Log(sys.stderr))
-        self._recent: deque[tuple[int, float, float]] = deque(maxlen=50)
+        self._recent: deque[tuple[int, int, float, float]] = deque(maxlen=50)
         self._first_step = step + 1
         self._last_line = time.monotonic()
         self._bar: rich.progress.Progress | None = None
@@ -56,21 +57,22 @@ class Progress:
         if self._bar and self._recent:
             self._bar.update(self._task, description=f"{self._status()}  validating")
 
-    def advance(self, step: int, tokens: int, loss: float, seconds: float) -> None:
-        """Count one step, with the sum of its tokens' losses."""
+    def advance(self, step: int, frames: int, counted: int, loss: float, seconds: float) -> None:
+        """Count one step, with its loss summed over the places that counted."""
         self._step = step
         if step == self._first_step:  # It may have compiled the kernels, so it says nothing about the speed.
             self._last_line = time.monotonic()
             return
-        self._recent.append((tokens, loss, seconds))
+        self._recent.append((frames, counted, loss, seconds))
         if self._bar:
             self._bar.update(self._task, completed=step, description=self._status())
         elif time.monotonic() - self._last_line >= _PLAIN_LINE_SECONDS:
             self.say(self._status())
 
     def _status(self) -> str:
-        tokens, loss, seconds = map(sum, zip(*self._recent, strict=True))
-        # With shuffled sentences, later epochs may be a step longer than the one that the total was taken from.
+        frames, counted, loss, seconds = map(sum, zip(*self._recent, strict=True))
+        # Shuffling can make later epochs longer than the one that the total was taken from.
         total = max(self._total_steps, self._step)
         left = datetime.timedelta(seconds=round(min((total - self._step) * seconds / len(self._recent), 1e12)))
-        return f"step {self._step}/{total}  loss {loss / tokens:.3f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        mean = f"  loss {loss / counted:.3f}" if counted else ""
+        return f"step {self._step}/{total}{mean}  {frames / seconds:,.0f} {self._frames_are}/s  {left} left"

@@ -9,28 +9,30 @@ from typing import Any
 
 from tnn._errors import TNNError, printable
 from tnn._model_file.atomic import PathLike, as_path, write_atomically
-from tnn.lm._folder_lock import FolderLock
+from tnn._training.folder_lock import FolderLock
+from tnn._training.wording import Spelling, flag
 
 Record = dict[str, Any]
 
 
 class RunFolder:
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, spell: Spelling = flag) -> None:
         self.path = as_path(path)
         self.last = self.path / "last.safetensors"
         self.best = self.path / "best.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
-        self._lock = FolderLock(self.path)
+        self._lock = FolderLock(self.path, spell)
+        self._out, self._resume, self._overwrite = spell("out"), spell("resume", True), spell("overwrite", True)
         self._has_warned = False
 
     @contextmanager
     def claimed(self, *, resume: bool, overwrite: bool) -> Iterator[None]:
         """Own the folder during this block. Refuse one that is in use, or does not hold what the caller expects."""
         if resume and overwrite:
-            raise TNNError("--resume goes on with a run and --overwrite replaces it. Give one of them.")
+            raise TNNError(f"{self._resume} goes on with a run and {self._overwrite} replaces it. Give one of them.")
         if self.path.exists() and not self.path.is_dir():
-            raise TNNError(f"{printable(self.path)} is a file. Give a folder as --out.")
+            raise TNNError(f"{printable(self.path)} is a file. Give a folder as {self._out}.")
         try:
             if self.path.exists() or not resume:
                 self._lock.hold()
@@ -52,7 +54,7 @@ class RunFolder:
                 file.unlink(missing_ok=True)
         except OSError as error:
             raise TNNError(
-                f"Cannot replace {printable(error.filename)}: {error.strerror}. Move it, or choose another --out."
+                f"Cannot replace {printable(error.filename)}: {error.strerror}. Move it, or choose another {self._out}."
             ) from error
 
     def rewind(self, last_step: int) -> list[Record]:
@@ -74,7 +76,8 @@ class RunFolder:
             # Where there is no room for a line there is none for a checkpoint, so further steps would be wasted.
             if error.errno in (errno.ENOSPC, errno.EDQUOT) and not self.metrics.is_symlink():
                 raise TNNError(
-                    f"Cannot write {printable(self.metrics)}: {error.strerror}. Free some space, then use --resume."
+                    f"Cannot write {printable(self.metrics)}: {error.strerror}. "
+                    f"Free some space, then use {self._resume}."
                 ) from error
             self._warn_about_metrics(error)
 
@@ -91,13 +94,15 @@ class RunFolder:
     def _check_contents(self, *, resume: bool, overwrite: bool) -> None:
         shown = printable(self.path)
         if resume and not self.last.exists():
-            raise TNNError(f"{shown} holds no {self.last.name} to resume. Check --out, or drop --resume to start.")
+            raise TNNError(
+                f"{shown} holds no {self.last.name} to resume. Check {self._out}, or drop {self._resume} to start."
+            )
         if not (resume or overwrite) and any(
             file.exists() for file in (self.last, self.best, self.metrics, self.curves)
         ):
             raise TNNError(
-                f"{shown} holds an earlier run. Add --resume to go on with it or --overwrite to replace it, "
-                "or choose another --out."
+                f"{shown} holds an earlier run. Add {self._resume} to go on with it or {self._overwrite} to replace "
+                f"it, or choose another {self._out}."
             )
 
     def _warn_about_metrics(self, error: Exception) -> None:

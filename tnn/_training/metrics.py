@@ -10,51 +10,63 @@ from pathlib import Path
 
 from tnn._model_file.atomic import write_atomically
 from tnn._mpi import Job
-from tnn.lm._position import Position
-from tnn.lm._run_folder import Record, RunFolder, series
-from tnn.lm._scoring import perplexity
+from tnn._training.run_folder import Record, RunFolder, series
+from tnn._training.task import Figures, Task
 
 _PLOT_SECONDS = 60
 
 
 class Metrics:
-    def __init__(self, folder: RunFolder, position: Position, job: Job, *, has_penalty: bool) -> None:
-        self._folder, self._position, self._job, self._has_penalty = folder, position, job, has_penalty
+    def __init__(self, folder: RunFolder, task: Task, job: Job) -> None:
+        self._folder, self._task, self._job = folder, task, job
+        self._position = position = task.run.position
+        self._speed_key = f"{task.frames_are}_per_second"
         # Before the first step and validation, any line is from a run that this one replaced.
         last_step = position.step - position.validation_due if position.step else position.validated_step
         earlier_seconds = job.on_first(lambda: series(folder.rewind(last_step), "seconds")[1][-1:])
         self._started = time.monotonic() - sum(earlier_seconds)
-        self._timed_tokens, self._timed_seconds = 0, 0.0
+        self._timed_frames, self._timed_seconds = 0, 0.0
         self._grad_norm: float | None = None
         self.can_plot = importlib.util.find_spec("matplotlib") is not None
         self._plot_is_stale, self._plotted_at = True, -math.inf
 
-    def count_step(self, tokens: int, loss: float, penalty: float, grad_norm: float, seconds: float) -> None:
-        self._position.tokens += tokens
+    def count_step(
+        self, frames: int, counted: int, loss: float, penalty: float, grad_norm: float, seconds: float
+    ) -> None:
+        self._position.tokens += counted
         self._position.loss += loss
         self._position.penalty += penalty
         self._grad_norm = grad_norm
-        self._timed_tokens += tokens
+        self._timed_frames += frames
         self._timed_seconds += seconds
 
-    def write(self, epoch: float, lr: float, valid_loss: float | None = None) -> Record:
+    def write(self, epoch: float, lr: float, figures: Figures | None = None) -> Record:
         """Write one line, with the training figures averaged since the line before."""
         position = self._position
         record: Record = {"step": position.step, "epoch": round(epoch, 4), "lr": lr}
         if position.tokens:
             record["train_loss"] = position.loss / position.tokens
-            if self._has_penalty:
+            if "penalty" in self._task.objective:
                 record["penalty"] = position.penalty / position.tokens
-        if valid_loss is not None:
-            record |= {"valid_loss": valid_loss, "valid_perplexity": perplexity(valid_loss)}
-        if self._timed_tokens:
+        record |= figures or {}
+        if self._timed_frames:
             record["grad_norm"] = self._grad_norm
-            record["tokens_per_second"] = round(self._timed_tokens / self._timed_seconds, 1)
+            record[self._speed_key] = round(self._timed_frames / self._timed_seconds, 1)
         record["seconds"] = round(time.monotonic() - self._started, 2)
         self._job.on_first(lambda: self._append(record))
         position.tokens, position.loss, position.penalty = 0, 0.0, 0.0
-        self._timed_tokens, self._timed_seconds = 0, 0.0
+        self._timed_frames, self._timed_seconds = 0, 0.0
         return record
+
+    def summary(self, record: Record, figures: Figures) -> str:
+        """A record as one line for people."""
+        parts = [f"epoch {record['epoch']:.2f}", f"step {record['step']}", f"lr {record['lr']:.3g}"]
+        if "train_loss" in record:
+            parts.append(f"train loss {record['train_loss']:.4g}")
+        parts += self._task.describe_figures(figures)
+        if self._speed_key in record:
+            parts.append(f"{record[self._speed_key]:,.0f} {self._task.frames_are}/s")
+        return "  ".join(parts)
 
     def plot(self) -> None:
         """Bring the picture up to date."""
@@ -77,34 +89,24 @@ class Metrics:
         self._plot_is_stale, self._plotted_at = False, time.monotonic()
 
 
-def summary(record: Record, unit: str) -> str:
-    """A record as one line for people."""
-    parts = [f"epoch {record['epoch']:.2f}", f"step {record['step']}", f"lr {record['lr']:.3g}"]
-    if "train_loss" in record:
-        parts.append(f"train loss {record['train_loss']:.4g}")
-    if "valid_loss" in record:
-        parts.append(f"validation perplexity {record['valid_perplexity']:.5g}")
-        if unit != "word":
-            parts[-1] += f" ({record['valid_loss'] / math.log(2):.4g} bits/{unit})"
-    if "tokens_per_second" in record:
-        parts.append(f"{record['tokens_per_second']:,.0f} tokens/s")
-    return "  ".join(parts)
-
-
 def plot_curves(records: list[Record], path: Path) -> None:
-    """The picture of a run's losses and learning rate. It needs matplotlib."""
+    """The picture of a run's losses, metric and learning rate. It needs matplotlib."""
     from matplotlib.figure import Figure  # not pyplot, which keeps global state and looks for a display
 
     figure = Figure(figsize=(7, 5), layout="constrained")
-    losses, rates = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    heights = [3, 2, 1] if series(records, "metric")[0] else [3, 1]
+    losses, *metrics, rates = panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     losses.plot(*series(records, "train_loss"), ".-", markersize=3, linewidth=1, label="training")
     if series(records, "valid_loss")[0]:
         losses.plot(*series(records, "valid_loss"), "o-", label="validation")
-    losses.set_ylabel("loss (nats per token)")
+    losses.set_ylabel("loss")
     losses.legend()
+    for axes in metrics:
+        axes.plot(*series(records, "metric"), "o-", color="green")
+        axes.set_ylabel("metric")
     rates.plot(*series(records, "lr"), ".-", markersize=3, drawstyle="steps-pre", color="grey")
     rates.set(xlabel="step", ylabel="learning rate", ylim=(0, 1.1 * max(series(records, "lr")[1], default=0) or 1))
-    for axes in (losses, rates):
+    for axes in panels:
         axes.grid(alpha=0.3)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)

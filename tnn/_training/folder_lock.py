@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from tnn._errors import TNNError, printable
 from tnn._model_file.atomic import lock_file
+from tnn._training.wording import Spelling, flag
 
 _ATTEMPTS = 20
 
@@ -16,8 +17,8 @@ _ATTEMPTS = 20
 class FolderLock:
     """Makes the folder if need be. On release, it leaves behind nothing that it made and the run did not use."""
 
-    def __init__(self, folder: Path) -> None:
-        self._shown = printable(folder)
+    def __init__(self, folder: Path, spell: Spelling = flag) -> None:
+        self._shown, self._remedy = printable(folder), f"Choose another {spell('out')}"
         # A file, since NFS does not pass a lock on a folder to other hosts.
         self._path = folder.absolute() / ".lock"
         self._file: BinaryIO | None = None
@@ -33,7 +34,7 @@ class FolderLock:
                 self._take()
             except OSError as error:
                 if not isinstance(error, FileNotFoundError) or attempts >= _ATTEMPTS:
-                    raise TNNError(f"Cannot write in {self._shown}: {error.strerror}. Choose another --out.") from error
+                    raise TNNError(f"Cannot write in {self._shown}: {error.strerror}. {self._remedy}.") from error
 
     def release(self) -> None:
         if self._is_held():
@@ -56,7 +57,7 @@ class FolderLock:
             self._close()
             raise TNNError(
                 f"{self._shown} is in use by another run{owner and f' ({owner})'}. "
-                "Choose another --out, or stop that run first."
+                f"{self._remedy}, or stop that run first."
             ) from None
         except OSError as error:
             warnings.warn(
