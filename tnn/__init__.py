@@ -20,11 +20,12 @@ from tnn.layers._step import Step
 if _typing.TYPE_CHECKING:
     from tnn import decode, interop, lm
     from tnn._check import CheckReport, check
+    from tnn._fit import fit
     from tnn.interop._onnx_export import export_onnx
 else:
     # These load on first use, which keeps `import tnn` quick.
     _MODULES = ("decode", "interop", "lm")
-    _HOMES = {"CheckReport": "_check", "check": "_check", "export_onnx": "interop._onnx_export"}
+    _HOMES = {"CheckReport": "_check", "check": "_check", "export_onnx": "interop._onnx_export", "fit": "_fit"}
 
     def __getattr__(name: str) -> object:
         if name in _MODULES:
@@ -57,6 +58,7 @@ __all__ = [
     "data_parallel",
     "decode",
     "export_onnx",
+    "fit",
     "interop",
     "layer",
     "lm",

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from lm_tools import SMALL, SMALL_FLAGS, TNN, records, run, sentences, start, wait_for_step
+from lm_tools import SMALL, SMALL_FLAGS, TNN, at_step, records, run, sentences, start, wait_for_step
 
 from tnn import TNNError, _model_file, lm
 from tnn.lm import _task
@@ -86,6 +86,17 @@ def test_a_validation_that_ctrl_c_cuts_short_is_done_on_resume(monkeypatch):
     assert saved_step() == 3
     lm.train("lstm_lm", "train.txt", RUN, resume=True, **OPTIONS)
     assert_ends_as_an_unbroken_run(**options)
+
+
+def test_adamw_with_warm_up_and_cosine_decay_resumes(cli, monkeypatch):
+    flags = ["--optimizer", "adamw", "--warmup", 2, "--decay", "cosine", "--lr", 0.5, "--max-steps", 5]
+    with monkeypatch.context() as patch:
+        at_step(patch, 3, lambda: signal.raise_signal(signal.SIGINT))
+        assert cli(*COMMAND[len(TNN) :], *flags)[0] == 130
+    lm.train("lstm_lm", "train.txt", RUN, resume=True, **OPTIONS)
+    assert [line["lr"] for line in records(RUN)] == pytest.approx([0.25, 0.5, 0.5, 0.375, 0.125])
+    assert _model_file.read(LAST).optimizer[0]["type"] == "AdamW"
+    assert_ends_as_an_unbroken_run(optimizer="adamw", warmup=2, decay="cosine", lr=0.5, max_steps=5)
 
 
 def test_kill_9_at_random_moments_loses_nothing():

@@ -1,0 +1,54 @@
+"""`tnn.fit`: one call from a config and a data set of sequences to a trained network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tnn._fit.data_set import Sequences
+from tnn._fit.preparation import Arguments, agree_on_values, prepare_new, prepare_resumed
+from tnn._fit.settings import FitSettings
+from tnn._fit.task import Metric, SequenceTask
+from tnn._model_file.atomic import PathLike
+from tnn._mpi import Job
+from tnn._network import Network
+from tnn._training.launch import launch
+from tnn._training.networks import plain_vars
+from tnn._training.run_folder import RunFolder
+
+
+def fit(
+    config: PathLike | Mapping[str, Any] | Network,
+    train: Sequences,
+    run_dir: PathLike,
+    *,
+    valid: Sequences | None = None,
+    metric: Metric | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    vars: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    backend: str | None = None,
+    device: str | int | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Network:
+    """Train on the sequences `train`, write the run to the folder `run_dir`, and return the last weights' network.
+
+    `train` and `valid` are anything with a length and an index that gives dicts of arrays. They are read as needed.
+    `config` is a .lua file, a shipped name or a dict; or a network, or its file, to start from a copy of its weights.
+    The objective is the sum of the outputs `loss` and `penalty`, over the number of places where `loss` counts.
+    `metric(net)` is logged at each validation and chooses the best model: lower is better.
+    `metadata` is added to the `net.metadata` of every model saved. `settings` override the config's `train` table.
+    Ctrl-C writes a checkpoint and raises KeyboardInterrupt. Under mpiexec, every rank makes this same call.
+
+        net = tnn.fit(config, train, "runs/digits", valid=valid, epochs=20, optimizer="adamw", decay="cosine")
+    """
+
+    def prepare(folder: RunFolder, job: Job) -> SequenceTask:
+        with job.failing_together():
+            plain, given = plain_vars(vars), FitSettings.check_given(settings)
+            arguments = Arguments(config, train, valid, metric, metadata, plain, given, backend, device, progress)
+            task = prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
+        agree_on_values(task.run, job)
+        return task
+
+    return launch(prepare, run_dir, FitSettings.spell, resume=resume, overwrite=overwrite, progress=progress).net
