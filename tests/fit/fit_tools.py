@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ def network(loss, *middle, classes=4):
     ends = ("loss", "<output>.loss"), ("out", "<output>.logits")
     labels = "<input>.y", "loss.labels" if loss == "CTC" else "loss.label"
     layers["loss"] = {"type": loss}
-    return table({"x": 4, "y": "index"}, layers, *zip(path, path[1:], strict=False), labels, *ends)
+    return table({"x": 4, "y": "index"}, layers, *pairwise(path), labels, *ends)
 
 
 GRU, DROPOUT = {"type": "GRU", "dim": 12}, {"type": "Dropout", "rate": 0.1}
@@ -58,8 +59,8 @@ class MadeUp:
         return {"x": 2 * np.eye(4)[shown] + rng.normal(0, 0.2, (len(shown), 4)), "y": y}
 
 
-def fit(kind, run_dir="run", **options):
-    return tnn.fit(CONFIGS[kind], MadeUp(kind, 23), run_dir, **SMALL | {"valid": MadeUp(kind, 5, seed=1)} | options)
+def fit(kind, run_dir="run", count=23, **options):
+    return tnn.fit(CONFIGS[kind], MadeUp(kind, count), run_dir, **SMALL | {"valid": MadeUp(kind, 5, seed=1)} | options)
 
 
 def records(run_dir="run"):

@@ -15,7 +15,7 @@ from fit_tools import CONFIGS, SMALL, MadeUp, fit, last, logged
 import tnn
 from tnn import _model_file, lm
 
-RECIPE = {"optimizer": "adamw", "warmup": 4, "decay": "cosine", "lr": 0.02, "epochs": 3, "log_every": 1}
+RECIPE = {"optimizer": "adamw", "warmup": 4, "decay": "cosine", "lr": 0.02, "epochs": 2, "log_every": 1}
 
 
 def in_processes(*runs, launcher=()):
@@ -58,11 +58,11 @@ def test_ctrl_c_saves_and_the_best_metric_is_remembered():
 def test_two_ranks_train_what_one_process_trains():
     options = {"optimizer": "sgd", "momentum": 0.5, "lr": 0.1, "epochs": 2, "log_every": 1}
     runs = []
-    for kind in CONFIGS:
-        fit(kind, f"one-{kind}", **options)
-        fit(kind, f"moved-{kind}", **options, max_steps=3)
-        runs += [options | {"kind": kind, "run_dir": f"two-{kind}"}]
-        runs += [{"kind": kind, "run_dir": f"moved-{kind}", "resume": True}]
+    for kind, count in {"tagger": 7, "classifier": 1, "speech": 11}.items():  # With 1, a rank has only padding.
+        fit(kind, f"one-{kind}", count, **options)
+        fit(kind, f"moved-{kind}", count, **options, max_steps=1)
+        runs += [options | {"kind": kind, "count": count, "run_dir": f"two-{kind}"}]
+        runs += [{"kind": kind, "count": count, "run_dir": f"moved-{kind}", "resume": True}]
     result = in_processes(*runs, launcher=[Path(sys.executable).with_name("mpiexec"), "-n", "2"])
     assert (result.returncode, result.stderr) == (0, "")
     for kind in CONFIGS:

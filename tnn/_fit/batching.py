@@ -26,6 +26,7 @@ class Batches:
         self._held: dict[int, Arrays] = {}
 
     def lay_out(self, epoch: int) -> list[Pieces]:
+        self._held = {}  # Each epoch reads anew, since the data may be augmented.
         # RandomState's output is fixed for all versions of NumPy, so a run can resume after an upgrade.
         random = np.random.RandomState([self._settings.seed, epoch])
         order = random.permutation(np.flatnonzero(self._lengths))

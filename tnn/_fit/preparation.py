@@ -64,7 +64,8 @@ def prepare_new(arguments: Arguments, job: Job) -> SequenceTask:
     if arguments.valid is None and settings.decay == "plateau":
         raise TNNError('The plateau schedule follows the validation loss. Give valid, or use decay="none".')
     options = _options(arguments, settings, job, "float32" if start is None else start.dtype.name)
-    net = Network(table, seed=settings.seed, lookahead=start and model_of(start).options.lookahead, **options)
+    lookahead = None if start is None else model_of(start).options.lookahead
+    net = Network(table, seed=settings.seed, lookahead=lookahead, **options)
     if start is not None:
         set_weights(net, get_weights(start))
         model_of(net).extras = lasting_extras(model_of(start).extras)
@@ -94,8 +95,8 @@ def prepare_resumed(arguments: Arguments, folder: RunFolder, job: Job) -> Sequen
     for data in filter(None, (train, valid)):
         if data.lengths_digest != earlier.get(data.name):
             raise TNNError(
-                f"The data has changed: {data.name} has other sequences than this run was started on, or another order. "
-                f"Resume with those, or start a new run on these with {printable(folder.last)} as its config."
+                f"The data has changed: {data.name} has other sequences than this run was started on, or another "
+                f"order. Resume with those, or start a new run on these with {printable(folder.last)} as its config."
             )
     if job.rank == 0:
         _warn_of_other_values(run.digests, earlier, "than before this run was stopped")

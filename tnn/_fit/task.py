@@ -66,7 +66,8 @@ class SequenceTask(Task):
         for name, batches, more in ("Training", self._train, padding), ("Validation", self._valid, ""):
             if batches is not None:
                 lengths = batches.data.lengths
-                yield f"{name} data: {len(lengths):,} sequences, {lengths.sum():,} frames, up to {lengths.max():,} each{more}"
+                frames = f"{lengths.sum():,} frames, up to {lengths.max():,} each"
+                yield f"{name} data: {len(lengths):,} sequences, {frames}{more}"
         yield f"Model: {model_of(self.net).wiring.parameter_count:,} parameters"
 
     def describe_step(self) -> str:
