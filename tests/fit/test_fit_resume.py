@@ -28,10 +28,10 @@ def in_processes(*runs, launcher=()):
 @pytest.mark.parametrize(("kind", "backend"), [("tagger", "numpy"), ("speech", "opencl")])
 def test_a_killed_run_resumes_bit_for_bit(kind, backend):
     options = RECIPE | {"checkpoint_seconds": 0, "backend": backend, "metadata": {"name": kind}}
-    result = in_processes(options | {"kind": kind, "die_in_step": 16})
+    result = in_processes(options | {"kind": kind, "die_in_step": 13})
     assert result.returncode == -signal.SIGKILL, result.stderr
     position = _model_file.read("run/last.safetensors").extras.metadata["run"]["position"]
-    assert position["step"] == 15 and position["epoch"] and position["offset"]
+    assert position["step"] == 12 and position["epoch"] and position["offset"]
     fit(kind, resume=True, backend=backend)
     fit(kind, "whole", **options)
     assert last() == last("whole")
