@@ -69,7 +69,7 @@ def test_each_epoch_reads_each_sequence_once_in_an_order_of_its_own(kind):
 
 @pytest.mark.parametrize(("middle", "count"), [([{"type": "Pool", "mode": "last"}], 100_000), ([], 5000)])
 def test_a_large_data_set_is_not_held_in_memory(middle, count, monkeypatch):
-    alive, most, read = weakref.WeakValueDictionary(), [0, 0], data_set.DataSet.read
+    alive, most, copied = weakref.WeakValueDictionary(), [0, 0], data_set.DataSet._copied
 
     def watch(array):
         alive[most[1]] = array
@@ -83,13 +83,13 @@ def test_a_large_data_set_is_not_held_in_memory(middle, count, monkeypatch):
         def __getitem__(self, number):
             return {"x": watch(np.ones((1 + number % 3, 4), np.float32)), "y": np.zeros(1 + number % 3, int)}
 
-    def watched_read(data, number):
-        watch((arrays := read(data, number))["x"])  # fit's own copy
+    def watched_copy(data, given):
+        watch((arrays := copied(data, given))["x"])  # fit's own copy
         return arrays
 
-    monkeypatch.setattr(data_set.DataSet, "read", watched_read)
+    monkeypatch.setattr(data_set.DataSet, "_copied", watched_copy)
     tnn.fit(network("SoftmaxCE", *middle), Lazy(), "run", batch_size=10, chunk_size=20, max_steps=40, **QUIET)
-    assert most[1] > count + 2 * 3000 and most[0] <= 10 * 20 + 2
+    assert most[1] > 2 * (count + 3000) and most[0] <= 10 * 20 + 2
 
 
 def test_a_data_set_may_use_its_arrays_again():
@@ -111,7 +111,7 @@ def test_a_sequence_is_fed_the_same_whether_or_not_it_is_checked_again():
     config["inputs"] |= {"speaker": 4}
     config["layers"]["loss"]["zero_infinity"] = True
     config["connections"][:1] = ("<input>.x", "layer0[1]"), ("<input>.speaker", "layer0[2]")
-    labels = [], [1], [1, 2, 3], [1, 2, -1, -1, -1], [1, 2, 3, 1, 2]
+    labels = 2 * ([], [1], [1, 2, 3], [1, 2, -1, -1, -1], [1, 2, 3, 1, 2])
     data = [{"y": y, "x": torch.ones(3, 4), "speaker": np.arange(4)} for y in labels]
     net = tnn.Network(config, backend="numpy")
     read = data_set.DataSet("train", data, net, net.inputs).read
@@ -189,6 +189,27 @@ def test_refusals_write_nothing(change, message):
         tnn.fit(
             **{"config": CONFIGS["classifier"], "train": MadeUp("classifier", 3), "run_dir": "run"} | SMALL | change
         )
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("place", [5, 299])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"x": holding(np.inf)}, "is inf"),
+        ({"y": [1, 2, 4]}, "is 4"),
+        ({"y": [1, 2, -2]}, "is -2"),
+        ({"y": [1, 0, 2]}, "the blank"),
+        ({"y": [1, -1, 2]}, "after a -1"),
+        ({"y": [1, 2, 2]}, "needs 4 frames"),
+        ({"y": [1, 2.5]}, "is 2.5"),
+    ],
+)
+def test_a_bad_value_is_found_among_sequences_of_the_same_shapes(place, fault, message):
+    data = [{"x": X, "y": [1, 2, 3] if number % 3 else [1.0, 2.0]} for number in range(300)]
+    data[place] = data[place] | fault
+    with pytest.raises(tnn.TNNError, match=rf"train\[{place}\].*{message}"):
+        tnn.fit(CONFIGS["speech"], data, "run", **SMALL)
     assert not Path("run").exists()
 
 

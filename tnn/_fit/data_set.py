@@ -4,14 +4,19 @@ import hashlib
 import os
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of
+from tnn._engine.whole import label_problem
 from tnn._errors import TNNError, quoted
 from tnn._primitives.types import INDEX, Key
 from tnn._sequences.arrays import Arrays, Given, checked_sequence, steps_of
+
+_BLOCK, _SMALL_BYTES = 128, 1 << 16
+_MALFORMED = AttributeError, LookupError, RuntimeError, TypeError, ValueError  # The check then says what is wrong.
 
 
 class Sequences(Protocol):
@@ -32,10 +37,7 @@ class DataSet:
         self.lengths = np.zeros(count_of(name, source), "<i8")
         self._checksums = np.zeros(len(self.lengths), "<u4")
         with np.errstate(all="ignore"):  # What is too large for the network's floats is refused.
-            for number in range(len(self.lengths)):
-                given = self._given(number)
-                self.lengths[number] = steps_of(self._checked(number, given))
-                self._checksums[number] = _checksum(self._copied(given))
+            self._survey()
         if not self.lengths.any():
             raise TNNError(f"{name} is empty: none of its {len(self.lengths):,} sequences has a step. Give it data.")
         self.lengths_digest = hashlib.sha256(self.lengths.data).hexdigest()
@@ -44,8 +46,10 @@ class DataSet:
     def read(self, number: int) -> Arrays:
         """As `checked_sequence` gives it. Only one that has changed is checked again, since that takes time."""
         given, steps = self._given(number), int(self.lengths[number])
-        if arrays := self._if_unchanged(number, given, steps):
-            return arrays
+        with suppress(*_MALFORMED):
+            arrays = self._copied(given)
+            if _checksum(arrays) == self._checksums[number] and self._spread(arrays, steps):
+                return arrays
         arrays = self._checked(number, given)
         if steps_of(arrays) != steps:
             raise TNNError(
@@ -53,6 +57,33 @@ class DataSet:
                 "Batches are planned from the lengths, so make each sequence equally long at every reading."
             )
         return arrays
+
+    def _survey(self) -> None:
+        """Checking a small sequence on its own is slow, so that is done only for the first of each form."""
+        steps_by_form: dict[object, int] = {}
+        block: dict[int, Arrays] = {}
+        for number in range(len(self.lengths)):
+            form = _form(given := self._given(number))
+            if is_known := form in steps_by_form:
+                steps = steps_by_form[form]
+            else:
+                steps = steps_of(self._checked(number, given))
+            arrays = self._copied(given)
+            self.lengths[number], self._checksums[number] = steps, _checksum(arrays)
+            if steps and self._spread(arrays, steps):
+                if is_known:
+                    block[number] = arrays
+                elif self._can_join_a_block(given, arrays):
+                    steps_by_form[form] = steps
+            if len(block) == _BLOCK:
+                self._check_together(block)
+                block = {}
+        self._check_together(block)
+
+    def _can_join_a_block(self, given: Given, arrays: Arrays) -> bool:
+        """An index that is given as a float may have had a fraction, which its copy has lost."""
+        is_exact = all(self._axes[key] > 1 or np.can_cast(np.asarray(given[key]).dtype, np.int64) for key in arrays)
+        return is_exact and sum(array.nbytes for array in arrays.values()) <= _SMALL_BYTES
 
     def _given(self, number: int) -> Given:
         try:
@@ -80,13 +111,22 @@ class DataSet:
                 )
         return arrays
 
-    def _if_unchanged(self, number: int, given: Given, steps: int) -> Arrays | None:
-        try:
-            arrays = self._copied(given)
-        except (LookupError, TypeError, ValueError):
-            return None  # The check will say what is wrong.
-        if _checksum(arrays) != self._checksums[number]:
-            return None
+    def _check_together(self, block: dict[int, Arrays]) -> None:
+        """The values of sequences whose shapes are known to be right. Only a fault is looked for one by one."""
+        needs, lengths, is_sound = model_of(self._net).needs, self.lengths[list(block)], True
+        for key in self.keys if block else ():
+            joined = np.concatenate([arrays[key] for arrays in block.values()])
+            if key in needs.limits:
+                is_sound &= bool(joined.min() >= -1 and joined.max() < needs.limits[key].labelled.size)
+            else:
+                is_sound &= bool(np.isfinite(joined).all())
+            for layer in needs.ctc_layers.get(key, ()):
+                is_sound &= not label_problem(joined, np.cumsum(lengths) - lengths, lengths, layer)
+        for number in () if is_sound else block:
+            self._checked(number, block[number])
+
+    def _spread(self, arrays: Arrays, steps: int) -> bool:
+        """Give each array so many steps. False if one has more, which is for `checked_sequence` to deal with."""
         for key, array in arrays.items():
             if array.ndim < self._axes[key]:
                 arrays[key] = array[None].repeat(steps, 0)
@@ -94,8 +134,16 @@ class DataSet:
                 arrays[key] = np.full(steps, -1)
                 arrays[key][: len(array)] = array
             elif len(array) > steps:
-                return None
-        return arrays
+                return False
+        return True
+
+
+def _form(given: Given) -> tuple[Any, ...] | None:
+    """All but the values."""
+    try:
+        return tuple((key, (array := np.asarray(value)).shape, array.dtype) for key, value in given.items())
+    except _MALFORMED:
+        return None
 
 
 def _checksum(arrays: Arrays) -> int:
