@@ -37,7 +37,7 @@ def race(task, entries, *, rounds, seconds, gpu=False):
     results, workers = {}, {}
     with contextlib.ExitStack() as stack:
         for label, (engine, work, *folders) in entries.items():
-            process, pipe = stack.enter_context(_worker(engine, task, work, gpu, folders))
+            process, pipe = stack.enter_context(_worker(engine, _serve, engine, task, work, gpu, folders))
             answer = _take_turn(process, pipe, None)
             if isinstance(answer, str):
                 print(f"{engine} is left out: {answer}", file=sys.stderr)
@@ -52,6 +52,29 @@ def race(task, entries, *, rounds, seconds, gpu=False):
     return results
 
 
+def race_to_the_end(runs, turn=1.0):
+    """The seconds and the result of each long run, {label: (generator function, arguments...)}.
+
+    A run yields before and after the part to time, and then yields its result.
+    """
+    with contextlib.ExitStack() as stack:
+        workers = {label: stack.enter_context(_worker(label, _serve_in_parts, *run)) for label, run in runs.items()}
+        for process, pipe in workers.values():
+            _take_turn(process, pipe, None)
+            pipe.send("start")
+        seconds, running = dict.fromkeys(runs, 0.0), list(runs)
+        while running:
+            process, pipe = workers[label := running.pop(0)]
+            start = time.perf_counter()
+            os.kill(process.pid, signal.SIGCONT)
+            running += [] if pipe.poll(turn) else [label]
+            os.kill(process.pid, signal.SIGSTOP)
+            seconds[label] += time.perf_counter() - start
+        for worker in workers.values():
+            _take_turn(*worker, None)
+        return {label: (seconds[label], _take_turn(*worker, "go on")) for label, worker in workers.items()}
+
+
 def check_agreement(name, results):
     """Refuse to compare engines that did not compute the same thing."""
     (first, expected), *others = ((label, result.first_results) for label, result in results.items())
@@ -62,10 +85,10 @@ def check_agreement(name, results):
 
 
 @contextlib.contextmanager
-def _worker(engine, *arguments):
+def _worker(name, serve, *arguments):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, engine, *arguments), name=engine)
+    process = context.Process(target=serve, args=(theirs, *arguments), name=name)
     process.start()
     theirs.close()
     try:
@@ -88,6 +111,13 @@ def _take_turn(process, pipe, request):
         sys.exit(f"{process.name} failed: see its error above")
     os.kill(process.pid, signal.SIGSTOP)
     return answer
+
+
+def _serve_in_parts(pipe, run, *arguments):
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        for result in run(*arguments):
+            pipe.send(result)
+            pipe.recv()
 
 
 def _serve(pipe, engine, task, work, gpu, folders):

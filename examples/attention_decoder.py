@@ -80,9 +80,7 @@ def batches(pairs, rows=64):
         yield letters, pad_sequence([torch.tensor([*own, EDGE]) for own in phones], padding_value=IGNORED), phones
 
 
-def train(path=None, fuse=False, epochs=2):
-    """Returns the held-out phone error, and the seconds that training took."""
-    training, held_out, phones = pronunciations(path)
+def train(training, phones, fuse, epochs=2):
     torch.manual_seed(0)
     model, training = Model(phones, fuse), list(batches(training))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
@@ -95,12 +93,15 @@ def train(path=None, fuse=False, epochs=2):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
-        print(f"epoch {epoch} ended after {(seconds := time.perf_counter() - start):.0f} s")
+        print(f"epoch {epoch} ended after {time.perf_counter() - start:.0f} s")
+    return model
+
+
+def phone_error(model, pairs):
     found, expected = [], []
-    for letters, _, own in batches(held_out, 512):
+    for letters, _, own in batches(pairs, 512):
         found, expected = found + model.transcribe(letters), expected + list(own)
-    print(f"held-out phone error {(error := error_rate(found, expected)):.2%}")
-    return error, seconds
+    return error_rate(found, expected)
 
 
 if __name__ == "__main__":
@@ -108,4 +109,6 @@ if __name__ == "__main__":
     parser.add_argument("path", nargs="?")
     parser.add_argument("--fuse", action="store_true")
     parser.add_argument("--epochs", type=int, default=2)
-    train(**vars(parser.parse_args()))
+    args = parser.parse_args()
+    training, held_out, phones = pronunciations(args.path)
+    print(f"held-out phone error {phone_error(train(training, phones, args.fuse, args.epochs), held_out):.2%}")

@@ -5,6 +5,7 @@ python examples/speech.py phones [cmudict.dict]
 """
 
 import argparse
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from data_sets import LETTERS, error_rate, pronunciations, spoken_digits
 
 import tnn
 from tnn import decode
+
+RECIPE = {"optimizer": "adamw", "lr": 0.004, "warmup": 100, "decay": "cosine", "clip_norm": 5.0}
 
 
 class Task(NamedTuple):
@@ -30,7 +33,7 @@ def digits(path=None):
         return [{"features": np.concatenate([x for x, _ in own]), "labels": [d + 1 for _, d in own]} for own in chosen]
 
     training, held_out = spoken_digits(path)
-    recipe = {"epochs": 4, "batch_size": 32, "lr": 0.004}
+    recipe = RECIPE | {"epochs": 3, "batch_size": 16, "chunk_size": 120}
     return Task({"features": 13, "classes": 11}, strings(training, 10_000), strings(held_out, 1000), recipe)
 
 
@@ -39,7 +42,7 @@ def phones(path=None):
     *parts, count = pronunciations(path)
     training, held_out = ([{"features": np.repeat(word, 2), "labels": own} for word, own in part] for part in parts)
     variables = {"symbols": len(LETTERS) + 1, "classes": count + 1, "zero_infinity": True}
-    return Task(variables, training, held_out, {"epochs": 2, "batch_size": 64, "lr": 0.004})
+    return Task(variables, training, held_out, RECIPE | {"epochs": 2, "batch_size": 32, "chunk_size": 40})
 
 
 def label_error(net, sequences):
@@ -48,18 +51,11 @@ def label_error(net, sequences):
 
 
 def train(task, folder):
-    return tnn.fit(
+    config, metric = (
         tnn.load_config("speech_recogniser", **task.variables),
-        task.training,
-        folder,
-        valid=task.held_out,
-        metric=lambda net: label_error(net, task.held_out),
-        optimizer="adamw",
-        decay="cosine",
-        warmup=100,
-        clip_norm=5.0,
-        **task.recipe,
+        partial(label_error, sequences=task.held_out),
     )
+    return tnn.fit(config, task.training, folder, valid=task.held_out, metric=metric, **task.recipe)
 
 
 if __name__ == "__main__":
