@@ -77,6 +77,22 @@ class Arguments:
         return x, state, *context
 
 
+def check_mode() -> None:
+    """PyTorch's other ways to run a model cannot see into the engine, and some would not notice."""
+    if torch.is_autocast_enabled("cpu"):
+        raise TNNError(
+            'tnn.torch works in float32, but autocast is on. Call it within torch.autocast("cpu", enabled=False).'
+        )
+    modes = {
+        "torch.func's transforms": torch._C._are_functorch_transforms_active(),
+        "forward-mode differentiation": torch.autograd.forward_ad._current_level >= 0,
+        "torch.jit.trace": torch.jit.is_tracing(),
+        "torch.export": torch.compiler.is_exporting(),
+    }
+    for mode in filter(modes.get, modes):
+        raise TNNError(f"tnn.torch cannot run under {mode}. Use the plain loop there, or export a tnn.Network.")
+
+
 def check_tensor(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TNNError(f"{what} holds {quoted(tensor)}, where a tensor belongs. Give a torch.Tensor.")

@@ -1,12 +1,13 @@
 """What a cell holds. A trace has its plain values baked in, so each call looks whether they are still the same."""
 
-import dis
-import inspect
+import logging
+import operator
+import zlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,23 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from tnn._errors import quoted
+from tnn.torch import _code
 from tnn.torch._refusals import Site, refusal
 
 _PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype
+_CODE = FunctionType, type, ModuleType, MethodType, BuiltinMethodType, staticmethod, classmethod, partial
+_WRAPPED = "__self__", "__func__", "func", "args", "keywords"  # What a method or a partial is made of.
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _MAKE_WEIGHTS = BasePruningMethod, SpectralNorm, WeightNorm  # PyTorch's hooks that work a weight out at each call.
 _SKIPPED = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 _SKIPPED |= {"_flat_weights", "_flat_weight_refs"}  # nn.LSTM's copies of its parameters.
-_LONGEST = 1000  # Of a container or an array that is looked into.
-_DEEPEST = 2  # Objects within objects, modules aside.
+_LONGEST = 1000  # Of a container that is looked into,
+_LARGEST = 1 << 20  # and of an array.
+_DEEPEST = 2  # Of objects within objects, modules aside. Deeper down, only attributes that some code names count.
 
 
 class Attributes:
-    """The cell's and its submodules' attributes, and the plain globals and class attributes that their code names."""
+    """The cell's and its submodules' attributes, and all that their code can reach by name."""
 
     def __init__(self, cell: nn.Module) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -39,8 +44,14 @@ class Attributes:
         self._described: list[Hashable] = []
         self._numbers: dict[int, int] = {}
         self._holders: list[Any] = []
+        self.words: set[str] = set()  # The names in that code.
+        self._unread: list[tuple[Any, set[str]]] = []  # Objects, with their attributes that no code has named yet.
         self._visit("the cell", cell, 0)
-        self.key = tuple(self._described)
+        while named := [(own, name, rest) for own, rest in self._unread for name in sorted(rest & self.words)]:
+            for own, name, rest in named:
+                rest.remove(name)
+                self._visit(name, getattr(own, name, None), _DEEPEST)
+        self.key = *self._described, tuple(self.names)
 
     def name_of(self, tensor: torch.Tensor) -> str:
         named = (name for name, own in self.modules[0].named_parameters() if own is tensor)
@@ -48,7 +59,7 @@ class Attributes:
 
     def first_difference(self, other: "Attributes", same_tensors: bool = False) -> str | None:
         """The name of an attribute that differs."""
-        mine, theirs = (zip(each.names, each.key, each.values, strict=True) for each in (self, other))
+        mine, theirs = (zip(each.names, each._described, each.values, strict=True) for each in (self, other))
         for (name, description, value), (other_name, other_description, other_value) in zip(mine, theirs, strict=False):
             is_replaced = same_tensors and isinstance(value, torch.Tensor) and value is not other_value
             if name != other_name:
@@ -78,13 +89,12 @@ class Attributes:
             changed = Attributes(self.modules[0]).first_difference(self, same_tensors=True)
         finally:
             for holder, copy in zip(self._holders, copies, strict=True):
-                holder.clear()
-                (holder.extend if isinstance(holder, list | deque) else holder.update)(copy)
+                _put_back(holder, copy)
         if changed:
             raise refusal(
                 f"it keeps state in its attribute {quoted(changed)}, which changes as it runs",
                 "Take that in as part of the state and return it, or return it as an output.",
-                _assignment(self.modules, changed),
+                _code.assignment((own for own in self.values if isinstance(own, FunctionType)), changed),
             )
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
@@ -101,88 +111,69 @@ class Attributes:
     def _look_into(self, name: str, value: Any, depth: int) -> None:
         describe = self._described.append
         if isinstance(value, torch.Tensor):
+            if nn.parameter.is_lazy(value):
+                raise refusal(f"its {quoted(name)} is lazy, and has no shape yet", "Call the cell itself once first.")
             describe((value.shape, value.dtype, value.is_cpu, value.requires_grad))
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
             describe((type(value), *(len(getattr(value, kind)) for kind in _HOOKS)))
             self.modules.append(value)
-            self._holders.append(own := vars(value))
+            own = vars(value)
+            self._holders += [own, own["_flat_weights"]] if "_flat_weights" in own else [own]
             for key, item in own.items():
                 if key not in _SKIPPED and not (isinstance(item, torch.Tensor) and _is_made_by_a_hook(value, key)):
                     self._visit(key, item, depth)
-            for key, read in _named_outside(type(value)):  # type: ignore[arg-type]
-                self._visit(key, read(), _DEEPEST - 1)
+            self._visit(name, type(value), depth)
         elif isinstance(value, dict | list | tuple | deque) and len(value) <= _LONGEST:
-            describe(dict if isinstance(value, dict) else len(value))
+            describe(tuple(value) if isinstance(value, dict) else len(value))
             self._holders += [] if isinstance(value, tuple) else [value]
             for place, item in value.items() if isinstance(value, dict) else enumerate(value):
                 self._visit(place if isinstance(place, str) else name, item, depth)
-        elif isinstance(value, np.ndarray) and value.size <= _LONGEST:
-            describe(value.tobytes())
-        elif depth < _DEEPEST and hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType)):
-            describe(repr(type(value)))
+        elif isinstance(value, set | frozenset) and len(value) <= _LONGEST:
+            describe(frozenset(value))
+        elif isinstance(value, np.ndarray) and value.size <= _LARGEST:
+            describe((value.shape, value.dtype, zlib.crc32(value.tobytes())))
+        elif isinstance(value, _CODE):
+            self._look_into_code(name, value, depth)
+        elif depth < _DEEPEST and hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
+            describe(type(value))
             self._visit(name, vars(value), depth + 1)
+            self._visit(name, type(value), depth)
         else:
             describe((id(value), len(value) if isinstance(value, dict | list | set | deque) else 0))
+            slots = {key for key, member in _code.members(type(value)) if isinstance(member, MemberDescriptorType)}
+            self._unread.append((value, slots | set(getattr(value, "__dict__", ()))))
+            self._visit(name, type(value), depth)
+
+    def _look_into_code(self, name: str, value: Any, depth: int) -> None:
+        parts: Any = ()
+        if isinstance(value, FunctionType):
+            self._described.append(value.__code__)
+            self.words |= _code.words(value.__code__)
+            parts, depth = _code.named_outside(value), _DEEPEST - 1
+        elif isinstance(value, type | ModuleType):
+            self._described.append(value)
+            if isinstance(value, type):
+                parts, depth = _code.members(value), _DEEPEST - 1
+            elif _code.is_users(value):
+                self._unread.append((value, set(vars(value))))
+        else:
+            self._described.append(getattr(value, "__name__", None))
+            parts = ((name, getattr(value, key)) for key in _WRAPPED if hasattr(value, key))
+        for key, part in parts:
+            self._visit(key, part, depth)
+
+
+def _put_back(holder: Any, copy: Any) -> None:
+    """It is never empty meanwhile, since another thread may be reading it."""
+    if isinstance(holder, dict):
+        for key in holder.keys() - copy.keys():
+            del holder[key]
+        holder.update({key: value for key, value in copy.items() if key not in holder or holder[key] is not value})
+    elif len(holder) != len(copy) or not all(map(operator.is_, holder, copy)):
+        holder.clear()
+        holder.extend(copy)
 
 
 def _is_made_by_a_hook(module: nn.Module, name: str) -> bool:
     return f"{name}_orig" in module._parameters or f"{name}_g" in module._parameters
-
-
-def _users_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__[:-1] if not base.__module__.startswith(("torch.", "tnn."))]
-
-
-def _functions(kind: type) -> list[FunctionType]:
-    """All but the constructor."""
-    members = [member for base in _users_classes(kind) for name, member in vars(base).items() if name != "__init__"]
-    plain = (getattr(member, "fget", getattr(member, "__func__", member)) for member in members)
-    return [inspect.unwrap(function) for function in plain if isinstance(function, FunctionType)]
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _codes(inner)
-
-
-@lru_cache(maxsize=256)
-def _named_outside(kind: type) -> list[tuple[str, Callable[[], Any]]]:
-    """A class's attributes, and the globals and closures of its methods and of the functions that those call."""
-    found: dict[tuple[int, str], Callable[[], Any]] = {}
-    for base in _users_classes(kind):
-        found |= {(id(base), name): partial(getattr, base, name, None) for name in vars(base) if name[:2] != "__"}
-    functions = _functions(kind)
-    for function in functions:
-        instructions = (each for code in _codes(function.__code__) for each in dis.get_instructions(code))
-        names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
-        reads = {(id(function.__globals__), name): partial(function.__globals__.get, name) for name in names}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It is empty.
-                cell.cell_contents  # noqa: B018
-                reads[id(cell), name] = partial(getattr, cell, "cell_contents")
-        for key, read in reads.items():
-            value = read()
-            if isinstance(value, FunctionType) and value.__globals__ is function.__globals__ and key not in found:
-                functions.append(value)
-            found[key] = read
-    return [(name, read) for (_, name), read in found.items() if not _is_code(read())]
-
-
-def _is_code(value: Any) -> bool:
-    return isinstance(value, ModuleType | property | type) or (callable(value) and not isinstance(value, nn.Module))
-
-
-def _assignment(modules: list[nn.Module], name: str) -> Site | None:
-    """A line that assigns the attribute or, failing that, one that names it."""
-    mentions = [
-        (not each.opname.startswith("STORE"), function.__name__ != "forward", Site(code.co_filename, line))
-        for kind in dict.fromkeys(map(type, modules))
-        for function in _functions(kind)
-        for code in _codes(function.__code__)
-        for each in dis.get_instructions(code)
-        if each.argval == name and each.positions and (line := each.positions.lineno)
-    ]
-    return min(mentions)[2] if mentions else None

@@ -124,7 +124,7 @@ class Compiled:
             elements = lowering.output(node)
             if key in self._states and node not in trace.ys:
                 self._best_orders[key] = lowering.places.order([elements])
-            results.append(lowering.places.value(elements.transpose(self._orders.get(key))))
+            results.append(lowering.places.value(elements.transpose(self._orders.get(key, range(elements.ndim)))))
         return results
 
     def _check_indices(self, inputs: dict[str, Tensor], lengths: np.ndarray | None) -> None:

@@ -17,7 +17,7 @@ from tnn._engine.model import ModelOptions
 from tnn._errors import quoted
 from tnn._plan import PlannerOptions
 from tnn.torch._agreement import check_agreement
-from tnn.torch._arguments import HELD_EXACTLY, Arguments, check_tensor
+from tnn.torch._arguments import HELD_EXACTLY, Arguments, check_mode, check_tensor
 from tnn.torch._attributes import Attributes
 from tnn.torch._compiled import Compiled, Order, StaleIndices
 from tnn.torch._operators import OPERATORS
@@ -52,9 +52,10 @@ class Loop:
         return Loop, (self.cell, self._backend, self._device)
 
     def __call__(self, arguments: Arguments, order: Order) -> tuple[Any, Any]:
-        attributes = Attributes(self.cell)
-        key = arguments.key, attributes.key
+        check_mode()
         with _tracing:
+            attributes = Attributes(self.cell)
+            key = arguments.key, attributes.key
             built = self.built.pop(key, None) or self._build(arguments, attributes)
             self._note_use(key, built)
         try:

@@ -16,7 +16,7 @@ from tnn._graph.type_choice import PinnedTable
 from tnn._network import Network
 from tnn._primitives.parameters import DrawMask, MatMul, Noise
 from tnn._primitives.types import INDEX, Key
-from tnn.torch._arguments import WHOLE, check_tensor, checked_lengths
+from tnn.torch._arguments import WHOLE, check_mode, check_tensor, checked_lengths
 from tnn.torch._runner import Runner, Settings, Tensors
 
 
@@ -69,6 +69,11 @@ class Module(nn.Module):
             lengths: Each row's steps. Past them its outputs are 0 (an index, -1), and its state is that at its end.
             outputs: The outputs to compute. By default, all that the inputs fed are enough for.
         """
+        check_mode()
+        for name in (name for name, layer in self.named_modules() if layer.training != self.training):
+            raise TNNError(
+                f"The layer {quoted(name)} is in another mode than its network. Call train() or eval() on the whole."
+            )
         model = self._runner.model
         inputs = self._inputs(feed)
         keys = model.output_keys(outputs)

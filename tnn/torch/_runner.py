@@ -62,10 +62,6 @@ class Runner:
         self._reached: weakref.WeakKeyDictionary[Plan, set[str]] = weakref.WeakKeyDictionary()
 
     def __call__(self, tensors: Tensors, settings: Settings) -> Results:
-        if torch.is_autocast_enabled("cpu"):
-            raise TNNError(
-                'tnn.torch works in float32, but autocast is on. Call it within torch.autocast("cpu", enabled=False).'
-            )
         wanted = [torch.is_grad_enabled() and any(t.requires_grad for t in group.values()) for group in tensors]
         outputs, has_gradient = settings.outputs, any(wanted)
         seedable = self.model.seedable(outputs) * has_gradient

@@ -1,8 +1,11 @@
 """One step of a cell, as PyTorch's tracer sees it: a graph of its core operators, for any number of rows."""
 
 import operator
+import pickle
 import random
+import threading
 import traceback
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +32,7 @@ from tnn.torch._watching import Watcher
 aten = torch.ops.aten
 
 _ROWS_SHOWN = 1009  # To the tracer, as an example. A prime, so that no size of the cell's is likely to equal it.
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _NORMS = aten.native_layer_norm, aten._native_batch_norm_legit_no_training
 
 
@@ -73,8 +77,10 @@ def trace(cell: nn.Module, attributes: Attributes, arguments: Arguments, lowered
 
     def one_step(*tensors: Tensor) -> list[Tensor]:
         own = arguments.with_tensors(list(tensors[:first]), list(tensors[first:second]), list(tensors[second:]))
+        x, state, *context = own.nested()
         with watcher:
-            result = cell(*own.nested())
+            result = cell(x, state, *context)
+        _check_context(cell, tuple(context), own)
         watcher.require_any_rows()
         (ys, y_spec), (state, state_spec) = map(tree_flatten, output_and_state(result, arguments))
         _check_results(cell, ys, state, own.state, rows)
@@ -84,7 +90,7 @@ def trace(cell: nn.Module, attributes: Attributes, arguments: Arguments, lowered
     rules = {**core_aten_decompositions(), **get_decompositions(_NORMS)}
     rules = {key: rule for key, rule in rules.items() if key not in lowered and not _randomness.is_random(key)}
     rules |= _decompositions.DECOMPOSITIONS | _randomness.DECOMPOSITIONS
-    with attributes.kept_as_they_are(), _drawing_nothing(cell):
+    with attributes.kept_as_they_are(), _drawing_nothing(cell, attributes):
         graph = _traced(one_step, fakes, rules)
     if _changes_in_place(graph, attributes):
         graph = _traced(torch.func.functionalize(fx.Interpreter(graph).run), fakes, rules)
@@ -114,8 +120,16 @@ def _outline(spec: TreeSpec) -> str:
     """Tuples and lists count as one."""
     if spec.is_leaf():
         return "tensor"
-    keys = [f"{key}: " for key in spec.context] if spec.type is dict else [""] * spec.num_children
+    names = spec.context if spec.type in (dict, OrderedDict) else spec.context[1] if spec.type is defaultdict else ()
+    keys = [f"{key}: " for key in names] if names else [""] * spec.num_children
     return f"({', '.join(key + _outline(child) for key, child in zip(keys, spec.children(), strict=True))})"
+
+
+def _check_context(cell: nn.Module, context: tuple[Any, ...], given: Arguments) -> None:
+    leaves, spec = tree_flatten(context)
+    if spec != given.specs[2] or not all(map(operator.is_, leaves, given.context)):
+        remedy = "Take what changes in as part of the state and return it, or return it as an output."
+        raise refusal("it changes a list or a dict in its context", remedy, forward_site(cell))
 
 
 def _check_results(cell: nn.Module, ys: list[Any], state: list[Any], before: list[Tensor], rows: torch.SymInt) -> None:
@@ -142,7 +156,7 @@ def forward_site(cell: nn.Module) -> Site | None:
 
 def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, Any]) -> fx.GraphModule:
     try:
-        with preserve_node_meta():
+        with preserve_node_meta(), torch.backends.opt_einsum.flags(False):  # Its search needs a number of rows.
             return make_fx(function, rules, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     except Refusal as error:
         raise error.with_traceback(None) from error.__cause__
@@ -157,10 +171,14 @@ def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, 
 
 
 @contextmanager
-def _drawing_nothing(cell: nn.Module) -> Iterator[None]:
-    def generators() -> object:
-        state: Any = np.random.get_state()
-        return random.getstate(), state[1].tobytes(), state[2:]
+def _drawing_nothing(cell: nn.Module, attributes: Attributes) -> Iterator[None]:
+    """Another thread, such as a loader's, may draw from the global generators. Then the cell must name them too."""
+    watched = [own for own in attributes.values if isinstance(own, _GENERATORS)]
+    if threading.active_count() == 1 or "random" in attributes.words:
+        watched += [random.random.__self__, np.random.get_bit_generator()]  # type: ignore[attr-defined]
+
+    def generators() -> list[bytes]:
+        return [pickle.dumps(own) for own in watched if not isinstance(own, random.SystemRandom)]
 
     before = generators()
     yield
