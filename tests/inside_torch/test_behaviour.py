@@ -46,7 +46,9 @@ def arguments(steps=5, rows=2):
 def pair(cell=None, backend="numpy"):
     """A fused cell, and the plain loop over a copy."""
     cell = cell or Leaky()
-    return tnn.torch.fuse(cell, backend=backend), Cell(lambda s, *own: plain_loop(s.cell, *own), cell=copy.deepcopy(cell))
+    return tnn.torch.fuse(cell, backend=backend), Cell(
+        lambda s, *own: plain_loop(s.cell, *own), cell=copy.deepcopy(cell)
+    )
 
 
 def assert_same_story(story, backend="numpy", cell=None):
@@ -359,7 +361,8 @@ def test_a_number_is_seen_to_change_wherever_it_is_kept(monkeypatch):
     assert_like_the_loop(cell, *given, fused=fused, exact=False)
     assert len(traces) == 1
     changes = [
-        functools.partial(monkeypatch.setattr, own, "tau", 2.0) for own in (fused, deep, cell.schedule, Settings, config)
+        functools.partial(monkeypatch.setattr, own, "tau", 2.0)
+        for own in (fused, deep, cell.schedule, Settings, config)
     ]
     changes += [lambda: cell.options.update(tau=2.0), lambda: cell.array.fill(2), lambda: closed.insert(0, 2.0)]
     changes += [lambda: monkeypatch.setitem(globals(), "TAU", 2.0), lambda: monkeypatch.setattr(Scaled, "scale", 3.0)]

@@ -5,7 +5,7 @@ import math
 import ncps.torch
 import pytest
 import torch
-from plain_loop import assert_like_the_loop
+from plain_loop import Cell, assert_like_the_loop
 from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map
@@ -165,6 +165,17 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_cell_gives_what_its_loop_does(name):
     assert_like_the_loop(*CASES[name](), lengths=LENGTHS, backend="opencl")
+
+
+def test_contexts_lengths_and_a_seed_for_the_state_on_the_gpu_kernels(monkeypatch):
+    def step(self, x, state, gain, memory):
+        h = torch.tanh(self.linear(torch.cat([x, state[0]], 1)) + gain)
+        matrix = 0.8 * state[1] + memory * h[:, None]
+        return matrix.sum(2), (h, matrix)
+
+    monkeypatch.setenv("TNN_KERNELS", "gpu")
+    arguments = xs(), (rows(17), rows(16, 17)), rows(17), rows(16, 1)
+    assert_like_the_loop(Cell(step, linear=nn.Linear(6 + 17, 17)), *arguments, lengths=LENGTHS, backend="opencl")
 
 
 @pytest.mark.parametrize("name", ["LSTMCell", "decoder", "Mamba", "fast weights"])

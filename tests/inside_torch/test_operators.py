@@ -54,11 +54,19 @@ def logic(self, x, y):
 def reductions(self, x, y):
     m = x.view(-1, 3, 4)
     return (
-        (m.sum(1), m.sum((1, 2)), m.mean(-1, True), m.logsumexp(1), m.cumsum(1), m.mT.cumsum(1), m.permute(1, 0, 2).sum(0)),
+        (
+            m.sum(1),
+            m.sum((1, 2)),
+            m.mean(-1, True),
+            m.logsumexp(1),
+            m.cumsum(1),
+            m.mT.cumsum(1),
+            m.permute(1, 0, 2).sum(0),
+        ),
         (m.var(1), m.std(2, correction=0), *torch.var_mean(m, (1, 2)), m.norm(dim=1), m.norm(3, 2)),
         (m.softmax(1), m.log_softmax(2), F.cosine_similarity(x, y), F.mse_loss(x, y, reduction="none")),
         (F.layer_norm(m, (3, 4)), F.rms_norm(x, (12,), self.w[0]), F.group_norm(x, 3, self.w[1], self.w[2])),
-        F.batch_norm(x, self.w[0].detach(), self.w[1].detach().exp(), self.w[2], self.w[3]),
+        (F.batch_norm(x, self.w[0].detach(), self.w[1].detach().exp(), self.w[2], self.w[3]), F.instance_norm(m)),
     )
 
 
@@ -92,9 +100,16 @@ def products(self, x, y):
     heads = m[:, None], n.mT[:, None], m[:, None].tanh()
     return (
         (x @ w, x @ w.T, (w @ x.T).T, x @ w[0], x[:, :5] @ w[2:7, 3:9], torch.addmm(y, x, w, beta=0.5, alpha=2)),
-        (m @ n, m @ w[:4], w[:5, :3] @ m, torch.baddbmm(m[:, :, :3], m, n), F.linear(torch.cat([x, y], 1), w.view(6, 24))),
+        (
+            m @ n,
+            m @ w[:4],
+            w[:5, :3] @ m,
+            torch.baddbmm(m[:, :, :3], m, n),
+            F.linear(torch.cat([x, y], 1), w.view(6, 24)),
+        ),
         (torch.einsum("bi,bj->bij", x, y), torch.einsum("bhi,hio->bho", m, w.view(3, 4, 12))),
         (torch.einsum("bi,oij,bj->bo", x[:, :4], w.view(12, 4, 3), y[:, :3]), torch.einsum("bij,bji->b", m, n)),
+        (F.bilinear(x[:, :4], y[:, :3], w.view(12, 4, 3), w[0]), F.scaled_dot_product_attention(*[heads[0]] * 3)),
         (F.conv1d(m, w.view(-1)[:12].view(2, 3, 2), stride=2, padding=1), F.scaled_dot_product_attention(*heads)),
     )
 

@@ -42,10 +42,14 @@ EXPRESSIONS = [
     (lambda s, x, h: (x + h).long().float(), "with a conversion to whole numbers", OTHERS),
     (lambda s, x, h: x + ((x > 0).long() & (h > 0).long()), "bitwise_and.* with whole numbers", OTHERS),
     (lambda s, x, h: x + F.conv_transpose1d(h[:, None], s.w[:1, None, :1])[:, 0], "aten.convolution", OTHERS),
-    (lambda s, x, h: x + torch.rand(x.shape, generator=torch.default_generator), "aten.rand is not", OTHERS),
+    (lambda s, x, h: x + torch.rand(x.shape, generator=torch.default_generator), "gives rand a generator", "Leave"),
     (lambda s, x, h: (x.double() + h).float(), "gives torch.float64", "Keep to float32"),
     (lambda s, x, h: x if h.sum() > 0 else h, r"branches on a tensor's value.*__bool__", WHERE),
     (lambda s, x, h: x * s.w[0, 0].item(), r"reads it \(item\)", WHERE),
+    (lambda s, x, h: x + h[:, s.count[0].long(), None], "__getitem__.* takes a tensor as a plain number", "Keep it"),
+    (lambda s, x, h: F.leaky_relu(h, s.number * 2), "leaky_relu.* takes a tensor as a plain number", "Keep it"),
+    (lambda s, x, h: h.clamp(s.number, 1.0), "clamp.* takes a tensor as a plain number", "Keep it"),
+    (lambda s, x, h: h * torch.tensor([s.number]), "tensor takes a tensor as a plain number", "Keep it"),
     (lambda s, x, h: x + h[h > 0].sum(), "aten.index.* depends on a tensor's values", WHERE),
     (lambda s, x, h: x - h.mean(0), "aten.mean mixes rows", APART),
     (lambda s, x, h: x / h.abs().max(), "aten.max mixes rows", APART),
@@ -56,14 +60,13 @@ EXPRESSIONS = [
     (lambda s, x, h: F.batch_norm(x + h, None, None, training=True), "mixes rows", APART),
     (lambda s, x, h: F.batch_norm(h, s.count, s.count, training=True), "running statistics", "Use LayerNorm"),
     (lambda s, x, h: h + x / x.shape[0], "aten.div takes the number of rows as a number", "after the loop"),
-    (lambda s, x, h: x * torch.full_like(h, x.shape[0]), "(number of rows|a number that changes)", "loop"),
     (lambda s, x, h: h + x.view(len(x), 4), "one number of rows only", r"Take sizes from x\.shape"),
     (lambda s, x, h: h + x.view(3, 4), "it raised RuntimeError", "See that it runs"),
     (lambda s, x, h: x + h.gather(1, h.argmax(1, True)), "aten.gather takes indices that are not the same", "Use"),
     (lambda s, x, h: x + F.embedding(h.argmax(1), s.w), "aten.embedding takes indices", "part of xs"),
     (lambda s, x, h: x + h @ F.dropout(s.w), "random numbers at each step that all rows share", "Draw them before"),
     (lambda s, x, h: h.add_(x), "aten.add_ changes an argument in place", r"Write h = h \+ x"),
-    (lambda s, x, h: h + x * s.count.add_(1), "aten.add_ keeps state in the attribute count", "part of the state"),
+    (lambda s, x, h: h + x * s.count.add_(1), "add_ keeps state in the attribute count", "part of the state"),
     (lambda s, x, h: x + (h * 2).detach().clamp_(0, 1), "out of autograd's sight", "Write h"),
     (lambda s, x, h: x + h @ s.w.data.clamp_(0, 0.1), "aten.clamp_", ""),
     (lambda s, x, h: h.register_hook(torch.sign) and x, r"autograd within a step \(register_hook\)", "outside"),
@@ -73,7 +76,7 @@ EXPRESSIONS = [
 @pytest.mark.parametrize(("step", "problem", "remedy"), EXPRESSIONS, ids=[case[1] for case in EXPRESSIONS])
 def test_an_expression(step, problem, remedy):
     w, count = nn.Parameter(torch.ones(4, 4)), torch.zeros(4)
-    message = refused(step, w=w, count=count)
+    message = refused(step, w=w, count=count, number=torch.tensor(0.5))
     assert_says(message, problem, remedy, "lambda s, x, h")
     assert f"line {step.__code__.co_firstlineno}:" in message
     assert w.min() == 1 and not count.any()
@@ -89,6 +92,7 @@ RESULTS = [
     (lambda s, x, h: x + h * np.random.rand(), "Python's or NumPy's random numbers", "Draw with torch.rand"),
     (lambda s, x, h: x if s.own.random() < 0.01 else h, "Python's or NumPy's random numbers", "Draw with torch.rand"),
     (lambda s, x, h: x + h * (1 if x.shape[0] > 100 else 2), "over 3 steps of 3 rows, its result 1 differs", "See"),
+    (lambda s, x, h: x + h if torch.is_grad_enabled() else x, "under no_grad, its result 1 differs", "on or off"),
     (lambda s, x, h: x + h * next(s.counter), "its result 1 differs", "reads nothing that changes"),
 ]
 
@@ -99,7 +103,9 @@ def test_a_cell_as_a_whole(step, problem, remedy):
 
 
 def test_a_number_of_rows_that_takes_another_way_is_compared_when_it_comes():
-    fused = fuse(lambda s, x, h: h + (x[:, None].squeeze() * h).softmax(1).sum(-1, True) * x[:, None].squeeze().cumsum(1))
+    fused = fuse(
+        lambda s, x, h: h + (x[:, None].squeeze() * h).softmax(1).sum(-1, True) * x[:, None].squeeze().cumsum(1)
+    )
     fused(XS, H)
     with pytest.raises(tnn.TNNError, match=r"with 1 row, its plain loop raises.*squeeze"):
         fused(XS[:, :1], H[:1])
@@ -197,7 +203,10 @@ def test_a_lazy_layer():
 
 
 def test_tokens_outside_the_table_unless_they_are_padding():
-    fused, tokens = fuse(lambda s, x, h: h + s.table(x), table=nn.Embedding(5, 4)), torch.tensor([[0, 1, 2], [4, 5, -1]])
+    fused, tokens = (
+        fuse(lambda s, x, h: h + s.table(x), table=nn.Embedding(5, 4)),
+        torch.tensor([[0, 1, 2], [4, 5, -1]]),
+    )
     with pytest.raises(tnn.TNNError, match="5 at step 1, row 1, but its embedding has the rows 0 to 4"):
         fused(tokens, H)
     assert not fused(tokens, H, lengths=[2, 1, 1])[0][1, 1:].any()

@@ -1,6 +1,6 @@
 """Compares a few steps of a traced cell, and their gradients, with the real cell's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -45,17 +45,25 @@ def check_agreement(
     def ours(dtype: type) -> list[dict[str, Tensor]]:
         options = ModelOptions(sample.rows, sample.steps, None, 0, "numpy", None, np.dtype(dtype), PlannerOptions())
         compiled = Compiled(trace, prelude, attributes.tensors, options, stand_ins=True)
-        return found(lambda: tree_leaves(compiled(sample, attributes.tensors, Order())))
+        own = found(lambda: tree_leaves(compiled(sample, attributes.tensors, Order())))
+        return [*own, _without_gradients(own[0].values())]
 
     single = ours(np.float32)
     try:
         with StandIns(), attributes.kept_as_they_are():
             expected = found(lambda: _plain_loop(cell, sample))
+            with torch.no_grad():
+                groups = ([part.detach() for part in group] for group in (sample.xs, sample.state, sample.contexts))
+                expected.append(_without_gradients(_plain_loop(cell, sample.with_tensors(*groups))))
     except Refusal:
         raise
     except Exception as error:
         problem = f"with {sample.rows} row{'s' * (sample.rows > 1)}, its plain loop raises {error!r}"
-        raise refusal(problem, "Mend the cell: a bare squeeze() is a common cause.", forward_site(cell)) from error
+        raise refusal(
+            problem,
+            "Mend the cell: a bare squeeze() is a common cause, or an operator with no gradient.",
+            forward_site(cell),
+        ) from error
     # An ill-conditioned cell magnifies rounding. Our own two precisions show by how much.
     if _difference(single, single, expected) and (what := _difference(single, ours(np.float64), expected)):
         for name, site in trace.custom_functions.items() if "gradient" in what else ():
@@ -63,8 +71,8 @@ def check_agreement(
             raise refusal(problem, CUSTOM_REMEDY, site)
         raise refusal(
             f"over {sample.steps} steps of {sample.rows} row{'s' * (sample.rows > 1)}, {what}",
-            "See that it does the same for any number of rows, and reads nothing that changes between steps but its "
-            "arguments.",
+            "See that it does the same for any number of rows, with gradients on or off, and reads nothing that changes "
+            "between steps but its arguments.",
             forward_site(cell),
         )
     return not any(tensor.isnan().any() for tensor in expected[0].values())
@@ -90,9 +98,14 @@ def _plain_loop(cell: nn.Module, sample: Arguments) -> list[Tensor]:
     ys, state = [], sample.state
     for step in range(sample.steps):
         result = cell(*sample.with_tensors([x[step] for x in sample.xs], state, sample.contexts).nested())
-        y, state = map(tree_leaves, output_and_state(result, sample))
+        y, state = map(tree_leaves, output_and_state(cell, result, sample))
         ys.append(y)
     return [*map(torch.stack, zip(*ys, strict=True)), *state]
+
+
+def _without_gradients(results: Iterable[Tensor]) -> dict[str, Tensor]:
+    """The one trace serves for that too."""
+    return {f"under no_grad, its result {number + 1}": result for number, result in enumerate(results)}
 
 
 def _results_and_gradients(

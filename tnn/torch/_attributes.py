@@ -57,6 +57,11 @@ class Attributes:
         named = (name for name, own in self.modules[0].named_parameters() if own is tensor)
         return next(named, None) or next(n for n, own in zip(self.names, self.values, strict=True) if own is tensor)
 
+    def change_of(self, tensor: torch.Tensor) -> tuple[str, str]:
+        """The problem with changing it in place, and the remedy."""
+        name = f" {self.name_of(tensor)}" if any(own is tensor for own in self.tensors) else ""
+        return f"keeps state in the attribute{name}", "Take that in as part of the state, and return it."
+
     def first_difference(self, other: "Attributes", same_tensors: bool = False) -> str | None:
         """The name of an attribute that differs."""
         mine, theirs = (zip(each.names, each._described, each.values, strict=True) for each in (self, other))

@@ -63,11 +63,42 @@ def _group_norm(
     return (y if bias is None else y + bias[:, None]).reshape(x.shape), mean[..., 0], scale[..., 0]
 
 
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """One that would move its running statistics on is left as it is, and so refused."""
+    if mean is None or variance is None:
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    elif training:
+        return NotImplemented
+    scale, shape = (variance + eps).rsqrt(), (-1, *[1] * (x.ndim - 2))
+    y = (x - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(shape)
+    return y if bias is None else y + bias.reshape(shape), mean, scale
+
+
+def _bilinear(x: Tensor, weight: Tensor, y: Tensor, *axes: Any) -> Any:
+    if [list(each) for each in axes[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:  # As nn.Bilinear calls it.
+        return NotImplemented
+    return ((y @ weight.flatten(0, 1).T).view(-1, *weight.shape[:2]) * x[:, None]).sum(2)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.empty.memory_format: _filled,
     aten.empty_like.default: _filled_like,
     aten.full_like.default: _filled_like,
     aten.scalar_tensor.default: lambda number, **options: _filled((), number, **options),
     aten.convolution.default: _convolution,
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+    aten._native_batch_norm_legit.no_stats: lambda *own: _batch_norm(*own[:3], None, None, *own[3:]),  # type: ignore[call-arg]
+    aten._native_batch_norm_legit_no_training.default: lambda *own: _batch_norm(*own[:5], False, *own[5:]),  # type: ignore[call-arg]
+    aten._trilinear.default: _bilinear,
     aten.native_group_norm.default: _group_norm,
 }

@@ -196,6 +196,8 @@ class Lowering:
         return result
 
     def _baked(self, node: fx.Node, index: fx.Node) -> Tensor:
+        if index.target is aten.expand.default:
+            return self._baked(node, index.all_input_nodes[0]).expand(self._shape(index, ROWS))
         before = self._prelude.before([index])
         if any(each.op == "placeholder" or each in self._prelude.of_step or is_number(each) for each in before):
             remedy = "Use nn.Embedding, or torch.where with a comparison."
@@ -275,8 +277,6 @@ class Lowering:
         return runs if len(runs) <= _MOST_SPLITS else [slice(None)]
 
     def _full(self, node: fx.Node, fill_value: float, **_: Any) -> Tensor:
-        if isinstance(fill_value, fx.Node):
-            raise Lacking("a number that changes")
         return self._filled(node, torch.tensor(fill_value).to(_dtype(node)).item()).expand(self._shape(node, ROWS))
 
     def _rand(self, node: fx.Node, **_: Any) -> Tensor:

@@ -17,10 +17,11 @@ from tnn._engine.memory import Sizes
 from tnn._engine.state import AGE, State
 from tnn._engine.weights import Snapshot
 from tnn._errors import TNNError
+from tnn._graph.lowering import lower
 from tnn._plan import Request
-from tnn._plan.commands import Clear, Plan, stages_of
 from tnn._primitives.time import Carried, SeedKey
 from tnn._primitives.types import Key
+from tnn.torch._reach import Reach, reach
 
 
 class Tensors(NamedTuple):
@@ -59,7 +60,7 @@ class Runner:
         self.model = model
         self.lock = threading.RLock()
         self._weights: Snapshot | None = None
-        self._reached: weakref.WeakKeyDictionary[Plan, set[str]] = weakref.WeakKeyDictionary()
+        self._reaches: dict[tuple[bool, tuple[SeedKey, ...]], Reach] = {}
 
     def __call__(self, tensors: Tensors, settings: Settings) -> Results:
         wanted = [torch.is_grad_enabled() and any(t.requires_grad for t in group.values()) for group in tensors]
@@ -93,18 +94,17 @@ class Runner:
         self.model.weights.put_back(weights)
         self._weights = weights
 
-    def weight_gradients(self, plan: Plan) -> dict[str, np.ndarray]:
-        """Of those that the backward pass reached. The others get None, as in PyTorch, and no weight decay."""
+    def reach(self, train: bool, seeds: tuple[SeedKey, ...]) -> Reach:
+        if (train, seeds) not in self._reaches:
+            self._reaches[train, seeds] = reach(lower(self.model.wiring, train), seeds)
+        return self._reaches[train, seeds]
+
+    def weight_gradients(self) -> dict[str, np.ndarray]:
         weights = self.model.weights
-        if plan not in self._reached:
-            stages = (
-                stage for command in plan.backward for stage in stages_of(command) if not isinstance(stage, Clear)
-            )
-            written = {view.store for stage in stages for view in stage.writes()}
-            self._reached[plan] = {name for name, store in weights.layout.gradients.items() if store in written}
         (flat,) = self.model.backend.read([(weights.gradients, 0, weights.layout.size)])
-        stores = {name: weights.layout.gradients[name] for name in self._reached[plan]}
-        return {name: flat[store.offset : store.offset + store.size] for name, store in stores.items()}
+        return {
+            name: flat[store.offset : store.offset + store.size] for name, store in weights.layout.gradients.items()
+        }
 
 
 class _Call:
@@ -156,6 +156,7 @@ class _Call:
         )
         of_outputs, of_state = ({key: next(arrays) for key in keys} for keys in self.results[:2])
         seeds: dict[SeedKey, np.ndarray] = {k: self._turned(seed) for k, seed in of_outputs.items() if seed is not None}
+        given = *seeds, *(Carried(port) for port in model.layout.state.ports if of_state[port] is not None)
         for port in model.layout.state.ports:  # All of them, so that one plan serves whichever are used.
             store, seed = model.layout.state.stores[port], of_state[port]
             seeds[Carried(port)] = np.zeros((store.steps, self._settings.rows, 1), np.float32) if seed is None else seed
@@ -170,14 +171,15 @@ class _Call:
                 wrt_state=any(wanted[first : first + len(self._keys[1])]),
                 wrt_contexts=request.wrt_contexts,
             )
-            weights = self._runner.weight_gradients(kept.frame.plan)
+            weights = self._runner.weight_gradients()
         groups: list[Mapping[Any, np.ndarray]] = [
             {k: self._turned(g) for k, g in inputs.items()},
             state,
             contexts,
             weights,
         ]
-        found = (group.get(key) for group, keys in zip(groups, self._keys, strict=True) for key in keys)
+        kinds = zip(groups, self._keys, self._runner.reach(request.train, given), strict=True)
+        found = (group.get(key) if key in reached else None for group, keys, reached in kinds for key in keys)
         return [_tensor(g) if is_wanted and g is not None else None for g, is_wanted in zip(found, wanted, strict=True)]
 
     def _turned(self, array: np.ndarray) -> np.ndarray:

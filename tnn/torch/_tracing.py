@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.traceback import preserve_node_meta
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves
 
 from tnn._errors import printable
@@ -27,13 +28,12 @@ from tnn.torch import _decompositions, _randomness
 from tnn.torch._arguments import Arguments
 from tnn.torch._attributes import Attributes
 from tnn.torch._refusals import Refusal, Site, refusal, refusal_of, users_site
-from tnn.torch._watching import Watcher
+from tnn.torch._watching import AS_NUMBER_REMEDY, Watcher
 
 aten = torch.ops.aten
 
 _ROWS_SHOWN = 1009  # To the tracer, as an example. A prime, so that no size of the cell's is likely to equal it.
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
-_NORMS = aten.native_layer_norm, aten._native_batch_norm_legit_no_training
 
 
 @dataclass
@@ -73,7 +73,7 @@ def trace(cell: nn.Module, attributes: Attributes, arguments: Arguments, lowered
         fakes = [torch.empty(rows, *t.shape[1:], dtype=t.dtype, requires_grad=t.is_floating_point()) for t in given]
         fakes = [fake.clone() for fake in fakes]  # PyTorch would not let a leaf be changed in place.
     first, second = len(arguments.xs), len(arguments.xs) + len(arguments.state)
-    watcher, specs = Watcher(rows), []
+    watcher, specs = Watcher(rows, attributes), []
 
     def one_step(*tensors: Tensor) -> list[Tensor]:
         own = arguments.with_tensors(list(tensors[:first]), list(tensors[first:second]), list(tensors[second:]))
@@ -82,16 +82,17 @@ def trace(cell: nn.Module, attributes: Attributes, arguments: Arguments, lowered
             result = cell(x, state, *context)
         _check_context(cell, tuple(context), own)
         watcher.require_any_rows()
-        (ys, y_spec), (state, state_spec) = map(tree_flatten, output_and_state(result, arguments))
+        (ys, y_spec), (state, state_spec) = map(tree_flatten, output_and_state(cell, result, arguments))
         _check_results(cell, ys, state, own.state, rows)
         specs.extend([y_spec, state_spec])
         return [watcher.as_traced(tensor) for tensor in (*ys, *state)]
 
-    rules = {**core_aten_decompositions(), **get_decompositions(_NORMS)}
+    rules = {**core_aten_decompositions(), **get_decompositions([aten.native_layer_norm])}
     rules = {key: rule for key, rule in rules.items() if key not in lowered and not _randomness.is_random(key)}
     rules |= _decompositions.DECOMPOSITIONS | _randomness.DECOMPOSITIONS
     with attributes.kept_as_they_are(), _drawing_nothing(cell, attributes):
         graph = _traced(one_step, fakes, rules)
+    _refuse_reads(graph)
     if _changes_in_place(graph, attributes):
         graph = _traced(torch.func.functionalize(fx.Interpreter(graph).run), fakes, rules)
     graph.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -102,7 +103,7 @@ def trace(cell: nn.Module, attributes: Attributes, arguments: Arguments, lowered
     return Trace(graph, *nodes, specs[0], specs[1], symbol, assumptions, watcher.custom_functions)
 
 
-def output_and_state(result: Any, arguments: Arguments) -> tuple[Any, Any]:
+def output_and_state(cell: nn.Module, result: Any, arguments: Arguments) -> tuple[Any, Any]:
     """A cell returns (y, state), or just a state, whose first tensor is then y."""
     leaves, spec = tree_flatten(result)
     if leaves and _outline(spec) == _outline(arguments.specs[1]):
@@ -113,6 +114,7 @@ def output_and_state(result: Any, arguments: Arguments) -> tuple[Any, Any]:
     raise refusal(
         f"it takes a state like {_outline(arguments.specs[1])}, but returns {_outline(spec)}",
         "Return (y, state), or just the state. If need be, wrap the cell in a module that does.",
+        forward_site(cell),
     )
 
 
@@ -156,7 +158,8 @@ def forward_site(cell: nn.Module) -> Site | None:
 
 def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, Any]) -> fx.GraphModule:
     try:
-        with preserve_node_meta(), torch.backends.opt_einsum.flags(False):  # Its search needs a number of rows.
+        # opt_einsum's search needs a number of rows, and only the plain form of attention has a decomposition.
+        with preserve_node_meta(), torch.backends.opt_einsum.flags(False), sdpa_kernel(SDPBackend.MATH):
             return make_fx(function, rules, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     except Refusal as error:
         raise error.with_traceback(None) from error.__cause__
@@ -187,10 +190,24 @@ def _drawing_nothing(cell: nn.Module, attributes: Attributes) -> Iterator[None]:
         raise refusal("it draws from Python's or NumPy's random numbers", remedy, forward_site(cell))
 
 
+def _refuse_reads(graph: fx.GraphModule) -> None:
+    """A tensor that stands where PyTorch takes a number is read on the quiet, and that value is baked in."""
+    variable: set[fx.Node] = set()
+    for node in graph.graph.nodes:
+        is_literal = node.target is aten.lift_fresh_copy.default
+        if node.op != "call_function" or not (is_literal or variable.isdisjoint(node.all_input_nodes)):
+            variable.add(node)
+        if node.target is aten._local_scalar_dense.default and node in variable:
+            raise refusal_of(node, "takes a tensor as a plain number", AS_NUMBER_REMEDY)
+
+
 def _changes_in_place(graph: fx.GraphModule, attributes: Attributes) -> bool:
     """Whether it does, in tensors of its own. To change others is refused."""
     found = False
     for node in graph.graph.nodes:
+        if "batch_norm" in str(node.target):
+            remedy = "Use LayerNorm, or put the BatchNorm in eval mode."
+            raise refusal_of(node, "mixes rows, and keeps running statistics", remedy)
         arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
         for value, argument in zip(node.args, arguments, strict=False):
             found |= (writes := bool(argument.alias_info and argument.alias_info.is_write))
@@ -199,9 +216,6 @@ def _changes_in_place(graph: fx.GraphModule, attributes: Attributes) -> bool:
         if "out" in node.kwargs:
             found = True
             _refuse_change(node, _base(node.kwargs["out"]), attributes)
-        if "batch_norm" in str(node.target) and True in node.args[1:] and node.args[3] is not None:
-            remedy = "Use LayerNorm, or put the BatchNorm in eval mode."
-            raise refusal_of(node, "mixes rows, and keeps running statistics", remedy)
     return found
 
 
@@ -218,10 +232,7 @@ def _base(node: fx.Node) -> fx.Node:
 def _refuse_change(change: fx.Node, base: fx.Node, attributes: Attributes) -> None:
     if base.op == "get_attr":
         tensor = getattr(change.graph.owning_module, str(base.target))
-        name = f" {attributes.name_of(tensor)}" if any(own is tensor for own in attributes.tensors) else ""
-        raise refusal_of(
-            change, f"keeps state in the attribute{name}", "Take that in as part of the state, and return it."
-        )
+        raise refusal_of(change, *attributes.change_of(tensor))
     if base.op == "placeholder":
         raise refusal_of(change, "changes an argument in place", "Write h = h + x in place of h += x.")
     if base.target is aten.detach.default:

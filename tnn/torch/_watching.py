@@ -1,31 +1,52 @@
 """Watches a cell's calls while PyTorch traces them, for what a trace leaves out: lines, and changes to gradients."""
 
 import inspect
+import re
 import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx.traceback import annotate
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tnn.torch._attributes import Attributes
 from tnn.torch._refusals import Refusal, Site, refusal, users_site
 
 _READ_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READ_VALUES |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
 _WATCH_GRADIENTS = {"register_hook", "retain_grad", "backward", "grad", "requires_grad_"}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_IN_PLACE = re.compile(r"[a-z]\w*_|__i(add|sub|mul|truediv|div)__")
+AS_NUMBER_REMEDY = "Keep it as a Python number, or use it in arithmetic and torch.stack only."
 CUSTOM_REMEDY = "Write it with ordinary operators, using detach for a straight-through gradient."
+
+
+class _Reads(TorchDispatchMode):
+    """The tracer answers a read of an attribute's value itself, and leaves no sign of it in the graph."""
+
+    def __init__(self, site: Site | None) -> None:
+        super().__init__()
+        self._site = site
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.data_dependent_output in operator.tags and not isinstance(args[0], FakeTensor):
+            name = self._site.function if self._site else "it"
+            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, self._site)
+        return operator(*args, **kwargs or {})
 
 
 class Watcher(TorchFunctionMode):
     """`no_grad` becomes `detach`, and so does a custom `autograd.Function`, which then gets a term for its gradient."""
 
-    def __init__(self, rows: torch.SymInt) -> None:
+    def __init__(self, rows: torch.SymInt, attributes: Attributes) -> None:
         super().__init__()
         self.custom_functions: dict[str, Site] = {}
-        self._rows = rows
+        self._rows, self._attributes = rows, attributes
         self._site: Site | None = None
         self._by_edge: dict[tuple[Any, int], Tensor] = {}  # Each tensor, as autograd's graph names it.
         self._stand_ins: dict[Any, Tensor] = {}  # For the results of custom functions.
@@ -45,10 +66,19 @@ class Watcher(TorchFunctionMode):
             raise refusal(f"it branches on a tensor's value, or reads it ({name})", remedy, site)
         if name in _WATCH_GRADIENTS or name == "__set__":
             raise refusal(f"it takes a hand in autograd within a step ({name})", "Do that outside the loop.", site)
+        listed = (leaf for own in args if isinstance(own, list | tuple) for leaf in tree_leaves(own))
+        if name in _FROM_LISTS and any(isinstance(own, Tensor) for own in listed):
+            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, site)
+        if (kwargs or {}).get("generator") is not None:
+            raise refusal(f"it gives {name} a generator", "Leave that out, and seed with torch.manual_seed.", site)
+        if _IN_PLACE.fullmatch(name) and args and isinstance(args[0], Tensor) and not isinstance(args[0], FakeTensor):
+            problem, remedy = self._attributes.change_of(args[0])  # The tracer would make the change for real.
+            raise refusal(f"{name} {problem}", remedy, site)
         with annotate({"site": site}):
             if name != "detach":  # Autograd calls it on what a custom function saves, before that is ready.
                 args, kwargs = tree_map_only(Tensor, self.as_traced, (args, kwargs))
-            result = function(*args, **kwargs or {})
+            with _Reads(site):
+                result = function(*args, **kwargs or {})
         self.require_any_rows()
         return tree_map_only(Tensor, self._noted, result)
 

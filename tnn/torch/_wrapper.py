@@ -28,6 +28,9 @@ class Wrapper(nn.Module):
         if name in vars(self) or hasattr(type(self), name):
             object.__setattr__(self, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self._wrapped, name)
+
     def __repr__(self) -> str:
         return f"fuse({self._wrapped!r})"
 
