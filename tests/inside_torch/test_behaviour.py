@@ -163,6 +163,16 @@ def test_stale_weights_are_never_used(backend):
     assert_same_story(story, backend)
 
 
+def test_a_parameters_hook_sees_each_real_gradient_once():
+    def story(model):
+        seen = []
+        next(model.parameters()).register_hook(lambda gradient: seen.append(gradient) or gradient.clamp(-0.1, 0.1))
+        model(*arguments())[0].sum().backward()
+        return seen
+
+    assert_same_story(story)
+
+
 def test_a_step_between_forward_and_backward_is_an_error_as_in_pytorch():
     fused, _ = pair()
     ys, _ = fused(*arguments())
@@ -212,7 +222,7 @@ def test_saved_tensors_that_a_hook_moves_elsewhere():
 def test_changing_sizes_trace_once_and_plan_a_few_times(monkeypatch):
     traces, plans = counted(monkeypatch, _loop, "trace"), counted(monkeypatch, Planner, "__init__")
     cell, fused = Leaky(), None
-    for steps, rows in np.random.default_rng(0).integers(1, 33, (40, 2)).tolist() + [[1, 1], [40, 1]]:
+    for steps, rows in *np.random.default_rng(0).integers(1, 33, (40, 2)).tolist(), (1, 1), (40, 1):
         fused = assert_like_the_loop(cell, *arguments(steps, rows), fused=fused)
     assert len(traces) == 1 and len(plans) <= 8
 

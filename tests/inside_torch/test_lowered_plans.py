@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from own_types import forget_own_types  # noqa: F401
 from tables import table
 from torch.utils._pytree import tree_leaves
 
@@ -17,7 +18,6 @@ STEPS, ROWS, WIDTH = 32, 2, 64
 OUT = {"type": "Affine", "dim": WIDTH, "bias": False}
 
 
-@tnn.layer("LinearAttentionByHand")
 def linear_attention(step, x):
     q, k, v = (step.linear(x, name, WIDTH).reshape(4, 1, -1) for name in "qkv")
     gate = tnn.ops.sigmoid(step.linear(x, "gate", 4))[:, None, None]
@@ -98,6 +98,7 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_no_more_stores_or_copies_than_by_hand(name, plans):
     kind, layers, extra = BLOCKS[name]
+    tnn.layer("LinearAttentionByHand")(linear_attention)
     state = train_fused(kind)
     train_by_hand(*layers)
     ours, theirs = plans[-2:]

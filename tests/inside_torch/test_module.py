@@ -9,7 +9,7 @@ import pytest
 import torch
 from compare import assert_close
 from plain_loop import leaves, results_and_gradients
-from tables import one_layer, ragged_flags, table
+from tables import END, one_layer, ragged_flags, table
 from torch import nn
 
 import tnn.torch
@@ -34,7 +34,7 @@ LANGUAGE_MODEL = table(
     {
         "embed": {"type": "Embedding", "vocab": 7, "dim": 4},
         "gru": GRU | {"frozen": {"bias_hh": True}},
-        "out": {"type": "Affine", "dim": 7, "tie": {"weight": "embed.weight"}},
+        "out": {"type": "Affine", "dim": 7, "params": {"weight": "embed.weight"}},
         "ce": {"type": "SoftmaxCE"},
     },
     *pairwise(["<input>.tokens", "embed", "gru", "out", "ce", "<output>.loss"]),
@@ -46,6 +46,8 @@ CONFIGS = {
     "both ways": chain(GRU, GRU | {"reverse": True}),
     "scan and window": chain({"type": "Affine", "dim": 16}, {"type": "Mamba"}),
     "statistics": chain(AFFINE, {"type": "BatchNorm"}, GRU),
+    "slower": chain(GRU, {"type": "Subsample", "every": 4}, GRU),
+    "pooled": chain({"type": "Subsample", "every": 2}, GRU, {"type": "Pool", "mode": "mean"}, AFFINE),
     "tied and frozen": LANGUAGE_MODEL,
 }
 
@@ -58,7 +60,8 @@ def test_it_gives_what_the_network_does(name, lengths):
     feed = {key: torch.randint(7, (6, 4)) if n == "index" else torch.randn(6, 4, n) for key, n in net.inputs.items()}
     feed = leaves(feed)
     outputs, _ = module(feed, lengths=lengths)
-    assert_close(arrays(outputs), net.propagate(arrays(feed), lengths and ragged_flags(lengths), train=True))
+    flags = lengths and ragged_flags(lengths) | (np.arange(1, 7)[:, None] == lengths) * int(END)
+    assert_close(arrays(outputs), net.propagate(arrays(feed), flags, train=True))
     seeds = {key: torch.randn_like(y) for key, y in outputs.items()}
     torch.autograd.backward([*outputs.values()], [*seeds.values()])
     of_inputs = net.backpropagate(arrays(seeds), wrt_inputs=True)
@@ -79,10 +82,11 @@ def test_state_and_its_gradient_cross_calls_as_with_pytorchs_gru():
     assert_close(found, {key.removesuffix("_l0"): y for key, y in results_and_gradients(ys, plain, x).items()})
 
 
-def test_calls_shorter_than_a_window_add_up_to_one_call():
-    module, x = module_of(CONFIGS["scan and window"]), torch.randn(6, 2, 3, requires_grad=True)
+@pytest.mark.parametrize(("name", "steps"), [("scan and window", [2, 1, 3]), ("slower", [4, 8, 3])])
+def test_short_calls_add_up_to_one_call(name, steps):
+    module, x = module_of(CONFIGS[name]), torch.randn(sum(steps), 2, 3, requires_grad=True)
     ys, state = [], None
-    for part in x.split([2, 1, 3]):
+    for part in x.split(steps):
         outputs, state = module({"x": part}, state)
         ys.append(outputs["y"])
     whole = module({"x": x})[0]["y"]
@@ -90,20 +94,19 @@ def test_calls_shorter_than_a_window_add_up_to_one_call():
 
 
 def test_batch_norm_as_pytorchs_with_several_passes_before_one_backward():
-    module, plain = module_of(one_layer({"type": "BatchNorm"}, 3)), nn.BatchNorm1d(3)
+    module, plain = module_of(one_layer({"type": "BatchNorm", "over": "chunk"}, 3)), nn.BatchNorm1d(3)
     xs, modes = leaves([*torch.randn(4, 5, 2, 3)]), (True, False, True, False)
     found = [module.train(mode)({"x": x})[0]["y"] for x, mode in zip(xs, modes, strict=True)]
     expected = []
     for x, mode in zip(xs, modes, strict=True):
         plain.running_mean, plain.running_var = plain.running_mean.clone(), plain.running_var.clone()
         expected.append(plain.train(mode)(x.view(-1, 3)).view_as(x))
-    ours, theirs = results_and_gradients(found, module, xs), results_and_gradients(expected, plain, xs)
-    assert_close(*(dict(enumerate(each.values())) for each in (ours, theirs)))
+    assert_close(results_and_gradients(found, module.layer, xs), results_and_gradients(expected, plain, xs))
     torch.testing.assert_close([*module.buffers()], [plain.running_mean, plain.running_var])
 
 
 def test_only_what_the_loss_reaches_and_is_not_frozen_gets_a_gradient():
-    heads = [(f"<input>.x", name) for name in "ab"] + [(name, f"<output>.{name}") for name in "ab"]
+    heads = [("<input>.x", name) for name in "ab"] + [(name, f"<output>.{name}") for name in "ab"]
     module = module_of(table({"x": 3}, dict.fromkeys("ab", AFFINE), *heads))
     module.a.bias.requires_grad_(False)
     module({"x": torch.randn(2, 2, 3)})[0]["a"].sum().backward()

@@ -7,7 +7,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from plain_loop import Cell, assert_like_the_loop
+from plain_loop import Cell, assert_like_the_loop, plain_loop
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -39,14 +39,16 @@ EXPRESSIONS = [
     (lambda s, x, h: (x + h).sort(1).values, "aten.sort is not among", OTHERS),
     (lambda s, x, h: torch.div(x, h, rounding_mode="floor"), "aten.div with rounding_mode", OTHERS),
     (lambda s, x, h: x * h.norm(0.5, 1, True), r"vector_norm \(from norm\) with ord=0.5", OTHERS),
+    (lambda s, x, h: x.T.index_put([s.place[None]], h.T[:1], True).T, "index_put with accumulate", OTHERS),
     (lambda s, x, h: (x + h).long().float(), "with a conversion to whole numbers", OTHERS),
     (lambda s, x, h: x + ((x > 0).long() & (h > 0).long()), "bitwise_and.* with whole numbers", OTHERS),
     (lambda s, x, h: x + F.conv_transpose1d(h[:, None], s.w[:1, None, :1])[:, 0], "aten.convolution", OTHERS),
     (lambda s, x, h: x + torch.rand(x.shape, generator=torch.default_generator), "gives rand a generator", "Leave"),
+    (lambda s, x, h: h * ((x > 0).byte() - 1), "aten.sub gives torch.uint8, which may wrap", r"\.float"),
     (lambda s, x, h: (x.double() + h).float(), "gives torch.float64", "Keep to float32"),
     (lambda s, x, h: x if h.sum() > 0 else h, r"branches on a tensor's value.*__bool__", WHERE),
     (lambda s, x, h: x * s.w[0, 0].item(), r"reads it \(item\)", WHERE),
-    (lambda s, x, h: x + h[:, s.count[0].long(), None], "__getitem__.* takes a tensor as a plain number", "Keep it"),
+    (lambda s, x, h: x + h[:, s.place, None], "__getitem__.* takes a tensor as a plain number", "Keep it"),
     (lambda s, x, h: F.leaky_relu(h, s.number * 2), "leaky_relu.* takes a tensor as a plain number", "Keep it"),
     (lambda s, x, h: h.clamp(s.number, 1.0), "clamp.* takes a tensor as a plain number", "Keep it"),
     (lambda s, x, h: h * torch.tensor([s.number]), "tensor takes a tensor as a plain number", "Keep it"),
@@ -76,7 +78,7 @@ EXPRESSIONS = [
 @pytest.mark.parametrize(("step", "problem", "remedy"), EXPRESSIONS, ids=[case[1] for case in EXPRESSIONS])
 def test_an_expression(step, problem, remedy):
     w, count = nn.Parameter(torch.ones(4, 4)), torch.zeros(4)
-    message = refused(step, w=w, count=count, number=torch.tensor(0.5))
+    message = refused(step, w=w, count=count, number=torch.tensor(0.5), place=torch.tensor(1))
     assert_says(message, problem, remedy, "lambda s, x, h")
     assert f"line {step.__code__.co_firstlineno}:" in message
     assert w.min() == 1 and not count.any()
@@ -163,9 +165,22 @@ def function_with(rule):
     return lambda self, x, h: Own.apply(x + h)
 
 
-@pytest.mark.parametrize("rule", [lambda g, x: g.clamp(-9, 9), lambda g, x: g.flip(1), lambda g, x: g.sign()])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda g, x: g.clamp(-1e30, 1e30),
+        lambda g, x: g.flip(1),
+        lambda g, x: 1000 * (g / 1000).tanh(),
+        lambda g, x: g * ((x > -100) | (g < 0)),  # No x here shows that it looks at the sign.
+    ],
+)
 def test_a_custom_gradient_that_does_more_than_scale(rule):
-    assert_says(refused(function_with(rule)), "autograd.Function Own does more than scale", "using detach", "")
+    assert_says(
+        refused(function_with(rule)),
+        "autograd.Function.* more than scale each element",
+        "using detach",
+        "@staticmethod",
+    )
 
 
 def test_a_custom_gradient_that_masks_in_place_is_reproduced():
@@ -175,6 +190,16 @@ def test_a_custom_gradient_that_masks_in_place_is_reproduced():
         return -gradient
 
     assert_like_the_loop(Cell(function_with(rule)), XS, H)
+
+
+def test_a_custom_function_keeps_its_value_where_its_input_is_infinite():
+    cell, xs = Cell(function_with(lambda g, x: g)), XS.masked_fill(XS > 0.9, torch.inf)
+    torch.testing.assert_close(tnn.torch.fuse(cell, backend="numpy")(xs, H), plain_loop(cell, xs, H))
+
+
+def test_a_fused_module_inside_a_cell():
+    inner = tnn.torch.fuse(nn.RNNCell(4, 4), backend="numpy")
+    assert "holds a fused module" in refused(lambda s, x, h: s.inner(x[None], h)[1], inner=inner)
 
 
 def test_a_custom_function_that_changes_the_shape():

@@ -1,6 +1,10 @@
 """Compares a few steps of a traced cell, and their gradients, with the real cell's."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +44,8 @@ def check_agreement(
         named |= {f"the gradient of tensor {n + 1} of {kind}": own for n, own in enumerate(group) if own.requires_grad}
 
     def found(run: Callable[[], list[Tensor]]) -> list[dict[str, Tensor]]:
-        return list(_results_and_gradients(run(), named, [1, _HUGE] if trace.custom_functions else [1]))
+        with _unhooked(attributes.tensors):
+            return list(_results_and_gradients(run(), named, [1, _HUGE] if trace.custom_functions else [1]))
 
     def ours(dtype: type) -> list[dict[str, Tensor]]:
         options = ModelOptions(sample.rows, sample.steps, None, 0, "numpy", None, np.dtype(dtype), PlannerOptions())
@@ -71,11 +76,29 @@ def check_agreement(
             raise refusal(problem, CUSTOM_REMEDY, site)
         raise refusal(
             f"over {sample.steps} steps of {sample.rows} row{'s' * (sample.rows > 1)}, {what}",
-            "See that it does the same for any number of rows, with gradients on or off, and reads nothing that changes "
-            "between steps but its arguments.",
+            "See that it does the same for any number of rows, with gradients on or off, and reads nothing that "
+            "changes between steps but its arguments.",
             forward_site(cell),
         )
     return not any(tensor.isnan().any() for tensor in expected[0].values())
+
+
+@contextmanager
+def _unhooked(tensors: list[Tensor]) -> Iterator[None]:
+    """These gradients are none of the user's, so the tensors' hooks skip this thread's."""
+    thread = threading.get_ident()
+
+    def elsewhere(hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+        return None if threading.get_ident() == thread else hook(gradient)
+
+    found = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    try:
+        for hooks, own in found:
+            hooks.update({key: partial(elsewhere, hook) for key, hook in own.items()})
+        yield
+    finally:
+        for hooks, own in found:
+            hooks.update(own)
 
 
 def _sample(arguments: Arguments, lengths: np.ndarray | None, trace: Trace) -> Arguments | None:
@@ -105,7 +128,7 @@ def _plain_loop(cell: nn.Module, sample: Arguments) -> list[Tensor]:
 
 def _without_gradients(results: Iterable[Tensor]) -> dict[str, Tensor]:
     """The one trace serves for that too."""
-    return {f"under no_grad, its result {number + 1}": result for number, result in enumerate(results)}
+    return {f"under no_grad, its result {number + 1}": result.detach() for number, result in enumerate(results)}
 
 
 def _results_and_gradients(

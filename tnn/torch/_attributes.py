@@ -4,7 +4,7 @@ import logging
 import operator
 import zlib
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -20,8 +20,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 from tnn._errors import quoted
 from tnn.torch import _code
 from tnn.torch._refusals import Site, refusal
+from tnn.torch._wrapper import Wrapper
 
-_PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype
+_PLAIN = bool, int, float, complex, str, bytes, type(None), range, np.generic, torch.dtype, torch.device
 _CODE = FunctionType, type, ModuleType, MethodType, BuiltinMethodType, staticmethod, classmethod, partial
 _WRAPPED = "__self__", "__func__", "func", "args", "keywords"  # What a method or a partial is made of.
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -120,6 +121,8 @@ class Attributes:
                 raise refusal(f"its {quoted(name)} is lazy, and has no shape yet", "Call the cell itself once first.")
             describe((value.shape, value.dtype, value.is_cpu, value.requires_grad))
             self.tensors.append(value)
+        elif isinstance(value, Wrapper):
+            raise refusal(f"{quoted(name)} holds a fused module", "Fuse only the outer cell.")
         elif isinstance(value, nn.Module):
             describe((type(value), *(len(getattr(value, kind)) for kind in _HOOKS)))
             self.modules.append(value)
@@ -139,9 +142,9 @@ class Attributes:
         elif isinstance(value, np.ndarray) and value.size <= _LARGEST:
             describe((value.shape, value.dtype, zlib.crc32(value.tobytes())))
         elif isinstance(value, _CODE):
-            self._look_into_code(name, value, depth)
+            self._look_into_code(name, value)
         elif depth < _DEEPEST and hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
-            describe(type(value))
+            describe(None)
             self._visit(name, vars(value), depth + 1)
             self._visit(name, type(value), depth)
         else:
@@ -150,21 +153,22 @@ class Attributes:
             self._unread.append((value, slots | set(getattr(value, "__dict__", ()))))
             self._visit(name, type(value), depth)
 
-    def _look_into_code(self, name: str, value: Any, depth: int) -> None:
-        parts: Any = ()
+    def _look_into_code(self, name: str, value: Any) -> None:
+        parts: Iterable[tuple[str, Any]] = ()
+        depth = _DEEPEST - 1
         if isinstance(value, FunctionType):
-            self._described.append(value.__code__)
+            self._described.append(id(value.__code__))
             self.words |= _code.words(value.__code__)
-            parts, depth = _code.named_outside(value), _DEEPEST - 1
-        elif isinstance(value, type | ModuleType):
+            parts = _code.named_outside(value)
+        elif isinstance(value, type):
             self._described.append(value)
-            if isinstance(value, type):
-                parts, depth = _code.members(value), _DEEPEST - 1
-            elif _code.is_users(value):
-                self._unread.append((value, set(vars(value))))
+            parts = _code.members(value)
+        elif isinstance(value, ModuleType):
+            self._described.append(value)
+            self._unread += [(value, set(vars(value)))] if _code.is_users(value) else []
         else:
             self._described.append(getattr(value, "__name__", None))
-            parts = ((name, getattr(value, key)) for key in _WRAPPED if hasattr(value, key))
+            parts, depth = ((name, getattr(value, key)) for key in _WRAPPED if hasattr(value, key)), _DEEPEST
         for key, part in parts:
             self._visit(key, part, depth)
 

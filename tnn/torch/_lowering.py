@@ -28,6 +28,7 @@ from tnn.torch._tracing import Trace
 aten = torch.ops.aten
 
 _MOST_SPLITS = 4
+_NARROW, _MAY_WRAP = (torch.uint8, torch.int8, torch.int16), ("add", "sub", "mul", "neg", "pow", "_to_copy")
 _OTHERWISE = "Write it with other operators, or move it out of the loop."
 
 
@@ -101,6 +102,8 @@ class Lowering:
             if result.dtype not in HELD_EXACTLY or not result.is_cpu:
                 raise refusal_of(node, f"gives {result.dtype} on {result.device}", "Keep to float32 on the CPU.")
             self._axis_of_rows(node, result)
+        if _dtype(node) in _NARROW and _name(node) in _MAY_WRAP and _dtype(node.all_input_nodes[-1]) is not torch.bool:
+            raise refusal_of(node, f"gives {_dtype(node)}, which may wrap round", "Convert with .float() first.")
         kind, rule = OPERATORS[node.target]
         if kind is Kind.OWN:
             return getattr(self, "_" + _name(node).lstrip("_"))(node, **_by_name(node))

@@ -124,7 +124,7 @@ class _Call:
     def forward(self, tensors: Sequence[Tensor]) -> tuple[_Kept, list[Tensor]]:
         model, settings, arrays = self._model, self._settings, (tensor.numpy(force=True) for tensor in tensors)
         inputs, given, contexts, weights = ({key: next(arrays) for key in keys} for keys in self._keys)
-        sizes = Sizes(settings.rows, settings.steps, model.lookahead)
+        sizes = Sizes(settings.rows, model.whole_periods(settings.steps), model.lookahead)
         with self._runner.lock:
             program = model.programs.load(self._request, sizes)
             state: State = model.new_state(sizes.rows)
@@ -159,7 +159,9 @@ class _Call:
         given = *seeds, *(Carried(port) for port in model.layout.state.ports if of_state[port] is not None)
         for port in model.layout.state.ports:  # All of them, so that one plan serves whichever are used.
             store, seed = model.layout.state.stores[port], of_state[port]
-            seeds[Carried(port)] = np.zeros((store.steps, self._settings.rows, 1), np.float32) if seed is None else seed
+            seeds[Carried(port)] = (
+                np.zeros((store.steps, self._settings.rows, store.width), np.float32) if seed is None else seed
+            )
         if all(gradient is None for gradient in gradients):
             return [None] * len(wanted)
         first = len(self._keys[0])

@@ -28,7 +28,7 @@ from tnn.torch import _decompositions, _randomness
 from tnn.torch._arguments import Arguments
 from tnn.torch._attributes import Attributes
 from tnn.torch._refusals import Refusal, Site, refusal, refusal_of, users_site
-from tnn.torch._watching import AS_NUMBER_REMEDY, Watcher
+from tnn.torch._watching import AS_NUMBER_REMEDY, Watcher, refuse_branches_on_gradients
 
 aten = torch.ops.aten
 
@@ -93,6 +93,7 @@ def trace(cell: nn.Module, attributes: Attributes, arguments: Arguments, lowered
     with attributes.kept_as_they_are(), _drawing_nothing(cell, attributes):
         graph = _traced(one_step, fakes, rules)
     _refuse_reads(graph)
+    refuse_branches_on_gradients(graph.graph)
     if _changes_in_place(graph, attributes):
         graph = _traced(torch.func.functionalize(fx.Interpreter(graph).run), fakes, rules)
     graph.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -176,7 +177,7 @@ def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, 
 @contextmanager
 def _drawing_nothing(cell: nn.Module, attributes: Attributes) -> Iterator[None]:
     """Another thread, such as a loader's, may draw from the global generators. Then the cell must name them too."""
-    watched = [own for own in attributes.values if isinstance(own, _GENERATORS)]
+    watched: list[Any] = [own for own in attributes.values if isinstance(own, _GENERATORS)]
     if threading.active_count() == 1 or "random" in attributes.words:
         watched += [random.random.__self__, np.random.get_bit_generator()]  # type: ignore[attr-defined]
 

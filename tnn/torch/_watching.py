@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx.traceback import annotate
@@ -15,12 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tnn.torch._attributes import Attributes
-from tnn.torch._refusals import Refusal, Site, refusal, users_site
+from tnn.torch._refusals import Refusal, Site, refusal, refusal_of, users_site
 
 _READ_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READ_VALUES |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
 _WATCH_GRADIENTS = {"register_hook", "retain_grad", "backward", "grad", "requires_grad_"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_BRANCHES = {"abs", "clamp", "clamp_max", "clamp_min", "hardtanh", "maximum", "minimum", "relu", "sign"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|__i(add|sub|mul|truediv|div)__")
 AS_NUMBER_REMEDY = "Keep it as a Python number, or use it in arithmetic and torch.stack only."
 CUSTOM_REMEDY = "Write it with ordinary operators, using detach for a straight-through gradient."
@@ -112,8 +113,10 @@ class Watcher(TorchFunctionMode):
         problem = f"the gradient of its autograd.Function {kind.__name__} does not go element by element"
         with annotate({"site": site}):
             try:
-                with torch.no_grad():
-                    slopes = node.apply(torch.ones_like(result))
+                with annotate({"backward": "seed"}):
+                    seed = torch.ones_like(result)
+                with torch.no_grad(), annotate({"backward": "body"}):
+                    slopes = node.apply(seed)
             except Refusal:
                 raise
             except Exception as error:
@@ -128,5 +131,18 @@ class Watcher(TorchFunctionMode):
                 if x is None or x.shape != result.shape or x.grad_fn not in (None, source):
                     raise refusal(problem, CUSTOM_REMEDY, site)
                 x = self.as_traced(x)
-                total = total + slope.detach() * (x - x.detach())
+                zero = slope.detach() * (x - x.detach())
+                total = total + torch.where(zero == 0, zero, 0.0)  # It is NaN where either factor is infinite.
         return total
+
+
+def refuse_branches_on_gradients(graph: fx.Graph) -> None:
+    """In a custom backward. The comparison with the cell might never take the other branch."""
+    gradients: set[fx.Node] = set()
+    for node in graph.nodes:
+        part = node.meta.get("custom", {}).get("backward")
+        if part == "seed" or (part and not gradients.isdisjoint(node.all_input_nodes)):
+            gradients.add(node)
+            name = str(node.target).split(".")[1].rstrip("_") if "." in str(node.target) else ""
+            if name in _BRANCHES or getattr(node.meta.get("val"), "dtype", None) is torch.bool:
+                raise refusal_of(node, "makes its autograd.Function do more than scale each element", CUSTOM_REMEDY)

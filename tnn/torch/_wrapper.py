@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import nn
 
-_SHARED = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
+_SHARED = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks"
 
 
 class Wrapper(nn.Module):

@@ -13,10 +13,12 @@ from tables import LIVE, START, random_feed, table
 import tnn
 from tnn import ops
 from tnn._backends.opencl import families, generator, launches
-from tnn._engine import model_of, plan_for
-from tnn._plan import parts, scans
-from tnn._plan.commands import Product, ScanLoop
+from tnn._engine import Frame, feeds, model_of, plan_for
+from tnn._engine.state import AGE
+from tnn._plan import Request, parts, scans
+from tnn._plan.commands import Product, ScanLoop, StepSums
 from tnn._plan.stores import SEGMENT
+from tnn._primitives.time import Carried
 
 LAYERS = {
     "embed": {"type": "Embedding", "vocab": 11, "dim": 6, "word_dropout": 0.2},
@@ -77,6 +79,17 @@ def fed_back(step, x):
     return ops.mean(memory, axis=0)
 
 
+@tnn.layer("WithContext")
+def with_context(step, x):
+    """Contexts that a loop, a scan and a product read."""
+    gain, memory = step._context("gain", 4), step._context("memory", 20).reshape(4, 5)
+    h = ops.tanh(step.linear(step.state("h", 4), "back", 4) + step.linear(x, "in", 4) * gain)
+    step.update("h", h)
+    matrix = 0.8 * step.state("matrix", (4, 5)) + h[:, None] * step.linear(gain, "key", 5)
+    step.update("matrix", matrix)
+    return ops.sum(matrix * memory, axis=1)
+
+
 def chain(*specs):
     layers = {f"layer{number}": spec for number, spec in enumerate(specs)}
     return table({"x": 3}, layers, *pairwise(["<input>.x", *layers, "<output>.loss"]))
@@ -100,7 +113,44 @@ NETWORKS = {
     "indices": (INDICES, 3, 3),
     "axes": (chain({"type": "Axes"}), 2, 3),
     "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 3, SEGMENT),
+    "contexts": (chain({"type": "WithContext"}), 3, SEGMENT + 1),
 }
+
+
+def call_as_pytorch_does(model, rows, steps):
+    """Rows that stop early, contexts, a first state and a seed for the last one. Returns all results and gradients."""
+    rng, sizes, state = np.random.default_rng(0), model.sizes(rows, steps), model.new_state(rows)
+
+    def random(*shape):
+        return rng.normal(size=shape).astype(np.float32)
+
+    first = {key: random(*part.shape) for key, part in state.get(slice(None)).items() if key != AGE}
+    state.set(first | {AGE: np.ones((1, rows, 1))}, slice(None))
+    contexts = {key: random(rows, width) for key, width in model.wiring.contexts.items()}
+    lengths = np.array([steps, 0, 2])
+    feed = feeds.prepare(model, {"x": random(steps, rows, 3)}, None, sizes, state, lengths=lengths, contexts=contexts)
+    request = Request(True, ("loss",), ("loss",), through_state=True, wrt_inputs=True, wrt_contexts=True)
+    frame = Frame(model, model.programs.load(request, sizes), feed, state)
+    outputs = frame.forward()
+    seeds = {"loss": random(steps, rows, 4)} | {Carried(key): random(*part.shape) for key, part in first.items()}
+    gradients = frame.backward(seeds, wrt_inputs=True, wrt_state=True, wrt_contexts=True)
+    assert any(isinstance(command, StepSums) for command in frame.plan.backward)
+    assert any(isinstance(command, ScanLoop) for command in frame.plan.backward)
+    return {"outputs": outputs, "last": state.get(slice(None)), "weights": model.weights.grads, **gradients._asdict()}
+
+
+def train(net, plain, rows, chunk):
+    rng = np.random.default_rng(0)
+    optimizers = [tnn.Adam(each, eps=1e-2, clip_norm=1.0) for each in (net, plain)]
+    for steps in chunk + 1, 2:
+        feed = random_feed(net, rng, steps, rows, vocab=11)
+        flags = rng.choice([LIVE] * 8 + [LIVE | START, 0], (steps, rows))
+        assert_close(net.propagate(feed, flags, train=True), plain.propagate(feed, flags, train=True))
+        for each, optimizer in zip((net, plain), optimizers, strict=True):
+            each.backpropagate({"loss": 1.0})
+            optimizer.step()
+        assert_close(net.grads, plain.grads, floor=0.1)
+    assert_close(net.params, plain.params, floor=0.1)
 
 
 def check_scans(plan):
@@ -130,17 +180,10 @@ def main(mode, name):
         check_scans(plan_for(net, True))
     assert "Oclgrind" in net.device, net.device
     model_of(net).backend.cores = 2
-    rng = np.random.default_rng(0)
-    optimizers = [tnn.Adam(each, eps=1e-2, clip_norm=1.0) for each in (net, plain)]
-    for steps in chunk + 1, 2:
-        feed = random_feed(net, rng, steps, rows, vocab=11)
-        flags = rng.choice([LIVE] * 8 + [LIVE | START, 0], (steps, rows))
-        assert_close(net.propagate(feed, flags, train=True), plain.propagate(feed, flags, train=True))
-        for each, optimizer in zip((net, plain), optimizers, strict=True):
-            each.backpropagate({"loss": 1.0})
-            optimizer.step()
-        assert_close(net.grads, plain.grads, floor=0.1)
-    assert_close(net.params, plain.params, floor=0.1)
+    if name == "contexts":
+        assert_close(*(call_as_pytorch_does(model_of(each), rows, chunk) for each in (net, plain)))
+    else:
+        train(net, plain, rows, chunk)
     print("agrees, with", model_of(net).backend.tiles[0].lanes, "lanes")
 
 
