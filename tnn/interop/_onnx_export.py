@@ -25,6 +25,7 @@ def export_onnx(
         streaming: Add an input `state.PORT` and an output `next_state.PORT` for all that is carried between calls.
             If the network looks ahead, also add the input `emit`: how many of the steps fed to give outputs for.
         outputs: The ports to export, with only the inputs that they need. By default, those that depend on no loss.
+            With `streaming`, those that have one value for each sequence are left out too.
 
         tnn.export_onnx(net, "model.onnx", streaming=True)
     """
@@ -48,6 +49,7 @@ def export_onnx(
     except UnicodeEncodeError as error:
         raise TNNError(f"ONNX cannot hold the name {quoted(error.object)}, which is not Unicode. Rename it.") from error
     exported.metadata_props.add(key="lookahead", value=str(net.lookahead))
+    exported.metadata_props.add(key="period", value=str(net.period))
     if "vocabulary" in model.extras.metadata:
         exported.metadata_props.add(key="vocabulary", value=json.dumps(model.extras.metadata["vocabulary"]))
     write_atomically(path, exported.SerializeToString())

@@ -42,7 +42,7 @@ class WholeCell(NoDerivative, listed=False):
         return self.dim
 
     def rate(self, *args: Type) -> int:
-        return 1
+        return args[0].rate or 1
 
 
 def with_whole_cells(wiring: Wiring) -> Wiring:

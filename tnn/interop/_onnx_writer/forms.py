@@ -16,6 +16,7 @@ from tnn._primitives import arithmetic, axes, by_row, functions, parameters, rat
 from tnn._primitives.node import Node, require_forms
 from tnn.interop._onnx_writer.cells import WholeCell, write_cell
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Graph
+from tnn.interop._onnx_writer.rates import pooled, repeated
 from tnn.interop._onnx_writer.timeline import Timeline
 
 
@@ -191,8 +192,15 @@ def _shift(scope: Scope, node: Node, primitive: time.Shift, tapped: str) -> str:
     return scope.timeline.shift(str(primitive.tap), whole, node.width, primitive.offset)
 
 
-def _no_form(scope: Scope, node: Node, *_: Any) -> NoReturn:
-    raise TNNError(f"ONNX has no form of the layer {quoted(node.owner)}. Export only outputs that do without it.")
+def _pooled(scope: Scope, node: Node, primitive: rates.Pooled, x: str) -> str:
+    return pooled(x, node.width, primitive.mode, scope.timeline.at(node.args[0].type.rate), primitive.to)
+
+
+def _ctc(scope: Scope, node: Node, *_: Any) -> NoReturn:
+    raise TNNError(
+        f"The layer {quoted(node.owner)} is a CTC loss, which ONNX lacks. Export only outputs that do without it, "
+        "such as its logits."
+    )
 
 
 # An operator that takes the same arguments, or a function from (scope, node, primitive, *sources) to a tensor.
@@ -256,9 +264,9 @@ FORMS: dict[type, str | Callable[..., str]] = {
     parameters.MatrixGradient: _only_in_training,
     parameters.EmbeddingGradient: _only_in_training,
     parameters.NewStatistic: _only_in_training,
-    rates.Pooled: _no_form,
-    rates.Unpooled: _no_form,
-    rates.CtcLoss: _no_form,
+    rates.Pooled: _pooled,
+    rates.Unpooled: lambda scope, node, primitive, x: repeated(x, node.args[0].type.rate, scope.timeline),
+    rates.CtcLoss: _ctc,
     rates.CtcGradient: _only_in_training,
     time.Input: _input,
     time.Seed: _only_in_training,

@@ -94,6 +94,10 @@ class Graph:
         bounds = [bound if isinstance(bound, str) else self.ints([bound]) for bound in (start, stop)]
         return self.op("Slice", tensor, *bounds, self.ints([axis]))
 
+    def every(self, tensor: str, stride: int) -> str:
+        """Steps 0, stride, 2 * stride and so on."""
+        return self.op("Slice", tensor, *(self.ints([number]) for number in (0, END, 0, stride)))
+
     def pad_steps(self, tensor: str, before: int, after: int) -> str:
         """Add steps of zeros to a (steps, batch, width) tensor."""
         return self.op("Pad", tensor, self.ints([before, 0, 0, after, 0, 0])) if before or after else tensor

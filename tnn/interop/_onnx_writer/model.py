@@ -2,6 +2,7 @@
 
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 import onnx
 from onnx import helper
@@ -15,10 +16,11 @@ from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import Noise
 from tnn._primitives.time import LABELLED, Found, Input, Shift
-from tnn._primitives.types import INDEX, Key, Width
+from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, Width, columns
 from tnn.interop._onnx_writer.cells import WholeCell, with_whole_cells
 from tnn.interop._onnx_writer.forms import Scope
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Constants, Graph
+from tnn.interop._onnx_writer.rates import at_last_steps
 from tnn.interop._onnx_writer.scan import Scan
 from tnn.interop._onnx_writer.timeline import EMIT, FLAGS, Timeline
 from tnn.interop._onnx_writer.windows import without_windows
@@ -29,7 +31,13 @@ _OPSET, _IR_VERSION = 17, 8
 def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, streaming: bool) -> onnx.ModelProto:
     # ONNX's cells cannot start afresh in the middle of a row.
     dataflow = without_windows(lower(model.wiring if flags else with_whole_cells(model.wiring), training=False))
-    keys = keys or _without_losses(dataflow) or list(dataflow.outputs)
+    possible = [key for key in dataflow.outputs if not (streaming and key in model.per_sequence)]
+    keys = keys or _without_losses(dataflow, possible) or possible or list(dataflow.outputs)
+    for key in (key for key in keys if key not in possible):
+        raise TNNError(
+            f"The output {quoted(key)} has one value for each sequence, so cannot stream. Export without streaming"
+            + (f", or with outputs={quoted(possible)}." if possible else ".")
+        )
     roots = [dataflow.outputs[key] for key in keys]
     nodes = dataflow.ancestors(roots)
     _refuse_sampling(model.wiring, nodes)
@@ -40,39 +48,43 @@ def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, stream
     for name, added in (FLAGS, flags), (EMIT, emits):
         if added and (name in fed or name in keys):
             raise TNNError(f"The port {quoted(name)} has the name of an input that this export adds. Rename the port.")
-    timeline = Timeline(graph, fed, flagged=flags, streaming=streaming, emits=emits, delays=_longest_delays(nodes))
-    scope = Scope(graph, timeline, timeline.column_shape, lambda: timeline.found(0))
-    tensors = _write_nodes(dataflow, nodes, roots, scope)
+    delays, furthest = _longest_delays(nodes)
+    timeline = Timeline.of_inputs(
+        graph, fed, flagged=flags, streaming=streaming, emits=emits, delays=delays, margin=model.whole_periods(furthest)
+    )
+    tensors = _write_nodes(dataflow, nodes, roots, timeline)
 
     for key, root in zip(keys, roots, strict=True):
         name = f"output.{key}" if isinstance(key, int) or key in model.wiring.inputs else key
-        _add_output(timeline, name, scope.full(root, tensors[root]), model.wiring.width_of_output(key))
+        _add_output(timeline.at(root.type.rate), name, tensors[root], model.wiring.width_of_output(key))
     for port in sorted(timeline.states.keys() - timeline.next_states.keys()):
-        timeline.carry(port, scope.full(dataflow.taps[port], tensors[dataflow.taps[port]]))
+        timeline.at(dataflow.taps[port].type.rate).carry(port, tensors[dataflow.taps[port]])
     timeline.declare_state()
     opsets = [helper.make_opsetid("", _OPSET)]
     return helper.make_model(graph.finish_main(), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="tnn")
 
 
-def _write_nodes(dataflow: Dataflow, nodes: list[Node], roots: list[Node], scope: Scope) -> dict[Node, str]:
+def _write_nodes(dataflow: Dataflow, nodes: list[Node], roots: list[Node], full: Timeline) -> dict[Node, str]:
     edges, readers = dataflow.edges(nodes), defaultdict(set)
     for source, reader, _ in edges:
         readers[source].add(reader)
     tensors: dict[Node, str] = {}
     for group in find_groups(nodes, edges):
+        timeline = full.at(group.members[0].type.rate)
         if group.is_loop:
             members = set(group.members)
             wanted = {node for node in members if node in roots or not readers[node] <= members}
-            wanted.update(source for source, _, offset in group.edges if offset and scope.timeline.streaming)
-            tensors |= Scan(dataflow, group, tensors, scope.timeline).write(wanted)
+            wanted.update(source for source, _, offset in group.edges if offset and timeline.streaming)
+            tensors |= Scan(dataflow, group, tensors, timeline).write(wanted)
         else:
             (node,) = group.members
+            scope = Scope(full.graph, timeline, timeline.column_shape, partial(timeline.found, 0))
             tensors[node] = scope.write(node, *(tensors[source] for source in dataflow.sources(node)))
     return tensors
 
 
-def _without_losses(dataflow: Dataflow) -> list[Key]:
-    return [key for key, root in dataflow.outputs.items() if LABELLED not in _inputs_among(dataflow.ancestors([root]))]
+def _without_losses(dataflow: Dataflow, keys: list[Key]) -> list[Key]:
+    return [key for key in keys if LABELLED not in _inputs_among(dataflow.ancestors([dataflow.outputs[key]]))]
 
 
 def _inputs_among(nodes: Collection[Node]) -> set[Key]:
@@ -103,12 +115,17 @@ def _add_inputs(graph: Graph, inputs: Mapping[Key, Width]) -> dict[Key, str]:
 
 def _add_output(timeline: Timeline, name: str, tensor: str, width: Width) -> None:
     graph, steps = timeline.graph, "emitted" if timeline.emit else "steps"
-    if width != INDEX:
-        graph.add_output(timeline.emitted(timeline.blank_padding(tensor)), name, FLOAT, [steps, "batch", width])
-        return
-    ids = timeline.emitted(graph.where(timeline.found(0), tensor, graph.floats(-1)))
-    ids = graph.op("Cast", graph.op("Squeeze", ids, graph.ints([-1])), to=INT64)
-    graph.add_output(ids, name, INT64, [steps, "batch"])
+    nothing = graph.floats(-1 if width == INDEX else 0)
+    if timeline.rate == PER_SEQUENCE:
+        tensor = at_last_steps(tensor, columns(width), timeline.at(1), nothing)
+    elif timeline.flagged:
+        tensor = graph.where(timeline.found(0), tensor, nothing)
+    tensor, steps = timeline.emitted(tensor), steps + f"_at_rate_{timeline.rate}" * (timeline.rate > 1)
+    if width == INDEX:
+        ids = graph.op("Cast", graph.op("Squeeze", tensor, graph.ints([-1])), to=INT64)
+        graph.add_output(ids, name, INT64, [steps, "batch"])
+    else:
+        graph.add_output(tensor, name, FLOAT, [steps, "batch", width])
 
 
 def _refuse_sampling(wiring: Wiring, nodes: Collection[Node]) -> None:
@@ -120,14 +137,17 @@ def _refuse_sampling(wiring: Wiring, nodes: Collection[Node]) -> None:
             )
 
 
-def _longest_delays(nodes: Collection[Node]) -> dict[str, int]:
+def _longest_delays(nodes: Collection[Node]) -> tuple[dict[str, int], int]:
+    """Each port's, in its own steps, and the longest of all in those of the inputs."""
     delays = []
     for node in nodes:
+        rate = node.type.rate or 1
         match node.primitive:
             case Shift(tap=tap, offset=offset):
-                delays.append((offset, str(tap)))
+                delays.append((offset, str(tap), rate))
             case WholeCell(cell=cell) if not cell.backwards:
-                delays += [(1, port) for port in cell.carried]
+                delays += [(1, port, rate) for port in cell.carried]
             case Found(offset=offset):  # A loss can ask whether a read found something, and then not use what it read.
-                delays.append((offset, FLAGS))
-    return {port: offset for offset, port in sorted(delays) if offset > 0}
+                delays.append((offset, FLAGS, rate))
+    longest = {port: offset for offset, port, _ in sorted(delays) if offset > 0}
+    return longest, max([0, *(offset * rate for offset, _, rate in delays)])

@@ -1,19 +1,43 @@
-"""Time in the main graph: the flags, reads at other steps, and the state that crosses calls."""
+"""Time in the main graph, at each rate: the flags, reads at other steps, and the state that crosses calls."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tnn._flags import Flag
-from tnn._primitives.types import Key
+from tnn._primitives.types import PER_SEQUENCE, Key
 from tnn.interop._onnx_writer.graph import END, FLOAT, INT32, INT64, Graph, Shape
 
 FLAGS, EMIT = "flags", "emit"
 
 
+@dataclass(eq=False)
 class Timeline:
     """Masks are (steps, batch, 1) floats, as among the primitives. State of zeros is the start of a sequence."""
 
-    def __init__(
-        self,
+    graph: Graph
+    fed: Mapping[Key, str]
+    flagged: bool
+    streaming: bool
+    delays: Mapping[str, int]  # The longest on each port, in its own steps.
+    margin: int  # How many steps of flags are carried.
+    steps_and_batch: str
+    flags: str
+    emit: str | None
+    rate: int = 1
+    # All rates share these.
+    states: dict[str, tuple[int, Shape]] = field(default_factory=dict)
+    next_states: dict[str, str] = field(default_factory=dict)
+    by_rate: dict[int, "Timeline"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.by_rate[self.rate] = self
+        self.column_shape = self.graph.op("Concat", self.steps_and_batch, self.graph.ints([1]), axis=0)
+        self.ones = self.graph.op("Expand", self.graph.floats(1), self.column_shape)
+        self._found: dict[int, str] = {}
+
+    @staticmethod
+    def of_inputs(
         graph: Graph,
         fed: Mapping[Key, str],
         *,
@@ -21,30 +45,46 @@ class Timeline:
         streaming: bool,
         emits: bool,
         delays: Mapping[str, int],
-    ) -> None:
-        """`delays` holds the longest delay on each port. The graph has the inputs in `fed` already."""
-        self.graph = graph
-        self.fed = fed
-        self.flagged = flagged
-        self.streaming = streaming
-        self.delays = delays
+        margin: int,
+    ) -> "Timeline":
+        """The graph has the inputs in `fed` already. Each rate divides `margin`."""
         if flagged:
             graph.add_input(FLAGS, INT32, ["steps", "batch"])
         steps_and_batch = graph.op("Shape", graph.inputs[0].name, end=2)
-        self.column_shape = graph.op("Concat", steps_and_batch, graph.ints([1]), axis=0)
-        self.ones = graph.op("Expand", graph.floats(1), self.column_shape)
         default = graph.op("Expand", graph.ints(Flag.HAS_INPUT | Flag.HAS_LABEL), steps_and_batch)
-        self._flags = FLAGS if flagged else graph.op("Cast", default, to=INT32)
-        self.emit: str | None = None
-        if emits:
-            self.emit = graph.op("Min", graph.add_input(EMIT, INT64, []), graph.slice(steps_and_batch, 0, 1))
-        self.states: dict[str, tuple[int, Shape]] = {}
-        self.next_states: dict[str, str] = {}
-        self._found: dict[int, str] = {}
-        self._sequences = ""
+        flags = FLAGS if flagged else graph.op("Cast", default, to=INT32)
+        emit = graph.op("Min", graph.add_input(EMIT, INT64, []), graph.slice(steps_and_batch, 0, 1)) if emits else None
+        return Timeline(graph, fed, flagged, streaming, delays, margin * streaming, steps_and_batch, flags, emit)
+
+    def at(self, rate: int | None) -> "Timeline":
+        """A slow step has the flags of the first that it stands for, and a sequence those of its last."""
+        graph, full, rate = self.graph, self.by_rate[1], rate or 1
+        if rate in self.by_rate:
+            return self.by_rate[rate]
+        if rate == PER_SEQUENCE:
+            is_there, last = (graph.op("Squeeze", tensor, graph.ints([-1])) for tensor in full.last_steps)
+            flags = graph.op("Mul", graph.op("GatherElements", full.flags, last), graph.op("Cast", is_there, to=INT32))
+            margin, emit = 0, None
+        else:
+            flags, margin = graph.every(full.flags, rate), full.margin // rate
+            emit = full.emit and graph.op("Div", graph.op("Add", full.emit, graph.ints(rate - 1)), graph.ints(rate))
+        return replace(full, margin=margin, steps_and_batch=graph.op("Shape", flags), flags=flags, emit=emit, rate=rate)
+
+    @cached_property
+    def is_last(self) -> str:
+        """1 at each sequence's last step."""
+        return self.graph.op("Sub", self.found(0), self.found(-1))
+
+    @cached_property
+    def last_steps(self) -> list[str]:
+        """Whether each row has an nth sequence, and the number of its last step: (sequences, batch, 1)."""
+        graph = self.graph
+        counts = graph.op("ReduceSum", graph.op("Cast", self.is_last, to=INT64), graph.ints([0]))
+        most = graph.op("Max", graph.op("ReduceMax", counts, keepdims=0), graph.ints([1]))
+        return graph.op_with_results(2, "TopK", self.is_last, most, axis=0)  # Equal values keep their order.
 
     def has(self, flag: Flag) -> str:
-        return self.graph.op("Cast", self._bit(self._flags, flag), to=FLOAT) if self.flagged else self.ones
+        return self.graph.op("Cast", self._bit(self.flags, flag), to=FLOAT) if self.flagged else self.ones
 
     def blank_padding(self, tensor: str) -> str:
         return self.graph.where(self.found(0), tensor) if self.flagged else tensor
@@ -94,18 +134,17 @@ class Timeline:
             return self.has(Flag.HAS_INPUT)
         if not self.flagged and not (self.streaming and offset > 0):
             return graph.delay(self.ones, offset)
-        self._sequences = self._sequences or self._number_sequences()
         same = graph.op("Cast", graph.op("Equal", self._sequences, graph.delay(self._sequences, offset)), to=FLOAT)
-        return graph.op("Mul", graph.slice(same, self._margin(), END), self.found(0))
+        return graph.op("Mul", graph.slice(same, self.margin, END), self.found(0))
 
-    def _margin(self) -> int:
-        return max(self.delays.values(), default=0) if self.streaming else 0
-
-    def _number_sequences(self) -> str:
+    @cached_property
+    def _sequences(self) -> str:
         """For the carried steps and then this call's: a number that is each sequence's own, or 0 for padding."""
-        graph, flags = self.graph, self._flags
-        if self._margin():
-            self.states[FLAGS] = INT32, [self._margin(), "batch"]
+        graph, flags = self.graph, self.flags
+        if self.rate > 1:
+            return graph.every(self.at(1)._sequences, self.rate)
+        if self.margin:
+            self.states[FLAGS] = INT32, [self.margin, "batch"]
             self.carry(FLAGS, flags)
             flags = graph.op("Concat", f"state.{FLAGS}", flags, axis=0)
         has_input, one = self._bit(flags, Flag.HAS_INPUT), graph.ints(1)

@@ -13,8 +13,8 @@ def without_windows(dataflow: Dataflow) -> Dataflow:
     builder = Builder()
     new: dict[Node, Node] = {}
     for node in dataflow.builder.nodes:
-        builder.owner, args = node.owner, [new[argument] for argument in node.args]
-        primitive = node.primitive
+        builder.stand_at(node)
+        primitive, args = node.primitive, [new[argument] for argument in node.args]
         new[node] = _from_shifts(primitive, *args) if isinstance(primitive, Window) else builder.make(primitive, *args)
     return dataflow.mapped(builder, new.__getitem__)
 
