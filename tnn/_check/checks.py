@@ -19,9 +19,10 @@ from tnn._config.plain import Config
 from tnn._engine import BaseNetwork, checks, model_of, plan_for
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._made_up import made_up_feed
+from tnn._made_up import made_up_feed, whole_sequences
 from tnn._plan import PASSES, GradientRequest
 from tnn._primitives.dataflow import ends
+from tnn._primitives.types import PER_SEQUENCE
 from tnn._text_table import counted, listing
 
 # From a subject and the passes to switch off, to what is wrong.
@@ -51,7 +52,7 @@ def check(
         feed: One chunk of your own data, with every input. By default the data is made up.
         flags: The feed's flags. Made-up data has a sequence start, padding and missing labels.
         batch_size: Rows of made-up data. Default: 4.
-        chunk_size: Steps of made-up data. Default: 16 more than twice the longest offset, up to 256.
+        chunk_size: Steps of made-up data. Default: 16 periods more than twice the longest offset, up to 256.
         seed: Decides the made-up data, the masks and a table's initial parameters.
         backend: "numpy" leaves OpenCL out, "opencl" insists on it, and "auto" uses it if there is a device.
         device: The OpenCL device, as for `Network`.
@@ -88,6 +89,8 @@ def _run_checks(
     report._add("outputs and gradients are finite", not_finite, [])
     no_numbers = "the numbers are not finite" if not_finite else None
     by_design = "with a backward loop, outputs depend on the chunk" if survey.wiring.has_backward_loop else None
+    if set(survey.wiring.output_rates.values()) == {PER_SEQUENCE}:
+        by_design = "every output needs whole sequences"
     too_steep: list[str] = []
     tests: list[tuple[str, Test, str | None]] = [
         ("every read in the plans follows its write", _misordered, None),
@@ -141,17 +144,23 @@ def _blame(test: Test, subject: Subject, survey: Survey) -> list[str]:
 def _made_up(
     net: BaseNetwork, arrays: dict[str, np.ndarray], rows: int | None, chunk: int | None, seed: int
 ) -> Subject:
+    wiring, period = model_of(net).wiring, net.period
     if chunk is None:
-        wiring = model_of(net).wiring
-        offsets = [edge.offset for edge in wiring.edges()] + [k for r in wiring.own_reads() for k in ends(r.offsets)]
-        chunk = min(_STEPS + 2 * max(map(abs, offsets), default=0), _LONGEST)
+        offsets = [edge.offset * wiring.rate(edge.source) for edge in wiring.edges()]
+        for layer in wiring.layers.values():
+            offsets += [k * layer.rate for read in layer.own_reads or () for k in ends(read.offsets)]
+        chunk = min(_STEPS * period + 2 * max(map(abs, offsets), default=0), _LONGEST)
     sized = BaseNetwork(net.config, _ROWS if rows is None else rows, chunk, seed=seed, backend="numpy")
     steps = sized.chunk_size + sized.lookahead
     flags = np.full((steps, sized.batch_size), int(Flag.HAS_INPUT | Flag.HAS_LABEL))
-    flags[steps // 2, 1::4] |= Flag.SEQ_START
+    middle = steps // 2 // period * period
+    flags[middle, 1::4] |= Flag.SEQ_START
+    flags[max(middle - period // 2, 0) : middle, 1::4] = 0  # So the sequence before it stops off the period.
     flags[steps - steps // 4 :, 2::4] = 0
-    flags[::3, 3::4] = Flag.HAS_INPUT
-    feed = made_up_feed(sized, steps, np.random.default_rng(model_of(sized).seed_hash))
+    flags[:: 1 if model_of(net).needs.ctc_layers else 3, 3::4] = Flag.HAS_INPUT  # CTC's labels count all or none.
+    if PER_SEQUENCE in wiring.rates.values():
+        flags = whole_sequences(flags, sized.chunk_size)
+    feed = made_up_feed(sized, steps, np.random.default_rng(model_of(sized).seed_hash), flags)
     return Subject(net.config, arrays, feed, flags, sized.chunk_size, seed)
 
 
@@ -165,4 +174,6 @@ def _given(net: BaseNetwork, arrays: dict[str, np.ndarray], feed: Any, flags: Ar
         raise TNNError("check needs inputs that start with the axes (steps, batch), and flags of ints in that shape.")
     if not (marks & Flag.HAS_INPUT).any():
         raise TNNError("The feed has no step with input, so there is nothing to check. Give some steps HAS_INPUT.")
+    if flags is None and model_of(net).per_sequence:
+        marks = whole_sequences(marks, len(marks))
     return Subject(net.config, arrays, feed, marks, len(marks), seed)

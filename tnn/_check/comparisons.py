@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from tnn._check.subject import Subject
-from tnn._engine import BaseNetwork
+from tnn._engine import BaseNetwork, model_of
+from tnn._flags import Flag
+from tnn._made_up import whole_sequences
 
 Results = dict[str, np.ndarray]
 
@@ -33,22 +35,29 @@ def opencl_against_numpy(subject: Subject, disable: tuple[str, ...] = (), device
 def chunked_against_whole(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator[str]:
     steps = len(subject.flags)
 
-    def outputs(chunk: int) -> Results:
-        net = subject.build(chunk_size=chunk, disable=disable)
+    def outputs(net: BaseNetwork) -> Results:
+        chunk, keys = net.chunk_size, [key for key in net.outputs if key not in model_of(net).per_sequence]
         windows = (slice(start, start + chunk + net.lookahead) for start in range(0, steps, chunk))
-        pieces = [net.propagate(*subject.window(window)) for window in windows]
-        return {f"the output {key}": np.concatenate([piece[key] for piece in pieces]) for key in net.outputs}
+        pieces = [net.propagate(*subject.window(window), outputs=keys) for window in windows]
+        return {f"the output {key}": np.concatenate([piece[key] for piece in pieces]) for key in keys}
 
-    whole = outputs(steps)
-    for chunk in sorted({1, steps // 3 + 1}):
-        yield from (f"in chunks of {chunk}, {found}" for found in _differences(outputs(chunk), whole, _FLOAT64))
+    net = subject.build(chunk_size=steps, disable=disable)
+    whole = outputs(net)
+    for chunk in sorted({net.period, model_of(net).whole_periods(steps // 3 + 1)}):
+        cut = outputs(subject.build(chunk_size=chunk, disable=disable))
+        yield from (f"in chunks of {chunk}, {found}" for found in _differences(cut, whole, _FLOAT64))
 
 
 def _exercise(net: BaseNetwork, subject: Subject) -> Results:
     """A full chunk of training, a shorter one that continues it, and one of inference."""
     results: Results = {}
-    for chunk, steps in ("first", slice(None)), ("second", slice(subject.chunk // 2 + 1)):
-        outputs = net.propagate(*subject.window(steps), train=True)
+    model = model_of(net)
+    for chunk, steps in ("first", None), ("second", model.whole_periods(subject.chunk // 2 + 1)):
+        feed, flags = subject.window(slice(steps))
+        if model.per_sequence or len(flags) % net.period:  # Then no sequence can go on.
+            flags = whole_sequences(flags, len(flags))
+            feed |= {key: _fitting(feed[key], subject.flags[:steps]) for key in model.needs.ctc_layers}
+        outputs = net.propagate(feed, flags, train=True)
         inputs = net.backpropagate(subject.seeds(outputs), wrt_inputs=True) or {}
         groups: list[tuple[str, Mapping[Any, np.ndarray]]] = [
             ("the output", outputs),
@@ -59,6 +68,11 @@ def _exercise(net: BaseNetwork, subject: Subject) -> Results:
         results |= {f"{what} {key} in the {chunk} chunk": arrays[key] for what, arrays in groups for key in arrays}
     outputs = net.propagate(subject.feed, subject.flags)
     return results | {f"the output {key} in inference": output for key, output in outputs.items()}
+
+
+def _fitting(labels: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """CTC's labels, with none for a sequence that was cut short, where they might not fit."""
+    return np.where(np.logical_or.accumulate(flags[::-1] & Flag.SEQ_END != 0)[::-1], labels, -1)
 
 
 def _differences(

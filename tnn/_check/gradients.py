@@ -1,6 +1,6 @@
 """Gradients against finite differences."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -45,7 +45,7 @@ class _Holding:
     """Evaluates nodes with the choices that they made the first time."""
 
     def __init__(self) -> None:
-        self._held: dict[tuple[Node, range], Callable[..., np.ndarray]] = {}
+        self._held: dict[Hashable, Callable[..., np.ndarray]] = {}
 
     def __call__(self, node: Node, place: Place, args: list[np.ndarray]) -> Any:
         key = node, place.span
@@ -60,6 +60,11 @@ class _Holding:
             else:
                 return evaluate(node, place, args)
         return self._held[key](*args)
+
+    def largest(self, run: Hashable, terms: np.ndarray) -> np.ndarray:
+        if run not in self._held:
+            self._held[run] = _held_max(terms.T)
+        return self._held[run](terms.T).T[0]
 
 
 def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[str]) -> Iterator[str]:
@@ -78,7 +83,8 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[
     of_inputs = net.backpropagate(seeds, wrt_inputs=True) or {}
     model = model_of(net)
     assert isinstance(model.backend, NumpyBackend)
-    model.backend.evaluate = _Holding()
+    holding = _Holding()
+    model.backend.evaluate, model.backend.largest = holding, holding.largest
     size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items() if key in seeds)
     noise = _ROUNDING * size / _STEP_SIZES[0]
 

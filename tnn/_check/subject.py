@@ -12,7 +12,8 @@ from tnn._config.connections import INPUT, OUTPUT
 from tnn._engine import BaseNetwork
 from tnn._graph.type_choice import PinnedTable
 from tnn._graph.wiring import Layer, Port, Wiring
-from tnn._primitives.types import INDEX, Key
+from tnn._made_up import whole_sequences
+from tnn._primitives.types import INDEX, PER_SEQUENCE, Key
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,11 @@ class Subject:
         return replace(self, arrays={name: nudge(x) for name, x in self.arrays.items()}, feed=self.feed | floats)
 
     def layers_alone(self, wiring: Wiring, ports: dict[str, np.ndarray]) -> Iterator[tuple[Layer, Subject]]:
-        """Each layer as a network of its own, with its own loops, fed what its sources gave in the whole one."""
+        """Each layer as a network of its own, with its own loops, fed what its sources gave in the whole one.
+
+        It runs at the full rate, which `ports` have too.
+        """
+        flags = whole_sequences(self.flags, len(self.flags)) if PER_SEQUENCE in wiring.rates.values() else self.flags
         for layer in wiring.layers.values():
             if layer.junction:
                 continue
@@ -70,7 +75,11 @@ class Subject:
             connections += [[str(Port("layer", key)), f"{OUTPUT}.{key}"] for key in layer.outputs]
             entry = {**layer.options, "type": layer.type.name, "dim": layer.dim}
             entry |= {"reverse": True} if layer.reverse else {}
-            table = {"inputs": inputs, "layers": {"layer": entry}, "connections": connections}
+            layers = {"layer": entry}
+            if layer.is_a("Upsample"):  # Nothing runs faster than the inputs.
+                layers["slow"] = {"type": "Subsample", "every": layer.options["every"]}
+                connections[0:1] = [f"{INPUT}.x", "slow"], ["slow", "layer"]
+            table = {"inputs": inputs, "layers": layers, "connections": connections}
             config = PinnedTable(table, wiring.built_in_types, is_saved=False)
             arrays = {f"layer.{name}": self.arrays[parameter.name] for name, parameter in layer.parameters.items()}
-            yield layer, Subject(config, arrays, feed, self.flags, len(self.flags), self.seed)
+            yield layer, Subject(config, arrays, feed, flags, len(flags), self.seed)

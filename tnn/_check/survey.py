@@ -10,13 +10,12 @@ from tnn._backends.numpy import NumpyBackend
 from tnn._backends.numpy.forms import Place, evaluate
 from tnn._check.subject import Subject
 from tnn._engine import frame_of, model_of
-from tnn._flags import Flag
 from tnn._graph.wiring import Port
 from tnn._plan.stores import View
 from tnn._primitives.arithmetic import Constant, Maximum, Where
 from tnn._primitives.functions import Sigmoid, Softplus, Tanh
 from tnn._primitives.node import Node
-from tnn._primitives.types import INDEX
+from tnn._primitives.types import INDEX, PER_SEQUENCE
 from tnn._text_table import counted, listing, paragraph, table
 
 _FAINT = 1e-12  # Of the largest gradient: rounding, not a gradient.
@@ -57,14 +56,16 @@ class Survey:
         model, watching = model_of(net), _Watching()
         assert isinstance(model.backend, NumpyBackend)
         self.wiring = model.wiring
-        self._present = subject.flags & Flag.HAS_INPUT != 0
         model.backend.evaluate = watching
         self.outputs = net.propagate(subject.feed, subject.flags, train=True)
         model.backend.evaluate = evaluate
         self._seen: dict[str, dict[Node, np.ndarray]] = defaultdict(dict)
         for node, pieces in watching.seen.items():
             self._seen[node.owner][node] = np.concatenate(list(pieces.values()))
-        self.ports = self._read(frame_of(net).plan.ports)
+        self._clocks = frame_of(net).feed.clocks
+        views = frame_of(net).plan.ports
+        self._ports = self._read(views)
+        self.ports = {name: self._at_full_rate(self._ports[name], view.store.rate) for name, view in views.items()}
 
         # As in training, the objective is the losses if there are any.
         self._seeds = dict.fromkeys(model.losses, np.ones(())) or subject.seeds(self.outputs)
@@ -81,7 +82,9 @@ class Survey:
         for layer in self.wiring.layers.values():
             given = self._finite([Port(layer.name, key) for key in layer.outputs], 0)
             for connection in self.wiring.feeding(layer):
-                given |= ~self._finite([connection.source], connection.offset)
+                spoilt = ~self._finite([connection.source], connection.offset)
+                same_rate = self.wiring.rate(connection.source) == self.wiring.rate(Port(layer.name, layer.outputs[0]))
+                given |= spoilt if same_rate else spoilt.any(0)
             if not given.all():
                 found.append(f"{layer} turns finite inputs into NaN or infinity at step {np.argwhere(~given)[0][0]}")
         return found
@@ -107,8 +110,8 @@ class Survey:
             flat = [found.ravel() for node, found in self._seen[layer.name].items() if type(node.primitive) in _FLAT]
             share = f"{np.concatenate(flat).mean():.1%}" if flat and not layer.type.loss else ""
             for port in (Port(layer.name, key) for key in layer.outputs):
-                if self.wiring.widths[port] != INDEX:
-                    values = self.ports[str(port)][self._present]
+                values = self._ports[str(port)][self._clocks[self.wiring.rate(port)].ages >= 0]
+                if self.wiring.widths[port] != INDEX and values.size:
                     with np.errstate(all="ignore"):
                         numbers = values.min(), values.max(), np.sqrt(np.mean(values * values))
                     rows.append((port, *(f"{number:.3g}" for number in numbers), share))
@@ -120,14 +123,17 @@ class Survey:
         crossing = {str(edge.source) for edge in self.wiring.edges() if edge.offset}
         crossing.update(read.tap for read in self.wiring.own_reads())
         views = {name: view for name, view in frame_of(self._net).plan.port_gradients.items() if name in crossing}
-        steps = [step for key in self._seeds for step in np.flatnonzero(self.outputs[key].any((1, 2)))]
+        rates = {key: max(rate, 1) for key, rate in self.wiring.output_rates.items()}
+        steps = [step * rates[key] for key in self._seeds for step in np.flatnonzero(self.outputs[key].any((1, 2)))]
         if not views or not steps:
             return ["Gradient reach", "  No gradient crosses from one step to another."]
-        last = max(steps)
-        only_last = (np.arange(len(self.outputs[next(iter(self._seeds))])) == last)[:, None, None]
-        seeds = {key: np.broadcast_to(seed * only_last, self.outputs[key].shape) for key, seed in self._seeds.items()}
+        last, seeds = max(steps), {}
+        for key, seed in self._seeds.items():
+            only_last = np.arange(len(self.outputs[key])) == last // rates[key]
+            seeds[key] = np.broadcast_to(seed * only_last[:, None, None], self.outputs[key].shape)
         self._net.backpropagate(seeds, wrt_inputs=True)
-        norms = np.sqrt(sum(np.square(gradient).sum((1, 2)) for gradient in self._read(views).values()))[last::-1]
+        gradients = (self._at_full_rate(found, views[name].store.rate) for name, found in self._read(views).items())
+        norms = np.sqrt(sum(np.square(gradient).sum((1, 2)) for gradient in gradients))[last::-1]
         reached = np.flatnonzero(norms > _REACHED * norms.max())
         shown = range(0, len(norms), -(-len(norms) // _MOST_DISTANCES))
         lines = paragraph(
@@ -140,10 +146,19 @@ class Survey:
         return lines
 
     def _read(self, views: dict[str, View]) -> dict[str, np.ndarray]:
-        return dict(zip(views, frame_of(self._net).read(views.values(), len(self._present)), strict=True))
+        return dict(zip(views, frame_of(self._net).read(views.values(), self._clocks[1].steps), strict=True))
+
+    def _at_full_rate(self, values: np.ndarray, rate: int) -> np.ndarray:
+        """Each step's values, or each sequence's, at all the steps that it stands for."""
+        if rate != PER_SEQUENCE:
+            return values.repeat(rate, 0)[: self._clocks[1].steps]
+        counts = (self._clocks[rate].ages >= 0).sum(0)
+        places = np.minimum((self._clocks[1].ages == 0).cumsum(0), counts) - 1
+        return values[places.clip(0), np.arange(len(counts))]
 
     def _finite(self, ports: list[Port], offset: int) -> np.ndarray:
-        """For each step and row, whether a read of these ports gets finite numbers only."""
-        finite = np.all([np.isfinite(self.ports[str(port)]).all(-1) for port in ports], axis=0)
+        """For each step fed and row, whether a read of these ports of one layer gets finite numbers only."""
+        finite = np.all([np.isfinite(self._ports[str(port)]).all(-1) for port in ports], axis=0)
         source = np.arange(len(finite)) - offset
-        return finite[source.clip(0, len(finite) - 1)] | ((source < 0) | (source >= len(finite)))[:, None]
+        finite = finite[source.clip(0, len(finite) - 1)] | ((source < 0) | (source >= len(finite)))[:, None]
+        return self._at_full_rate(finite, self.wiring.rate(ports[0]))

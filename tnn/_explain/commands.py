@@ -1,5 +1,7 @@
 """A plan's commands in a few words each."""
 
+from collections.abc import Iterable
+
 from tnn._plan import commands as plan
 from tnn._plan.commands import AtStep, Command, Loop, Stage, stages_of
 from tnn._plan.layout import Extent
@@ -9,8 +11,17 @@ from tnn._text_table import counted, listing
 
 def summary(command: Command, brief: bool = False) -> str:
     """`brief` leaves out what a loop holds."""
-    rate = 1 if isinstance(command, AtStep) else command.rate
+    rate = rate_of(command)
     return f"({rate_in_words(rate)}) " * (rate != 1) + _summary(command, brief)
+
+
+def rate_of(command: Command) -> int:
+    """For one that goes between two rates, the slower."""
+    return slowest_last(stage.rate for stage in stages_of(command))[-1]
+
+
+def slowest_last(rates: Iterable[int]) -> list[int]:
+    return sorted(set(rates), key=lambda rate: (rate == PER_SEQUENCE, rate))
 
 
 def rate_in_words(rate: int) -> str:

@@ -12,8 +12,10 @@ from pathlib import Path
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import TNNError, printable, quoted
+from tnn._explain.commands import rate_in_words
 from tnn._explain.order import reading_order
 from tnn._graph.wiring import Edge, Port, Wiring
+from tnn._primitives.types import PER_SEQUENCE
 
 MOST_NODES = 150
 MOST_EDGES = 500
@@ -88,21 +90,38 @@ def unrolled_source(wiring: Wiring) -> str:
     def moved(points: str, step: int) -> str:
         return re.sub(r"(-?[\d.]+),", lambda x: f"{float(x[1]) + step * (width + _GAP):.2f},", points)
 
-    furthest = max((abs(offset) for _, _, offset, _ in arrows), default=0)
-    steps = min(max(furthest + 1, 3), _MOST_STEPS)
+    rates = [_rate(wiring, node) for node in nodes]
+    furthest = max((abs(offset * rates[source]) for source, _, offset, _ in arrows), default=0)
+    steps = min(max(furthest + 1, wiring.period + 1, 3), _MOST_STEPS)
+    drawn = [range(steps)[-1:] if rate == PER_SEQUENCE else range(0, steps, rate) for rate in rates]
     lines = [f'digraph {{ splines=true esep="+2" {_STYLE}']
     for step in range(steps):
         title, place = _label(f"t+{step}" if step else "t"), moved(f"{width / 2},{height + 20}", step)
         lines.append(f't{step} [shape=plain fontsize=14 label={title} pos="{place}"]')
         for n, (look, node) in enumerate(zip(looks, layout.get("objects", ()), strict=True)):
-            lines.append(f'n{n}_{step} [{look} pos="{moved(node["pos"], step)}"]')
+            lines += [f'n{n}_{step} [{look} pos="{moved(node["pos"], step)}"]'] * (step in drawn[n])
     for n, (source, target, offset, style) in enumerate(arrows):
-        for step in range(max(-offset, 0), min(steps - offset, steps)):
-            path = "" if offset else f' pos="{moved(paths[f"e{n}"], step)}"'
-            lines.append(f"n{source}_{step} -> n{target}_{step + offset} [{style}{path}]")
+        for step in drawn[target]:
+            for read in _steps_read(wiring, list(nodes)[target], step, drawn[source], offset):
+                path = "" if offset or read != step else f' pos="{moved(paths[f"e{n}"], step)}"'
+                lines.append(f"n{source}_{read} -> n{target}_{step} [{style}{path}]")
     key = "grey: same step    blue: delay    orange: look-ahead"
     key += f"    offsets beyond {steps - 1} are not drawn" * (furthest >= steps)
     return "\n".join([*lines, f'fontname=Helvetica fontsize=10 label="\\n{key}"', "}"])
+
+
+def _steps_read(wiring: Wiring, target: str | Port, step: int, source: range, offset: int) -> range:
+    """Among the steps that its source is drawn at."""
+    if isinstance(target, str) and wiring.layers[target].is_a("Pool", "CTC"):
+        return source[max(-offset, 0) : max(len(source) - offset, 0)]
+    place = (step - source.start) // source.step - offset
+    return source[place : place + 1] if place >= 0 else range(0)
+
+
+def _rate(wiring: Wiring, node: str | Port) -> int:
+    if isinstance(node, str):
+        return wiring.rates.get(node, 1)
+    return 1 if node.layer == INPUT else wiring.output_rates[node.key]
 
 
 def _arrows(wiring: Wiring, nodes: dict[str | Port, int]) -> dict[tuple[int, int, int, str], list[Edge]]:
@@ -133,11 +152,12 @@ def _nodes(wiring: Wiring) -> dict[str | Port, int]:
 
 
 def _caption(wiring: Wiring, node: str | Port) -> tuple[str, str]:
+    rate = f", {rate_in_words(_rate(wiring, node))}" * (_rate(wiring, node) != 1)
     if isinstance(node, Port):
         width = wiring.inputs[node.key] if node.layer == INPUT else wiring.width_of_output(node.key)
-        return str(node.key), f"{node.layer[1:-1]}, {width}"
+        return str(node.key), f"{node.layer[1:-1]}, {width}{rate}"
     layer = wiring.layers[node]
-    return node, f"{layer.type.name}, {wiring.widths[Port(node, layer.outputs[0])]}"
+    return node, f"{layer.type.name}, {wiring.widths[Port(node, layer.outputs[0])]}{rate}"
 
 
 def _look(wiring: Wiring, node: str | Port) -> str:

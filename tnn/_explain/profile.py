@@ -9,8 +9,9 @@ from time import perf_counter
 import numpy as np
 
 from tnn._engine import BaseNetwork, frame_of, model_of
-from tnn._explain.commands import operations, summary
-from tnn._made_up import made_up_feed
+from tnn._explain.commands import operations, rate_in_words, rate_of, slowest_last, summary
+from tnn._flags import Flag
+from tnn._made_up import made_up_feed, whole_sequences
 from tnn._optimizers import SGD
 from tnn._plan.commands import AtStep, Command
 from tnn._text_table import paragraph, table
@@ -21,6 +22,7 @@ class Timing:
     phase: str
     what: str
     operations: int = 0
+    rate: int | None = None
     launches: int = 0
     samples: list[float] = field(default_factory=list)
 
@@ -51,7 +53,15 @@ class Profile:
         ]
         title = f"Profile: medians of {len(self.whole.samples)} runs on made-up data. GFLOP/s counts products only."
         header = ["", "ms", "share", "launches", "GFLOP/s", "command"]
-        return "\n".join(paragraph(title) + table(header, rows, right=range(1, 5)))
+        return "\n".join(paragraph(title) + table(header, rows, right=range(1, 5)) + self._by_rate())
+
+    def _by_rate(self) -> list[str]:
+        rows = []
+        for rate in slowest_last(timing.rate for timing in self.commands if timing.rate):
+            own = [timing for timing in self.commands if timing.rate == rate]
+            seconds, count = sum(timing.seconds for timing in own), sum(timing.operations for timing in own)
+            rows.append((rate_in_words(rate), f"{seconds * 1e3:.3f}", f"{count:,}"))
+        return ["", "By rate", *table(["", "ms", "operations in products"], rows, right=[1, 2])] * (len(rows) > 1)
 
 
 def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profile:
@@ -60,13 +70,15 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
     Training asks for the losses and takes a clipped SGD step of size 0.
     """
     model, steps = model_of(net), net.chunk_size + net.lookahead
-    feed = made_up_feed(net, steps, np.random.default_rng(0))
+    live = np.full((steps, net.batch_size), int(Flag.HAS_INPUT | Flag.HAS_LABEL))
+    flags = whole_sequences(live, net.chunk_size) if model.per_sequence else None
+    feed = made_up_feed(net, steps, np.random.default_rng(0), flags)
     seeded = model.losses or model.seedable(net.outputs)
     wanted = seeded if train and seeded else list(net.outputs)
     optimizer = SGD(net, lr=0.0, clip_norm=1.0) if train else None
 
     def whole_step() -> None:
-        net.propagate(feed, train=train, outputs=wanted)
+        net.propagate(feed, flags, train=train, outputs=wanted)
         if optimizer:
             net.backpropagate(dict.fromkeys(seeded, 1 / net.batch_size))
             optimizer.step()
@@ -80,7 +92,7 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
     for phase, commands in frame_of(net).plan.phases.items():
         for command in commands:
             key = (phase, command.layer) if isinstance(command, AtStep) else command
-            timing = timings.setdefault(key, Timing(phase, summary(command)))
+            timing = timings.setdefault(key, Timing(phase, summary(command), rate=rate_of(command)))
             timing.operations += operations(command, steps, net.batch_size)
             work.append((timing, partial(run_alone, command)))
     if optimizer:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tnn._config.connections import INPUT
 from tnn._engine import BaseNetwork, model_of, plan_for
 from tnn._engine.memory import show_bytes
-from tnn._explain.commands import rate_in_words, summary
+from tnn._explain.commands import rate_in_words, slowest_last, summary
 from tnn._explain.order import reading_order
 from tnn._graph.wiring import Layer, Port, Wiring
 from tnn._plan.commands import AtStep, Loop, Plan
@@ -105,7 +105,7 @@ def _time(net: BaseNetwork, plan: Plan) -> list[str]:
     if wiring.has_backward_loop:
         ahead += ". A backward loop starts at the last step fed, so outputs depend on the chunk"
     rows.append(("look-ahead", ahead))
-    for rate in sorted(set(wiring.rates.values()) - {1}, key=lambda rate: (rate < 0, rate)):
+    for rate in slowest_last(set(wiring.rates.values()) - {1}):
         rows.append((rate_in_words(rate), listing((n for n in wiring.layers if wiring.rates[n] == rate), 30)))
     if net.period > 1:
         rows.append(("period", f"{counted(net.period, 'step')}: each sequence starts on a multiple of it"))
@@ -118,10 +118,11 @@ def _time(net: BaseNetwork, plan: Plan) -> list[str]:
 def _memory(net: BaseNetwork, plans: dict[bool, Plan]) -> list[str]:
     layout, capacity = model_of(net).layout, plans[False].capacity
     parameters = layout.parameters
+    feeds = sum(feed.size(capacity.rows, layout.extent(capacity.steps).at(rate)) for rate, feed in layout.feeds.items())
     floats = [
         ("parameters", parameters.size, "SGD with momentum adds as much again, Adam twice as much"),
         ("gradients", parameters.gradients_size, ""),
-        ("feed and state", layout.feed.size(*capacity) + 2 * capacity.rows * layout.state.half_size, ""),
+        ("feed and state", feeds + 2 * capacity.rows * layout.state.half_size, ""),
     ]
     for training, plan in plans.items():
         apart = show_bytes(sum(store.size for store in plan.stores) * net.dtype.itemsize)

@@ -36,6 +36,7 @@ class NativeLayer:
     params: dict[str, str]  # From its own names to the keys in `net.params` or `net.statistics`.
     reader_types: set[str]  # Of the layers that its outputs feed.
     started_ports: set[str]  # The inputs that have a fallback for a sequence's first step.
+    rate: int
 
 
 def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
@@ -54,7 +55,7 @@ def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
         started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
         # A user's type may have the name of a newer built-in one, and compute anything.
         kind = layer.type.name + " (your own)" * (layer.type.name in BUILT_IN and not layer.type.built_in)
-        layers[name] = NativeLayer(name, kind, options, params, reader_types[name], started)
+        layers[name] = NativeLayer(name, kind, options, params, reader_types[name], started, layer.rate)
     return layers
 
 
@@ -83,6 +84,16 @@ def find(layers: Mapping[str, NativeLayer], names: LayerNames) -> list[NativeLay
     if len(set(listed)) < len(listed):
         raise TNNError(f"{quoted(listed)} names a layer twice. Give each set of weights its own layer.")
     return [layers[name] for name in listed]
+
+
+def at_one_rate(layers: list[NativeLayer]) -> list[NativeLayer]:
+    """For the layers that stand for one foreign module."""
+    for other in (layer for layer in layers if layer.rate != layers[0].rate):
+        raise TNNError(
+            f"The layers {quoted(layers[0].name)} and {quoted(other.name)} run at different rates, unlike the parts of "
+            "one module. Give each a module of its own."
+        )
+    return layers
 
 
 def pair(foreign: Sequence[ForeignLayer], layers: Sequence[NativeLayer]) -> list[tuple[ForeignLayer, NativeLayer]]:

@@ -6,7 +6,7 @@ from itertools import count
 from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, quoted
 from tnn.interop._foreign import ForeignLayer
-from tnn.interop._native import LayerNames, NativeLayer, check_options, find, native_layers, pair
+from tnn.interop._native import LayerNames, NativeLayer, at_one_rate, check_options, find, native_layers, pair
 from tnn.interop._torch_reader.checkpoint import SavedModule
 from tnn.interop._torch_reader.layers import read_layers
 from tnn.interop._torch_reader.names import cell_names
@@ -27,7 +27,7 @@ def layers_by_module(net: BaseNetwork, layers: Modules) -> dict[str, list[Native
             names = [prefix + cell for cell in cell_names(depth, f"{prefix}l0_reverse" in known)]
         elif names == "":
             raise TNNError('Say which layers match which modules, with a mapping like layers={"rnn": "lstm"}.')
-        modules[module] = find(known, names)
+        modules[module] = at_one_rate(find(known, names))
     return modules
 
 

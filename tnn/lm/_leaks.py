@@ -32,6 +32,12 @@ def check_language_model(net: BaseNetwork, vocab: int, batching: str, origin: ob
 
 
 def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
+    wiring = model_of(net).wiring
+    for name in (name for name, rate in wiring.rates.items() if rate != 1):
+        yield (
+            f"{wiring.layers[name]} does not run once for each token, as all its layers must. "
+            "Do without Subsample, Pool and CTC, or train it with tnn.fit."
+        )
     if dict(net.inputs) != {"tokens": "index", "targets": "index"}:
         yield f'its inputs are {quoted(dict(net.inputs))}. Give it inputs = {{tokens = "index", targets = "index"}}.'
     for port, source in (("loss", "a SoftmaxCE's loss"), ("logits", "the scores of the next token")):

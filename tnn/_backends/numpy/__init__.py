@@ -12,6 +12,7 @@ import numpy as np
 from tnn._backends.interface import Backend, Buffer, Executable, Segment, Update, Updater
 from tnn._backends.numpy.executable import NumpyExecutable
 from tnn._backends.numpy.forms import Place, evaluate
+from tnn._backends.numpy.runs import Largest
 from tnn._plan.commands import Plan
 from tnn._primitives.node import Node
 
@@ -23,6 +24,7 @@ class NumpyBackend(Backend):
         self.dtype = dtype
         # `tnn.check` puts its own here, to watch nodes or to hold their choices.
         self.evaluate: Callable[[Node, Place, list[np.ndarray]], Any] = evaluate
+        self.largest: Largest = lambda run, terms: terms.max(0)
         self.description = f"NumPy {np.__version__}"
         known = hasattr(os, "sysconf")
         self.memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 1 << 40

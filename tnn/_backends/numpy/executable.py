@@ -173,7 +173,7 @@ STAGES: dict[type, Callable[..., None]] = {
     commands.StepSums: NumpyExecutable._step_sums,
     commands.Product: NumpyExecutable._product,
     commands.SumRows: NumpyExecutable._sum_rows,
-    commands.Retime: lambda executable, stage, chunk, span: runs.retime(stage, chunk),
+    commands.Retime: lambda executable, stage, chunk, span: runs.retime(stage, chunk, executable._host.largest),
     commands.Align: lambda executable, stage, chunk, span: runs.align(stage, chunk),
     commands.OuterProducts: NumpyExecutable._outer_products,
     commands.Scatter: NumpyExecutable._scatter,

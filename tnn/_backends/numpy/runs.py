@@ -1,6 +1,6 @@
 """The stages that go between two rates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from tnn._plan.stores import View
 from tnn._primitives.time import SPAN
 from tnn._primitives.types import PER_SEQUENCE
 
+Largest = Callable[[Hashable, np.ndarray], np.ndarray]  # From a run's name and its steps, their maximum.
+
 _SHOWN = {"first": slice(1), "last": slice(-1, None), "sum": slice(None), "max": slice(None)}
 
 
-def retime(stage: Retime, chunk: ChunkMemory) -> None:
+def retime(stage: Retime, chunk: ChunkMemory, largest: Largest) -> None:
     x, y, shown = _whole(stage.x, chunk), _whole(stage.y, chunk), _SHOWN[stage.mode]
     y[:] = 0
     for step, row, run in _runs(chunk, stage.rate, stage.fine):
@@ -21,7 +23,7 @@ def retime(stage: Retime, chunk: ChunkMemory) -> None:
             y[run, row][shown] = x[step, row]
         else:
             terms = x[run, row][shown]
-            y[step, row] = terms.max(0) if stage.mode == "max" else terms.sum(0, np.float64)
+            y[step, row] = largest((stage, step, row), terms) if stage.mode == "max" else terms.sum(0, np.float64)
 
 
 def align(stage: Align, chunk: ChunkMemory) -> None:
