@@ -99,7 +99,9 @@ def test_a_streaming_export_gives_what_a_stream_does(tmp_path):
 def test_a_value_for_each_sequence_lies_at_its_last_step(mode, rate, flags, tmp_path):
     rng, config = np.random.default_rng(rate), classifier(mode, rate)
     config["layers"]["rows"] = {"type": "Mean", "axis": "batch"}
-    config["connections"] += [("pool", "rows"), ("rows", "<output>.rows")]
+    config["layers"] |= {"best": {"type": "Argmax"}, "frame": {"type": "Argmax"}}
+    for source, name in ("pool", "rows"), ("out", "best"), ("cell", "frame"):
+        config["connections"] += [(source, name), (name, f"<output>.{name}")]
     net = randomised(config, rng, batch_size=ROWS, chunk_size=STEPS)
     exported = export(net, tmp_path, flags=flags, outputs=net.outputs)
     feed, marks = made_up(net, rng, flags, always_ends=True)

@@ -1,6 +1,6 @@
 """A plan's commands in a few words each."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from tnn._plan import commands as plan
 from tnn._plan.commands import AtStep, Command, Loop, Stage, stages_of
@@ -11,8 +11,16 @@ from tnn._text_table import counted, listing
 
 def summary(command: Command, brief: bool = False) -> str:
     """`brief` leaves out what a loop holds."""
-    rate = rate_of(command)
-    return f"({rate_in_words(rate)}) " * (rate != 1) + _summary(command, brief)
+    return rate_mark(command) + _summary(command, brief)
+
+
+def rate_mark(command: Command) -> str:
+    return f"({rate_in_words(rate)}) " if (rate := rate_of(command)) != 1 else ""
+
+
+def line_of(command: Command) -> Hashable:
+    """Equal for the commands that are shown as one: a layer's steps at one rate."""
+    return (command.layer, rate_of(command)) if isinstance(command, AtStep) else command
 
 
 def rate_of(command: Command) -> int:

@@ -9,11 +9,11 @@ from time import perf_counter
 import numpy as np
 
 from tnn._engine import BaseNetwork, frame_of, model_of
-from tnn._explain.commands import operations, rate_in_words, rate_of, slowest_last, summary
+from tnn._explain.commands import line_of, operations, rate_in_words, rate_of, slowest_last, summary
 from tnn._flags import Flag
 from tnn._made_up import made_up_feed, whole_sequences
 from tnn._optimizers import SGD
-from tnn._plan.commands import AtStep, Command
+from tnn._plan.commands import Command
 from tnn._text_table import paragraph, table
 
 
@@ -91,7 +91,7 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
     work: list[tuple[Timing, Callable[[], None]]] = []
     for phase, commands in frame_of(net).plan.phases.items():
         for command in commands:
-            key = (phase, command.layer) if isinstance(command, AtStep) else command
+            key = phase, line_of(command)
             timing = timings.setdefault(key, Timing(phase, summary(command), rate=rate_of(command)))
             timing.operations += operations(command, steps, net.batch_size)
             work.append((timing, partial(run_alone, command)))

@@ -5,10 +5,10 @@ from collections import defaultdict
 from tnn._config.connections import INPUT
 from tnn._engine import BaseNetwork, model_of, plan_for
 from tnn._engine.memory import show_bytes
-from tnn._explain.commands import rate_in_words, slowest_last, summary
+from tnn._explain.commands import line_of, rate_in_words, rate_mark, slowest_last, summary
 from tnn._explain.order import reading_order
 from tnn._graph.wiring import Layer, Port, Wiring
-from tnn._plan.commands import AtStep, Loop, Plan
+from tnn._plan.commands import Loop, Plan
 from tnn._plan.stores import Store
 from tnn._text_table import counted, listing, paragraph, table
 
@@ -47,14 +47,16 @@ def list_plan(plan: Plan) -> str:
     for phase, commands in plan.phases.items():
         lines += [f"  {phase}"] * bool(commands)
         for command in commands:
-            lines += paragraph(summary(command) if isinstance(command, Loop) else str(command), " " * 4, " " * 8)
+            text = summary(command) if isinstance(command, Loop) else rate_mark(command) + str(command)
+            lines += paragraph(text, " " * 4, " " * 8)
             for stage in command.stages if isinstance(command, Loop) else ():
                 lines += paragraph(f"(lag {stage.lag}) " * bool(stage.lag) + str(stage), "    | ", "    |     ")
     return "\n".join(lines)
 
 
 def _kind(store: Store) -> str:
-    return ", one step" * store.transient + ", a ring" * store.rolls + ", timeless" * store.timeless
+    kind = ", one step" * store.transient + ", a ring" * store.rolls + ", timeless" * store.timeless
+    return kind + f", {rate_in_words(store.rate)}" * (store.rate != 1)
 
 
 def _layer(wiring: Wiring, layer: Layer) -> tuple[str, str, str, str]:
@@ -137,7 +139,7 @@ def _schedule(plan: Plan, schedule: str, train: bool) -> list[str]:
         + ("; a loop's stages run at each step." if schedule == "fused" else ", and each layer once a step.")
     )
     for phase, commands in plan.phases.items():
-        distinct = {command.layer if isinstance(command, AtStep) else command: command for command in commands}
+        distinct = {line_of(command): command for command in commands}
         lines += [f"  {phase}"] * bool(commands)
         for command in distinct.values():
             lines += paragraph(summary(command, brief=True), " " * 4, " " * 8)

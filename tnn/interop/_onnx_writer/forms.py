@@ -265,7 +265,7 @@ FORMS: dict[type, str | Callable[..., str]] = {
     parameters.EmbeddingGradient: _only_in_training,
     parameters.NewStatistic: _only_in_training,
     rates.Pooled: _pooled,
-    rates.Unpooled: lambda scope, node, primitive, x: repeated(x, node.args[0].type.rate, scope.timeline),
+    rates.Unpooled: lambda scope, node, primitive, x: repeated(x, node.width, node.args[0].type.rate, scope.timeline),
     rates.CtcLoss: _ctc,
     rates.CtcGradient: _only_in_training,
     time.Input: _input,

@@ -20,7 +20,7 @@ from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, Width, columns
 from tnn.interop._onnx_writer.cells import WholeCell, with_whole_cells
 from tnn.interop._onnx_writer.forms import Scope
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Constants, Graph
-from tnn.interop._onnx_writer.rates import at_last_steps
+from tnn.interop._onnx_writer.rates import repeated
 from tnn.interop._onnx_writer.scan import Scan
 from tnn.interop._onnx_writer.timeline import EMIT, FLAGS, Timeline
 from tnn.interop._onnx_writer.windows import without_windows
@@ -117,7 +117,8 @@ def _add_output(timeline: Timeline, name: str, tensor: str, width: Width) -> Non
     graph, steps = timeline.graph, "emitted" if timeline.emit else "steps"
     nothing = graph.floats(-1 if width == INDEX else 0)
     if timeline.rate == PER_SEQUENCE:
-        tensor = at_last_steps(tensor, columns(width), timeline.at(1), nothing)
+        full = timeline.at(1)
+        tensor = graph.where(full.is_last, repeated(tensor, columns(width), PER_SEQUENCE, full), nothing)
     elif timeline.flagged:
         tensor = graph.where(timeline.found(0), tensor, nothing)
     tensor, steps = timeline.emitted(tensor), steps + f"_at_rate_{timeline.rate}" * (timeline.rate > 1)

@@ -20,21 +20,16 @@ def pooled(x: str, width: int, mode: Mode, fine: Timeline, rate: int) -> str:
     return _pick(graph, x, width, graph.op("Div", fine.at(1).last_steps[1], graph.ints(fine.rate)))
 
 
-def repeated(x: str, rate: int, fine: Timeline) -> str:
-    """Each step of a slower rate, at all the steps that it stands for."""
+def repeated(x: str, width: int, rate: int | None, fine: Timeline) -> str:
+    """Each step of a slower rate, or each sequence's value, at all the steps that it stands for."""
     graph = fine.graph
-    count = graph.op("Gather", fine.steps_and_batch, graph.ints(0))
-    steps = graph.op("Range", graph.ints(0), count, graph.ints(1))
-    return graph.op("Gather", x, graph.op("Div", steps, graph.ints(rate // fine.rate)))
-
-
-def at_last_steps(x: str, width: int, full: Timeline, elsewhere: str) -> str:
-    """Each sequence's value at its last step."""
-    graph = full.graph
-    if full.flagged:
-        earlier = graph.op("CumSum", graph.op("Cast", full.is_last, to=INT64), graph.ints(0), exclusive=1)
-        x = _pick(graph, x, width, graph.where(full.is_last, earlier, graph.ints(0)))
-    return graph.where(full.is_last, x, elsewhere)
+    assert rate
+    if rate != PER_SEQUENCE:
+        count = graph.op("Gather", fine.steps_and_batch, graph.ints(0))
+        steps = graph.op("Range", graph.ints(0), count, graph.ints(1))
+        return graph.op("Gather", x, graph.op("Div", steps, graph.ints(rate // fine.rate)))
+    earlier = graph.op("CumSum", graph.op("Cast", fine.is_last, to=INT64), graph.ints(0), exclusive=1)
+    return _pick(graph, x, width, graph.where(fine.found(0), earlier, graph.ints(0)))
 
 
 def _pick(graph: Graph, x: str, width: int, steps: str) -> str:
