@@ -8,7 +8,6 @@ from rate_tables import chain, classifier, every, pool, pyramid, recogniser
 from tables import END, LIVE, exact
 from test_check import AFFINE, check, failure
 
-import tnn
 from tnn._backends.numpy.executable import NumpyExecutable
 from tnn._made_up import made_up_feed
 from tnn._primitives.arithmetic import Multiply, compute
@@ -18,7 +17,7 @@ from tnn._primitives.rates import CtcLoss, Pooled, Unpooled
 
 @pytest.mark.parametrize(
     ("config", "chunk"),
-    [(pyramid("RNN"), 13), (classifier("last"), 1), (classifier("mean", 3), 7), (recogniser(blank=3), 14)],
+    [(pyramid("RNN"), 13), (classifier("last"), 3), (classifier("mean", 3), 7), (recogniser(blank=3), 14)],
 )
 def test_sound_networks_pass_every_check(config, chunk):
     report = check(config, chunk_size=chunk)
@@ -26,7 +25,10 @@ def test_sound_networks_pass_every_check(config, chunk):
 
 
 def test_opencl_is_compared_too():
-    report = check(recogniser(), backend="opencl")
+    config = chain(down=every("Subsample", 2), ctc={"type": "CTC"})
+    config["inputs"]["labels"] = "index"
+    config["connections"].append(("<input>.labels", "ctc.labels"))
+    report = check(config, backend="opencl")
     assert report.ok and "ok       OpenCL against NumPy" in str(report), report
 
 

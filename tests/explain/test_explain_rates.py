@@ -8,7 +8,6 @@ from rate_tables import chain, classifier, every, pool, pyramid, recogniser
 from tables import exact
 from test_explain import needs_dot
 
-import tnn
 from tnn._engine import model_of, plan_for
 from tnn._explain import pictures
 from tnn._explain.profile import profile
@@ -38,17 +37,10 @@ def test_the_profile_shows_a_third_of_the_work_after_a_subsample_by_three(schedu
     assert found == {"rate 1": f"{2 * 9 * 2 * 30:,}", "rate 3": f"{2 * 9 * 2 * 10}", "per sequence": f"{2 * 9 * 2}"}
 
 
-@pytest.mark.parametrize(
-    ("config", "backend", "schedule"),
-    [
-        (pyramid(), "numpy", "fused"),
-        (classifier("mean"), "numpy", "dfs"),
-        (recogniser(), "numpy", "dfs"),
-        (recogniser(), "opencl", "fused"),
-    ],
-)
-def test_the_profile_of_training_accounts_for_every_launch(config, backend, schedule):
-    result = profile(tnn.Network(config, 2, 6, backend=backend, schedule=schedule), repeats=1)
+@SCHEDULES
+@pytest.mark.parametrize("config", [pyramid(), classifier("mean"), recogniser()])
+def test_the_profile_of_training_accounts_for_every_launch(config, schedule):
+    result = profile(exact(config, 2, 6, schedule=schedule), repeats=1)
     assert sum(timing.launches for timing in result.commands) == result.whole.launches > 0
 
 
