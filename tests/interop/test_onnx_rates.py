@@ -79,6 +79,14 @@ def test_slow_indices_constants_and_sums_over_rows(flags, streaming, tmp_path):
     compare(config, tmp_path, flags, streaming)
 
 
+@pytest.mark.parametrize("rate", [1, 2])
+def test_a_label_from_a_step_with_no_label_flag_is_ignored_wherever_it_arrives(rate, tmp_path):
+    config = chain(down=every("Subsample", rate), out={"type": "Affine", "dim": 4}, ce={"type": "SoftmaxCE"})
+    config["inputs"]["label"], config["layers"]["late"] = "index", every("Subsample", rate)
+    config["connections"] += [("<input>.label", "late", 1), ("late", "ce.label")]
+    compare(config, tmp_path, flags=True, streaming=False)
+
+
 def test_a_streaming_export_gives_what_a_stream_does(tmp_path):
     rng = np.random.default_rng(0)
     net = randomised(recogniser(), rng)

@@ -9,6 +9,7 @@ from onnx import helper
 
 from tnn._engine import Model
 from tnn._errors import TNNError, quoted
+from tnn._flags import Flag
 from tnn._graph.cycles import find_groups
 from tnn._graph.lowering import lower
 from tnn._graph.wiring import Wiring
@@ -52,6 +53,9 @@ def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, stream
     timeline = Timeline.of_inputs(
         graph, fed, flagged=flags, streaming=streaming, emits=emits, delays=delays, margin=model.whole_periods(furthest)
     )
+    for key, limits in model.needs.limits.items():
+        if flags and key in fed and limits.is_only_a_label:  # A loss may get it at a step that has other flags.
+            fed[key] = graph.where(timeline.has(Flag.HAS_LABEL), fed[key], graph.floats(-1))
     tensors = _write_nodes(dataflow, nodes, roots, timeline)
 
     for key, root in zip(keys, roots, strict=True):
