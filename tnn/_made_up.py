@@ -45,7 +45,7 @@ def _ctc_labels(readers: list[Layer], limit: int, flags: np.ndarray, random: np.
     classes = np.setdiff1d(np.arange(limit), [layer.options["blank"] for layer in readers])
     for row, marks in enumerate(whole_sequences(flags, len(flags)).T if classes.size else ()):
         first = 0
-        for last in np.flatnonzero(marks & Flag.SEQ_END):
+        for last in map(int, np.flatnonzero(marks & Flag.SEQ_END)):
             first += int((marks[first:] & Flag.HAS_INPUT).argmax())
             count = (last - first) // rate // 2 + 1
             labels[first : first + count, row], first = random.choice(classes, count), last + 1

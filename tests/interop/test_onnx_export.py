@@ -24,8 +24,9 @@ from tnn.interop._onnx_writer import graph
 
 ROOT = Path(__file__).parents[2]
 MODEL = ROOT / "tests" / "data" / "model_v1.safetensors"
-# The naive reference knows no layer with axes. test_onnx_axes.py exports those.
-CONFIGS = sorted({path.stem for path in (ROOT / "configs").glob("*.lua")} - {"mamba_lm", "mlstm_lm", "deltanet_lm"})
+# The naive reference knows no layer with axes. test_onnx_axes.py exports those, and test_onnx_rates.py the last two.
+ELSEWHERE = {"mamba_lm", "mlstm_lm", "deltanet_lm", "sequence_classifier", "speech_recogniser"}
+CONFIGS = sorted({path.stem for path in (ROOT / "configs").glob("*.lua")} - ELSEWHERE)
 MODES = pytest.mark.parametrize(("flags", "streaming"), [(False, False), (True, False), (False, True), (True, True)])
 STEPS = 17
 FLOOR = 0.1  # Feeds are of order 1, and some outputs are zero but for rounding.

@@ -126,6 +126,16 @@ def test_a_sequence_that_is_not_finite_spoils_no_other(mode, tmp_path):
     assert exported({"x": x, "flags": np.int32([[LIVE], [LIVE | END]] * 2)})["y"][2:, 0, 0].tolist() == [0, -2]
 
 
+@pytest.mark.parametrize("flags", [False, True])
+@pytest.mark.parametrize("name", ["sequence_classifier", "speech_recogniser"])
+def test_shipped_configs(name, flags, tmp_path):
+    rng = np.random.default_rng(0)
+    net = randomised(tnn.load_config(name, hidden=4), rng, batch_size=ROWS, chunk_size=STEPS)
+    feed, marks = made_up(net, rng, flags, always_ends=True)
+    expected = net.propagate(feed, marks if flags else None, outputs=["logits"])
+    assert_close(export(net, tmp_path, flags=flags)(feed | {"flags": marks}), expected, floor=FLOOR)
+
+
 def test_what_cannot_be_exported_is_left_out_or_refused_by_name(tmp_path):
     def outputs(config, **options):
         exported = export(tnn.Network(config, backend="numpy"), tmp_path, **options)

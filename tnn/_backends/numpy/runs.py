@@ -1,6 +1,7 @@
 """The stages that go between two rates."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tnn._plan.stores import View
 from tnn._primitives.time import SPAN
 from tnn._primitives.types import PER_SEQUENCE
 
-Largest = Callable[[Hashable, np.ndarray], np.ndarray]  # From a run's name and its steps, their maximum.
+Largest = Callable[[tuple[Any, ...], np.ndarray], np.ndarray]  # From a run's place and steps, their maximum.
 
 _SHOWN = {"first": slice(1), "last": slice(-1, None), "sum": slice(None), "max": slice(None)}
 
