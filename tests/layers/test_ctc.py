@@ -96,6 +96,22 @@ def test_a_sequence_with_no_label_flag_does_not_count():
     assert gradient[:, 0].any() and not gradient[:, 1].any()
 
 
+def test_only_the_last_steps_flag_says_whether_the_labels_count():
+    net, flags = exact(config(), 2), np.full((4, 2), int(tnn.Flag.HAS_INPUT))
+    flags[1, 1], flags[-1] = LIVE, (LIVE | END, tnn.Flag.HAS_INPUT | END)
+    labels = np.array([[2, 99], [-1, 0], [-1, 99], [-1, 99]])
+    loss = net.propagate({"x": np.ones((4, 2, CLASSES)), "labels": labels}, flags)["loss"]
+    assert_close(loss[-1, :, 0], [-np.log(10 / CLASSES**4), 0], 1e-12)
+
+
+def test_labels_that_are_passed_on_are_checked_too():
+    passed = config()
+    passed["layers"]["same"] = {"type": "Identity"}
+    passed["connections"][2:3] = ("<input>.labels", "same"), ("same", "ctc.labels")
+    with pytest.raises(tnn.TNNError, match="holds 0, the blank"):
+        exact(passed).run([{"x": np.zeros((5, CLASSES)), "labels": [1, 0]}])
+
+
 @pytest.mark.parametrize(
     ("labels", "message"),
     [

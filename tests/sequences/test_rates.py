@@ -10,6 +10,7 @@ from tables import END, LIVE, START, exact, randomise, table
 from torch.nn import functional
 
 import tnn
+import tnn.torch
 from tnn._engine import COUNTED, plan_for
 from tnn._explain.commands import operations
 
@@ -191,6 +192,59 @@ def test_a_value_for_each_sequence_needs_whole_sequences():
     assert len(list(tnn.batches(net, [sequence], whole=False))) == 2
 
 
+def test_a_module_pools_each_row_and_never_drops_a_state():
+    config = chain(every("Subsample", 2), {"type": "GRU", "dim": 2}, pool("mean"))
+    config["connections"].append(("l1", "<output>.h"))
+    module, x = tnn.torch.Module(config, backend="numpy"), torch.tensor(np.arange(54.0).reshape(6, 3, 3) / 50).float()
+    with torch.no_grad():
+        outputs, state = module({"x": x}, lengths=[4, 0, 3])
+        steps, expected = module({"x": x}, lengths=[4, 0, 3], outputs=["h"])
+        means = torch.zeros(6, 3, 2)
+        means[[3, 2], [0, 2]] = steps["h"][:2, [0, 2]].mean(0)
+        assert_close(arrays(outputs), arrays(steps | {"y": means}))
+        assert_close(arrays(state), arrays(expected))
+        with pytest.raises(tnn.TNNError, match=r'"y" has one value .* the state goes on from an earlier call'):
+            module({"x": x}, state)
+        with pytest.raises(tnn.TNNError, match="Row 2 goes on from a feed that stopped part of the way"):
+            module({"x": x}, state, outputs=["h"])
+
+
+def test_an_outputs_fallback_can_decide_its_rate():
+    config = chain(pool("mean"))
+    config["layers"] |= {"half": every("Subsample", 2), "one": {"type": "Constant", "dim": 3, "value": 1}}
+    config["connections"][1:] = [
+        ("<input>.x", "<output>.y", 1, {"fallback": "l0"}),
+        ("<input>.x", "half"),
+        ("one", "<output>.slow", 1, {"fallback": "half"}),
+    ]
+    x = np.arange(15.0).reshape(5, 3)
+    found = exact(config).run([{"x": x}, {"x": x[2:3]}])
+    assert_close(found[0], {"y": x[3], "slow": [x[0], np.ones(3), np.ones(3)]}, 0)
+    assert_close(found[1], {"y": x[2], "slow": x[2:3]}, 0)
+
+
+def read_at_two_rates(source):
+    layers = {"one": {"type": "Constant", "dim": 1, "value": 1}, "source": source, "half": every("Subsample", 2)}
+    connections = [*pairwise(["one", "source", "<output>.fast"]), *pairwise(["<input>.x", "half", "sum", "<output>.y"])]
+    return table({"x": 1}, layers | {"sum": {"type": "Add"}}, *connections, ("source", "sum[2]", 2))
+
+
+def test_what_depends_on_no_input_is_delayed_by_its_readers_steps():
+    (found,) = exact(read_at_two_rates({"type": "Identity"}), 1, 2).run([{"x": np.zeros((7, 1))}])
+    assert found["y"].ravel().tolist() == [0, 0, 1, 1]
+
+
+def test_memory_is_counted_at_each_ports_rate():
+    wide = {"type": "Repeat", "dim": 10**7}
+    assert exact(chain(every("Subsample", 10**6), wide, width=1)).chunk_size == 10**6
+    with pytest.raises(tnn.TNNError, match=r"does not fit in memory.*lower the options `every`"):
+        exact(chain(wide, every("Subsample", 10**6), width=1))
+    config = chain(every("Subsample", 10**6), width=10**6)
+    config["connections"][1] += (-5,)
+    with pytest.raises(tnn.TNNError, match=r"does not fit in memory.*margin comes from connection 2"):
+        exact(config)
+
+
 def meeting(spec, offset=0):
     connections = ("<input>.x", "a"), ("a", "b"), ("b", "c[1]", offset), ("a", "c[2]"), ("c", "<output>.y")
     return table({"x": 3}, {"a": {"type": "Tanh"}, "b": spec, "c": {"type": "Add"}}, *connections)
@@ -223,6 +277,7 @@ def looped(*specs):
             r"in a loop, but changes the rate:\n.*-\(\+1\)-> l0\[2\]",
         ),
         (looped(pool("last")), "in a loop, but is known only when its sequence has ended"),
+        (read_at_two_rates({"type": "RNN", "dim": 1}), r"several rates:\n.*fast  \(rate 1\)\n.*sum.2.  \(rate 2"),
         (chain(every("Subsample", 4), every("Upsample", 3)), "every = 3, but its input has rate 4"),
         (chain(every("Subsample", 10**6), every("Subsample", 11)), "repeat only every 11,000,000 steps"),
     ],

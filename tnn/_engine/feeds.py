@@ -68,10 +68,12 @@ def prepare(
     outputs: Collection[Key] = (),
     lengths: np.ndarray | None = None,
     contexts: Mapping[str, np.ndarray] | None = None,
+    goes_on: bool = False,
 ) -> Feed:
     """`lengths` stands in place of flags: each row stops after that many steps, and carries its state from there.
 
-    With no flags, each row is one sequence if any of the `outputs` has one value for each.
+    With no flags, each row is one sequence if any of the `outputs` has one value for each. With `goes_on` it
+    still takes the state before it, and leaves its own.
     """
     needs, layout = model.needs, model.layout
     flags = None if flags is None else numbers("flags", flags)
@@ -79,24 +81,32 @@ def prepare(
     rows = len(halves)
     steps = _count_steps(arrays, flags, rows, needs, sizes)
     emitted, stops = min(steps, sizes.chunk), np.full(rows, steps) if lengths is None else lengths
-    if flags is None and any(key in model.per_sequence for key in outputs):
+    rows_are_sequences = flags is None and any(key in model.per_sequence for key in outputs)
+    if rows_are_sequences and not goes_on:
         flags = _one_sequence_a_row(steps, stops)
     if flags is None:
         ages, labelled, padding, ends, next_ages = _without_flags(first_ages, steps, emitted, lengths)
     else:
         ages, labelled, padding, ends, next_ages = _by_flags(first_ages, flags, emitted)
+    if model.period > 1:
+        _check_period(ages, model.period)
+    whole = None
+    if PER_SEQUENCE in layout.feeds:
+        ends = (np.arange(steps)[:, None] == stops - 1) & rows_are_sequences if ends is None else ends
+        whole = WholeSequences.of(ages, ends, labelled, emitted)
 
     columns: Columns = dict(arrays)
     if LABELLED in layout.feed.columns and needs.has_labels(arrays):
         columns[LABELLED] = 1 if labelled is None else labelled
     for key, limits in needs.limits.items():
-        columns[key] = _indices(key, arrays[key], padding, labelled, limits) if key in arrays else -1
-    clocks, whole = {1: Clock(ages, emitted, stops, columns, draws or Draws(0, 0, model.seed_hash), padding)}, None
-    if model.period > 1:
-        _check_period(ages, model.period)
-        clocks |= {rate: clocks[1].slower(rate) for rate in layout.feeds if rate > 1}
-    if PER_SEQUENCE in layout.feeds:
-        whole = WholeSequences.of(ages, np.zeros(ages.shape, bool) if ends is None else ends, emitted)
+        is_read = labelled
+        if whole and labelled is not None and key in needs.ctc_layers:
+            is_read = labelled.copy()  # These labels are the sequence's, whichever steps they lie at.
+            is_read[whole.counted_sites()] = True
+        columns[key] = _indices(key, arrays[key], padding, is_read, limits) if key in arrays else -1
+    clocks = {1: Clock(ages, emitted, stops, columns, draws or Draws(0, 0, model.seed_hash), padding)}
+    clocks |= {rate: clocks[1].slower(rate) for rate in layout.feeds if rate > 1}
+    if whole:
         clocks[PER_SEQUENCE] = clocks[1].of_sequences(whole.spans, model.period)
     own = by_row(layout.contexts, contexts, rows, model.backend.dtype) if contexts else None
     feed = Feed(clocks, list(arrays), sizes, rows, steps, emitted, chosen, halves, next_ages, own, whole)

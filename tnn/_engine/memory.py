@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tnn._backends.interface import Backend
 from tnn._errors import printable, quoted
-from tnn._graph.wiring import Layer, Wiring
+from tnn._graph.wiring import Connection, Layer, Wiring
 from tnn._plan.commands import Plan
-from tnn._plan.layout import Capacity, Layout
+from tnn._plan.layout import Capacity, Extent, Layout
 from tnn._plan.stores import Store
 from tnn._primitives.types import columns
 from tnn.layers._own_reads import OwnRead
@@ -44,8 +44,11 @@ def memory_problem(
         layout.parameters,
         plan.capacity if plan else sizes.capacity,
     )
+    extent = Extent(steps)
     ports = {
-        f"the store of {quoted(str(port))}": (steps + (delays[port].offset if port in delays else 0))
+        f"the store of {quoted(str(port))}": (
+            extent.at(wiring.rate(port)) + (delays[port].offset if port in delays else 0)
+        )
         * rows
         * columns(width)
         for port, width in wiring.widths.items()
@@ -60,17 +63,23 @@ def memory_problem(
     largest, itemsize = max(stores[name], parameters.gradients_size), backend.dtype.itemsize
     if largest * itemsize <= backend.largest_buffer and total * itemsize <= backend.memory:
         return None
-    furthest = max(wiring.connections.values(), key=lambda connection: abs(connection.offset), default=None)
+
+    def reach(connection: Connection) -> int:
+        return abs(connection.offset) * wiring.rate(connection.source)
+
+    furthest = max(wiring.connections.values(), key=reach, default=None)
     if largest > stores[name] and largest > working / 2:
         heaviest = max(parameters.values.values(), key=lambda store: store.size)
         name, remedy = "the parameters", f"Reduce the widths or vocabulary of {quoted(heaviest.name)}."
     elif culprit := _own_read_to_blame(wiring, layout, sizes, plan, name):
         remedy = f"{_describe(*culprit)}, or batch_size ({sizes.rows:,}) or chunk_size ({sizes.chunk:,})."
-    elif furthest and abs(furthest.offset) > sizes.chunk:
+    elif furthest and reach(furthest) > sizes.chunk:
         remedy = f"Its margin comes from {furthest.written} so reduce that offset, or batch_size ({sizes.rows:,})."
     else:
         lookahead = f", lookahead ({sizes.lookahead:,})" * bool(sizes.lookahead)
         remedy = f"Reduce batch_size ({sizes.rows:,}), chunk_size ({sizes.chunk:,}){lookahead} or the widths."
+        if sizes.chunk == layout.period > 1:
+            remedy += " chunk_size is rounded up to the period, so lower the options `every` to reduce that."
     return (
         f"The network does not fit in memory: it needs {show_bytes(total * itemsize)} or more, with "
         f"{show_bytes(largest * itemsize)} for {name}. {printable(backend.description)} has "

@@ -43,8 +43,8 @@ class InputNeeds:
         self.limits = self._index_limits()
         self.ctc_layers: dict[Key, list[Layer]] = {}  # For each input that is their labels.
         for layer in wiring.layers.values():
-            if layer.is_a("CTC") and (read := wiring.feeding(layer)[-1]).source.layer == INPUT and not read.offset:
-                self.ctc_layers.setdefault(read.source.key, []).append(layer)
+            if layer.is_a("CTC") and (key := self._labels_of(layer)) is not None:
+                self.ctc_layers.setdefault(key, []).append(layer)
 
         # A delay keeps a port's steps for the next chunk, so what lies behind it counts in every chunk.
         delays = [edge for edge in wiring.edges() if edge.offset > 0]
@@ -83,6 +83,15 @@ class InputNeeds:
 
     def has_labels(self, fed: Collection[Key]) -> bool:
         return all(key in fed for key in self._carried_labels)
+
+    def _labels_of(self, layer: Layer) -> Key | None:
+        """The input that a loss gets unchanged as its labels."""
+        read = self.wiring.feeding(layer)[-1]
+        while not read.offset and read.source.layer != INPUT:
+            if not (layer := self.wiring.layers[read.source.layer]).is_a("Identity"):
+                return None
+            (read,) = self.wiring.feeding(layer)
+        return None if read.offset else read.source.key
 
     def _has_loss(self, targets: Iterable[Port]) -> bool:
         return not self._label_ports.isdisjoint(self._ports_behind(targets))

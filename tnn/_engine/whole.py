@@ -12,10 +12,11 @@ from tnn._primitives.types import Key
 
 class WholeSequences(NamedTuple):
     spans: np.ndarray  # Their rows, first steps and lengths, sorted by those.
+    counted: np.ndarray  # For each, whether its last step has a label.
     problem: str | None  # What is wrong with the first emitted sequence that is not among them.
 
     @staticmethod
-    def of(ages: np.ndarray, ends: np.ndarray, emitted: int) -> "WholeSequences":
+    def of(ages: np.ndarray, ends: np.ndarray, labelled: np.ndarray | None, emitted: int) -> "WholeSequences":
         """`ends` marks the steps that have SEQ_END."""
         ages, ends = ages[:emitted], ends[:emitted]
         is_last = ages >= 0
@@ -26,7 +27,8 @@ class WholeSequences(NamedTuple):
         for bad in np.flatnonzero(~(has_begun & has_ended))[:1]:
             fault = f"has no SEQ_END at step {last[bad]}" if has_begun[bad] else "began in an earlier feed"
             problem = f"a sequence in row {row[bad]} {fault}"
-        return WholeSequences(np.stack([row, last + 1 - length, length])[:, has_begun & has_ended], problem)
+        counted, are_whole = np.ones(len(row), bool) if labelled is None else labelled[last, row], has_begun & has_ended
+        return WholeSequences(np.stack([row, last + 1 - length, length])[:, are_whole], counted[are_whole], problem)
 
     def require(self, key: Key, chunk: int) -> None:
         if self.problem:
@@ -47,15 +49,18 @@ class WholeSequences(NamedTuple):
         values[places_of(row), row] = shown[first + length - 1, row]
         return values
 
+    def counted_sites(self) -> tuple[np.ndarray, np.ndarray]:
+        """The steps and rows of the sequences that count, end to end."""
+        row, first, length = self.spans[:, self.counted]
+        return np.arange(length.sum()) - np.repeat(np.cumsum(length) - length - first, length), np.repeat(row, length)
+
     def check_labels(self, key: Key, ids: np.ndarray, readers: list[Layer]) -> None:
         """For CTC layers. `ids` is (steps, rows)."""
-        row, first, length = self.spans
+        row, first, length = self.spans[:, self.counted]
         if not len(row):
             return
-        starts = np.cumsum(length) - length
-        steps = np.arange(length.sum()) - np.repeat(starts - first, length)
         for layer in readers:
-            if found := label_problem(ids[steps, np.repeat(row, length)], starts, length, layer):
+            if found := label_problem(ids[self.counted_sites()], np.cumsum(length) - length, length, layer):
                 number, problem = found
                 raise TNNError(f"The input {quoted(key)}, from step {first[number]} of row {row[number]}, {problem}")
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 
 import networkx as nx
@@ -47,14 +48,21 @@ class _Rates:
             if layers and not self._follow_inputs(layers):
                 free.append(layers)
         for key in wiring.outputs:
-            self._common(edge for edge in self.arriving[OUTPUT] if edge.target.key == key)
+            reason = self._common(edge for edge in self.arriving[OUTPUT] if edge.target.key == key)
+            if reason and (rate := self.rates[reason.source.layer]) != 1:
+                wiring.slow_outputs[key] = rate
+        counting: set[str] = set()
+        for layers in free:
+            reads = [edge for layer in layers for edge in self.arriving[layer.name]]
+            if any(map(self._has_time, layers)) or any(e.offset or e.source.layer in counting for e in reads):
+                counting.update(layer.name for layer in layers)
         for layers in reversed(free):
-            self._follow_readers(layers)
+            self._follow_readers(layers, layers[0].name in counting)
         if wiring.period > LARGEST_SIZE:
             raise ConfigError(f"the rates repeat only every {wiring.period:,} steps. Lower the options `every`.")
         if not wiring.has_backward_loop:
             ahead = dict.fromkeys([INPUT, *wiring.layers, OUTPUT], 0)
-            relax(ahead, [(source, target, offset * self.rates[source]) for source, target, offset in inner])
+            relax(ahead, [(e.source.layer, e.target.layer, e.offset * wiring.rate(e.source)) for e in wiring.edges()])
             wiring.lookahead = max(ahead.values())
 
     def _follow_inputs(self, layers: list[Layer]) -> bool:
@@ -96,24 +104,32 @@ class _Rates:
             )
         return layer.rate // every
 
-    def _follow_readers(self, layers: list[Layer]) -> None:
-        """What depends on no input runs at its readers' rate or, if they differ, at one that each can take from."""
-        wanted = set()
-        for edge in (edge for layer in layers for edge in self.leaving[layer.name]):
-            reader = self.wiring.layers.get(edge.target.layer)
-            if reader is None:
-                wanted.add(self.rates.get(edge.connection.source.layer, 1))
-            elif reader.is_a("Subsample"):
-                wanted.add(reader.rate // reader.options["every"])
-            elif reader.is_a("Upsample"):
-                wanted.add(reader.rate * reader.options["every"])
-            elif reader not in layers:
-                wanted.add(1 if edge.offset and reader.rate == PER_SEQUENCE else reader.rate)
-        rate = math.gcd(*wanted - {PER_SEQUENCE}) or 1
-        if wanted == {PER_SEQUENCE} and len(layers) == 1 and not self._has_time(layers[0]):
-            rate = PER_SEQUENCE
+    def _follow_readers(self, layers: list[Layer], counts_steps: bool) -> None:
+        """What depends on no input takes its readers' rate. If they differ, it runs at one that each can take from."""
+        names = {layer.name for layer in layers}
+        edges = [edge for layer in layers for edge in self.leaving[layer.name] if edge.target.layer not in names]
+        wanted = {edge: self._read_at(edge) for edge in edges}
+        wanted |= {edge: 1 for edge in edges if wanted[edge] == PER_SEQUENCE and (edge.offset or counts_steps)}
+        readers = {rate: edge for edge, rate in wanted.items()}
+        if counts_steps and len(readers) > 1:
+            reads = "".join(f"{hops([edge])}  ({_say(rate)})\n" for rate, edge in sorted(readers.items()))
+            raise ConfigError(
+                f"{layers[0]} depends on no input and changes from step to step, but is read at several rates:\n"
+                f"{reads}Give each rate a copy of it, and tie their parameters with `params`."
+            )
+        rate = PER_SEQUENCE if set(readers) == {PER_SEQUENCE} else math.gcd(*set(readers) - {PER_SEQUENCE}) or 1
         for layer in layers:
             layer.rate = self.rates[layer.name] = rate
+        for edge in (edge for edge in edges if edge.offset):  # Each reader counts its own steps.
+            self.wiring.connections[edge.target] = replace(edge.connection, offset=edge.offset * wanted[edge] // rate)
+
+    def _read_at(self, edge: Edge) -> int:
+        reader = self.wiring.layers.get(edge.target.layer)
+        if reader is None:
+            return self.wiring.slow_outputs.get(edge.target.key, 1)
+        if reader.is_a("Subsample"):
+            return int(reader.rate // reader.options["every"])
+        return int(reader.rate * reader.options["every"]) if reader.is_a("Upsample") else reader.rate
 
     def _has_time(self, layer: Layer) -> bool:
         return bool(layer.own_reads) or any(edge.source.layer == layer.name for edge in self.arriving[layer.name])

@@ -152,6 +152,7 @@ class Wiring:
     lookahead: int = 0
     contexts: dict[str, int] = field(default_factory=dict)  # The widths of what each row is given once.
     rates: dict[str, int] = field(default_factory=dict)  # Of each layer's outputs. Empty if all are 1.
+    slow_outputs: dict[Key, int] = field(default_factory=dict)  # Their rates, which a fallback can decide.
 
     def rate(self, port: Port) -> int:
         return self.rates.get(port.layer, 1)
@@ -162,7 +163,7 @@ class Wiring:
 
     @property
     def output_rates(self) -> dict[Key, int]:
-        return {key: self.rate(self.connections[Port(OUTPUT, key)].source) for key in self.outputs}
+        return {key: self.slow_outputs.get(key, 1) for key in self.outputs}
 
     @property
     def outputs(self) -> dict[Key, int]:

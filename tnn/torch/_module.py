@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tnn._config.plain import Config
 from tnn._engine import checks, model_of
 from tnn._engine.model import Model
+from tnn._engine.state import AGE
 from tnn._errors import TNNError, quoted
 from tnn._graph.lowering import lower
 from tnn._graph.type_choice import PinnedTable
@@ -63,6 +64,8 @@ class Module(nn.Module):
     ) -> tuple[dict[Key, Tensor], dict[str, Tensor]]:
         """The outputs as (steps, rows, width), and the state to go on from. Gradients pass through both.
 
+        An output with one value for each sequence takes each row as a whole one, and lies at its last step.
+
         Args:
             feed: For each input, a (steps, rows, width) tensor, or (steps, rows) whole numbers for an index.
             state: What an earlier call returned. By default each row starts a sequence.
@@ -89,6 +92,11 @@ class Module(nn.Module):
                 f"The state is a {type(state).__name__}. Give the dict that an earlier call returned, or None."
             )
         state = {key: check_tensor(f"The state {quoted(key)}", part) for key, part in (state or {}).items()}
+        if (pooled := [key for key in keys if key in model.per_sequence]) and AGE in state and state[AGE].any():
+            raise TNNError(
+                f"The output {quoted(pooled[0])} has one value for each sequence, but the state goes on from an "
+                "earlier call. Give each row's whole sequence with no state, or ask for other outputs."
+            )
         steps, rows = next(iter(inputs.values())).shape[:2]
         settings = Settings(
             keys, rows, steps, checked_lengths(lengths, steps, rows), self.training, draws=self._is_random()

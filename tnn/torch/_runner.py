@@ -141,6 +141,7 @@ class _Call:
                 outputs=settings.outputs,
                 lengths=settings.lengths,
                 contexts=contexts,
+                goes_on=True,
             )
             snapshot = self._runner.upload(weights)
             frame = Frame(model, program, feed, state)
