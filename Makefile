@@ -34,7 +34,8 @@ oclgrind: $(VENV)/installed-test
 
 graphs: export TNN_TEST_OPENCL_GRAPHS ?= 32
 graphs: $(VENV)/installed-test
-	$(PYTEST) tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py -k opencl $(ARGS)
+	$(PYTEST) tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py \
+		tests/engine/test_random_rates.py -k opencl $(ARGS)
 
 # The release's own tests run in several processes, so these take turns.
 releases: $(VENV)/installed-test

@@ -76,7 +76,7 @@ class _Builder:
         """Add a layer and return its first output. The inputs in `fixed` keep their source and have no offset."""
         kind, name = spec["type"], f"{spec['type'].lower()}{len(self.specs)}"
         self.specs[name] = spec
-        widths = [self.ports.get(source) or self.inputs[source.split(".")[1]] for source in sources]
+        widths = [self.width_of(source) for source in sources]
         for index, (source, width) in enumerate(zip(sources, widths, strict=True)):
             link = Link(source, self.spelled(name, layers.input_ports(kind), index), width)
             self.links.append(link)
@@ -89,6 +89,9 @@ class _Builder:
         }
         self.ports |= outputs
         return next(iter(outputs))
+
+    def width_of(self, source):
+        return self.ports.get(source) or self.inputs[source.split(".")[1]]
 
     def spelled(self, name, ports, index):
         if ports and self.chance(0.6):
@@ -122,9 +125,9 @@ class _Builder:
             return self.add_cell(spec | {"dim": dim}, sources[0])
         if kind == "Embedding":
             spec |= {"vocab": rng.choice([VOCAB, max(VOCAB, width)]), "dim": dim}
-            self.matrices.append((f"embedding{len(self.specs)}.weight", (spec["vocab"], dim)))
             reusable = [f"<input>.{name}" for name in self.inputs if name.startswith("ids")]
             sources = [rng.choice(reusable) if reusable and self.chance(0.5) else self.new_input("ids", "index")]
+            self.matrices.append((f"embedding{len(self.specs)}.weight", (spec["vocab"], dim)))
         elif kind == "Affine":
             spec |= {"dim": dim, "bias": self.chance(0.7), "transpose": self.chance(0.3)}
             if self.matrices and self.chance(0.7):

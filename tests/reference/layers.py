@@ -37,9 +37,11 @@ INPUT_PORTS = {
     "SoftmaxCE": ["logits", "label"],
     "MSE": ["x", "target"],
     "SigmoidCE": ["x", "target"],
+    "CTC": ["logits", "labels"],
     **{kind: [] for kind in MANY_INPUTS},
 }
 OUTPUT_PORTS = {"RNN": ["h"], "GRU": ["h", "state"], "LSTM": ["h", "c"], "Split": []} | {k: ["loss"] for k in LOSSES}
+OUTPUT_PORTS["CTC"] = ["loss"]
 # For each cell, the output that an unwired input port loops back from.
 IMPLICIT_LOOPS = {"RNN": {1: 0}, "GRU": {1: 1}, "LSTM": {1: 0, 2: 1}}
 
@@ -55,7 +57,7 @@ def output_ports(kind):
 def output_widths(spec, widths):
     """The widths of a layer's outputs, or None while too few of its input `widths` are known."""
     kind, known = spec["type"], [width for width in widths if width is not None]
-    if kind in LOSSES:
+    if kind in (*LOSSES, "CTC"):
         return [1]
     if kind == "Split":
         return list(spec["dims"])
@@ -80,6 +82,10 @@ def parameter_shapes(spec, width, dim):
         return weight | ({"bias": (dim,)} if spec.get("bias", True) else {})
     if kind in IMPLICIT_LOOPS:
         return _cell_shapes(spec, width, dim)
+    if kind == "Conv":
+        return {"weight": (dim, width, spec["kernel"]), "bias": (dim,)}
+    if kind == "DeltaNet":
+        return {f"weight_{part}": (dim, width) for part in "qkv"} | {"weight_beta": (1, width)}
     vectors = {"Scale": "weight", "Bias": "bias", "Parameter": "value"}
     vectors |= {"LayerNorm": "weight bias", "BatchNorm": "weight bias"}
     return dict.fromkeys(vectors.get(kind, "").split(), (dim,))
@@ -136,6 +142,15 @@ def _gru(spec, p, x, h):
     return [state, state]
 
 
+def _delta_net(spec, p, x, state):
+    """With one head, and no gate."""
+    q, k, v = (functional.silu(x @ p[f"weight_{part}"].T)[..., None] for part in "qkv")
+    q, k = (each / torch.sqrt(each.square().sum(1, keepdim=True) + 1e-6) for each in (q, k))
+    state, beta = state.reshape(-1, spec["dim"], spec["dim"]), torch.sigmoid(x @ p["weight_beta"].T)[..., None]
+    state = state + beta * (v - state @ k) @ k.mT
+    return [(state @ q)[..., 0], state.flatten(1)]
+
+
 def _mean(spec, x):
     if spec.get("axis") == "batch":
         return x.mean(0, keepdim=True).expand_as(x)
@@ -152,6 +167,10 @@ def step(spec, p, inputs):
             return _lstm(spec, p, *inputs)
         case "GRU":
             return _gru(spec, p, *inputs)
+        case "DeltaNet":
+            return _delta_net(spec, p, *inputs)
+        case "Conv":
+            y = functional.conv1d(torch.stack(inputs, 2), p["weight"], p["bias"])[..., 0]
         case "Split":
             return list(x.split(list(spec["dims"]), 1))
         case "RNN":
@@ -191,7 +210,7 @@ def step(spec, p, inputs):
             y = x.reshape(-1, *spec["shape"]).permute(0, *range(len(spec["shape"]), 0, -1)).reshape(x.shape)
         case "Mean":
             y = _mean(spec, x)
-        case "Dropout":
+        case "Dropout" | "Subsample" | "Upsample":
             y = x
         case "LayerNorm":
             y = _standardised(x, spec.get("eps", 1e-5)) * p["weight"] + p["bias"]

@@ -13,8 +13,10 @@ MOMENTUM = 0.1
 class Reference:
     """Like a `tnn.Network`, but it draws no masks, and `params` must be filled in to match `shapes`."""
 
+    Wiring = Wiring
+
     def __init__(self, config, batch_size, chunk_size, lookahead=None, dtype=torch.float64):
-        self.wiring = Wiring(config)
+        self.wiring = self.Wiring(config)
         self.widths = self.wiring.widths()
         self.rows, self.chunk_size, self.dtype = batch_size, chunk_size, dtype
         self.lookahead = self.wiring.lookahead() if lookahead is None else lookahead
@@ -54,15 +56,11 @@ class Reference:
             else:
                 fed = self._fed[key] = self._leaf(feed[key])
             self._values |= {((INPUT, key), t): fed[t - start] for t in self._steps}
-        for t in self._steps:
-            for name in self.wiring.layers:
-                self._value((name, 0), t)
-            for port in self.wiring.wires:
-                if port[0] not in self.wiring.layers:
-                    self._offered(port, t)
-        self._outputs = {
-            key: torch.stack([self._read((OUTPUT, key), t)[0] for t in self._emitted]) for key in self.wiring.outputs
-        }
+        ports = [(name, 0) for name in self.wiring.layers]
+        ports += [port for port in self.wiring.wires if port[0] not in self.wiring.layers]
+        for t, number in sorted((t, n) for n, port in enumerate(ports) for t in self._own(port, self._steps)):
+            self._offered(ports[number], t)
+        self._outputs = {key: self._output(key) for key in self.wiring.outputs}
         for name, spec in self.wiring.layers.items():
             if train and spec["type"] == "BatchNorm":
                 self._move_statistics(name)
@@ -79,6 +77,16 @@ class Reference:
             found = torch.autograd.grad(objective, leaves, allow_unused=True, retain_graph=True)
         arrays = iter(np.zeros(leaf.shape) if g is None else g.numpy() for leaf, g in zip(leaves, found, strict=True))
         return {name: next(arrays) for name in self._params}, {key: next(arrays) for key in self._fed}
+
+    def _own(self, port, steps):
+        """Of these steps, those that a port has."""
+        return steps
+
+    def _output(self, key):
+        return torch.stack([self._read((OUTPUT, key), t)[0] for t in self._emitted])
+
+    def _has_label(self, t):
+        return self._flags[t] & HAS_LABEL > 0
 
     def _leaf(self, array):
         return torch.tensor(np.asarray(array), dtype=self.dtype, requires_grad=True)
@@ -112,7 +120,7 @@ class Reference:
 
     def _offered(self, port, t):
         if port[0] in self.wiring.layers or port[0] == INPUT:
-            return self._value(port, t), self._live[t], self._flags[t] & HAS_LABEL > 0
+            return self._value(port, t), self._live[t], self._has_label(t)
         # The border of a nested graph passes on a read, and is carried across chunks like any port.
         if (port, t) not in self._values:
             self._values[port, t], *self._findings[port, t] = self._read(port, t)
@@ -140,13 +148,13 @@ class Reference:
                 results = [self._normalised(name, inputs[0]) * params["weight"] + params["bias"]]
             else:
                 results = layers.step(spec, params, inputs)
-            outputs = [zeros.index_put((rows,), y.to(self.dtype)) for zeros, y in zip(outputs, results, strict=True)]
+            outputs = [zeros.index_put((rows,), y.to(zeros.dtype)) for zeros, y in zip(outputs, results, strict=True)]
         self._values |= {((name, port), t): value for port, value in enumerate(outputs)}
 
     def _samples(self, name):
         """The groups of rows that a BatchNorm takes statistics over, among the emitted steps."""
-        groups = [self._read((name, 0), t)[0][torch.tensor(self._live[t])] for t in self._emitted]
-        return [torch.cat(groups)] if self.wiring.layers[name].get("over") == "chunk" else groups
+        groups = [self._read((name, 0), t)[0][torch.tensor(self._live[t])] for t in self._own((name, 0), self._emitted)]
+        return [torch.cat(groups)] if groups and self.wiring.layers[name].get("over") == "chunk" else groups
 
     def _normalised(self, name, x):
         spec = self.wiring.layers[name]

@@ -25,7 +25,7 @@ def simulate(folder, family, mode, network, *limits):
     return result, log.read_text()
 
 
-@pytest.mark.parametrize("network", ["vectors", "indices", "axes", "scans", "contexts"])
+@pytest.mark.parametrize("network", ["vectors", "indices", "axes", "rates", "scans", "contexts"])
 @pytest.mark.parametrize("mode", ["whole", "stepped"])
 @pytest.mark.parametrize(("family", "limits", "lanes"), [("cpu", [], 1), ("gpu", [], 128), ("gpu", SMALL_DEVICE, 64)])
 def test_clean(tmp_path, family, limits, lanes, mode, network):

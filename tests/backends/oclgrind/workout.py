@@ -8,11 +8,11 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from compare import assert_close
-from tables import LIVE, START, random_feed, table
+from tables import END, LIVE, START, random_feed, table
 
 import tnn
 from tnn import ops
-from tnn._backends.opencl import families, generator, launches
+from tnn._backends.opencl import families, generator, launches, runs
 from tnn._engine import Frame, feeds, model_of, plan_for
 from tnn._engine.state import AGE
 from tnn._plan import Request, parts, scans
@@ -107,11 +107,41 @@ INDICES = table(
     ("best", "ce.label", 1),
 )
 
+POOLS = "last", "mean", "max"
+RATES = table(
+    {"x": 17, "units": "index"},
+    {
+        "down": {"type": "Subsample", "every": 4},
+        "slow": {"type": "RNN", "dim": 5},
+        "up": {"type": "Upsample", "every": 2},
+        "ctc": {"type": "CTC", "zero_infinity": True},
+        "half": {"type": "Subsample", "every": 2},
+        "both": {"type": "Concat"},
+        **{mode: {"type": "Pool", "mode": mode} for mode in POOLS},
+        "join": {"type": "Concat"},
+    },
+    *pairwise(["<input>.x", "down", "slow", "up", "both", "ctc", "join", "<output>.loss"]),
+    *pairwise(["<input>.x", "half", "both[2]"]),
+    ("<input>.units", "ctc.labels"),
+    *(pair for n, mode in enumerate(POOLS, 2) for pair in pairwise(["both", mode, f"join[{n}]"])),
+)
+
+
+def whole_sequences(feed, flags):
+    """One that fills its row, with several segments for CTC, beside two short ones, of which one cannot fit."""
+    flags[:], feed["units"][:] = 0, -1
+    for row, start, stop, units in (0, 0, 16, [3, 3, 21, 1]), (1, 0, 3, [7, 7]), (1, 8, 13, []), (2, 4, 5, [2]):
+        if (stop := min(stop, len(flags))) > start:
+            flags[start:stop, row], flags[stop - 1, row] = LIVE, LIVE | END
+            feed["units"][start:stop, row][: len(units)] = units[: stop - start]
+
+
 # A table, its rows and its chunk. A scan's feed has a second segment, and two teams share its middle row.
 NETWORKS = {
     "vectors": (VECTORS, 5, 3),
     "indices": (INDICES, 3, 3),
     "axes": (chain({"type": "Axes"}), 2, 3),
+    "rates": (RATES, 3, 16),
     "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 3, SEGMENT),
     "contexts": (chain({"type": "WithContext"}), 3, SEGMENT + 1),
 }
@@ -145,6 +175,8 @@ def train(net, plain, rows, chunk):
     for steps in chunk + 1, 2:
         feed = random_feed(net, rng, steps, rows, vocab=11)
         flags = rng.choice([LIVE] * 8 + [LIVE | START, 0], (steps, rows))
+        if "units" in feed:
+            whole_sequences(feed, flags)
         assert_close(net.propagate(feed, flags, train=True), plain.propagate(feed, flags, train=True))
         for each, optimizer in zip((net, plain), optimizers, strict=True):
             each.backpropagate({"loss": 1.0})
@@ -163,6 +195,7 @@ def check_scans(plan):
 def main(mode, name):
     families._WORTH_A_CORE = 1  # Races between teams need several teams, however small the network.
     scans.SMALLEST_STATE, parts.SMALLEST_PART = 16, 32
+    runs._SHORTEST_SEGMENT = 2
     if mode == "race":
         read = launches._read
         launches._read = lambda name: read(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
