@@ -91,7 +91,7 @@ class RatedWiring(Wiring):
             if counts and len(wanted) > 1:
                 return None
             for rates in reads, gives:
-                rates |= dict.fromkeys(members, POOLED if wanted == {POOLED} else math.gcd(*wanted - {POOLED}) or 1)
+                rates |= dict.fromkeys(members, next(iter(wanted)) if len(wanted) == 1 else 1)
         return reads, gives
 
     def _reads_of(self, members):

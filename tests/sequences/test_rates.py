@@ -234,6 +234,17 @@ def test_what_depends_on_no_input_is_delayed_by_its_readers_steps():
     assert found["y"].ravel().tolist() == [0, 0, 1, 1]
 
 
+@pytest.mark.parametrize("schedule", ["fused", "dfs"])
+@pytest.mark.parametrize("other_rate", [1, 2, 3])
+def test_what_depends_on_no_input_is_upsampled_from_the_rate_that_it_is_read_at(schedule, other_rate):
+    layers = {"one": {"type": "Constant", "dim": 1, "value": 1}, "up": every("Upsample", 2), "sum": {"type": "Add"}}
+    layers |= {"slow": every("Subsample", 6), "other": every("Subsample", other_rate)}
+    connections = *pairwise(["<input>.x", "other", "sum", "<output>.z"]), ("one", "sum[2]"), ("<input>.x", "slow")
+    config = table({"x": 1}, layers, *connections, ("one", "up", -1, {"fallback": "slow"}), ("up", "<output>.y"))
+    (found,) = exact(config, schedule=schedule).run([{"x": np.arange(13.0)[:, None]}])
+    assert found["y"].ravel().tolist() == [1, 1, 1, 1, 12]
+
+
 def test_memory_is_counted_at_each_ports_rate():
     wide = {"type": "Repeat", "dim": 10**7}
     assert exact(chain(every("Subsample", 10**6), wide, width=1)).chunk_size == 10**6

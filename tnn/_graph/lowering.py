@@ -55,7 +55,7 @@ class _Lowering:
         self.builder.owner = OUTPUT
         for key, rate in self.wiring.output_rates.items():
             self.builder.rate = rate
-            self.dataflow.outputs[key] = at_every_step(self._read(self.wiring.connections[Port(OUTPUT, key)]))
+            self.dataflow.outputs[key] = at_every_step(self._read(self.wiring.connections[Port(OUTPUT, key)], [rate]))
 
     def add_counted(self) -> None:
         """Where any loss behind the output counts. If none has its rate, everywhere."""
@@ -72,7 +72,7 @@ class _Lowering:
             return layer.parameters[declaration.name]
 
         feeding = self.wiring.feeding(layer)
-        inputs = [self._read(connection, layer.is_a("CTC") and connection is feeding[-1]) for connection in feeding]
+        inputs = [self._read(connection, self._rates_of_read(layer, connection)) for connection in feeding]
         outputs, updates, _, own_reads = layer.apply(self.builder, inputs, self.training, declare)
         self.dataflow.taps.update(own_reads.taps.items())
         self.dataflow.updates += updates
@@ -120,12 +120,18 @@ class _Lowering:
         with self._at_rate_of(port):
             return at_rate(self.dataflow.ports[str(port)], rate)
 
-    def _read(self, connection: Connection, at_own_rate: bool = False) -> Node:
-        rate = self.wiring.rate(connection.source) if at_own_rate else self.builder.rate
+    def _rates_of_read(self, layer: Layer, connection: Connection) -> list[int]:
+        """Those that an input goes through. An Upsample's may be faster than it seems, if it depends on no input."""
+        if layer.is_a("CTC") and connection.target.key == "labels":
+            return []
+        return [layer.rate * layer.options["every"], layer.rate] if layer.is_a("Upsample") else [layer.rate]
+
+    def _read(self, connection: Connection, rates: list[int]) -> Node:
         if not (connection.offset or self.wiring.rates):
             return self.dataflow.ports[str(connection.source)]
         with self._at_rate_of(connection.source):
-            return at_rate(self._shifted(connection) if connection.offset else self._port(connection.source), rate)
+            node = self._shifted(connection) if connection.offset else self._port(connection.source)
+            return reduce(at_rate, rates, node)
 
     def _shifted(self, connection: Connection) -> Node:
         width = self.wiring.widths[connection.source]

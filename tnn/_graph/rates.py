@@ -1,6 +1,5 @@
 """Gives each layer and port its rate, and refuses rates that cannot meet."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -105,7 +104,7 @@ class _Rates:
         return layer.rate // every
 
     def _follow_readers(self, layers: list[Layer], counts_steps: bool) -> None:
-        """What depends on no input takes its readers' rate. If they differ, it runs at one that each can take from."""
+        """What depends on no input takes its readers' rate. If they differ, it runs at the full one."""
         names = {layer.name for layer in layers}
         edges = [edge for layer in layers for edge in self.leaving[layer.name] if edge.target.layer not in names]
         wanted = {edge: self._read_at(edge) for edge in edges}
@@ -117,7 +116,7 @@ class _Rates:
                 f"{layers[0]} depends on no input and changes from step to step, but is read at several rates:\n"
                 f"{reads}Give each rate a copy of it, and tie their parameters with `params`."
             )
-        rate = PER_SEQUENCE if set(readers) == {PER_SEQUENCE} else math.gcd(*set(readers) - {PER_SEQUENCE}) or 1
+        rate = next(iter(readers)) if len(readers) == 1 else 1
         for layer in layers:
             layer.rate = self.rates[layer.name] = rate
         for edge in (edge for edge in edges if edge.offset):  # Each reader counts its own steps.
