@@ -87,13 +87,19 @@ def blocks(args):
 
 def fuse(args):
     forms = {"Fused": "fused", "Eager": "eager", "torch.compile": "compiled"}
-    heading("PyTorch cells", "Cell", "Width", "Rows", "Steps", *(f"{name} ms" for name in forms), "Faster loop / fused")
+    times, ratios = (f"{name} ms" for name in (*forms, "Hoisted")), ("Faster loop / fused", "Hoisted / fused")
+    heading("PyTorch cells", "Cell", "Width", "Rows", "Steps", *times, *ratios)
     for name, work in CELLS.items():
         if name in (args.only or CELLS):
             entries = {label: ("tnn_in_torch", work._replace(form=form)) for label, form in forms.items()}
-            check_agreement(name, results := race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.4))
+            if name in BLOCKS:  # The fastest peer of the suite `blocks`, which has weights of its own.
+                entries["Hoisted"] = "torch_blocks", BLOCKS[name]._replace(form="compiled")
+            results = race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.4)
+            hoisted = results.pop("Hoisted", None)
+            check_agreement(name, results)
             fused, *loops = (result.seconds for result in results.values())
-            row(name, *work[1:4], *map(milliseconds, results.values()), f"{min(loops) / fused:.2f}")
+            own = (milliseconds(hoisted), f"{hoisted.seconds / fused:.2f}") if hoisted else ("-", "-")
+            row(name, *work[1:4], *map(milliseconds, results.values()), own[0], f"{min(loops) / fused:.2f}", own[1])
 
 
 def long(args):
