@@ -3,11 +3,14 @@
     python -m benchmarks.whole_runs digits|phones|attention [PATH]
 
 `digits` and `phones` are examples/speech.py, against the same weights, batches and recipe with packed sequences.
-`attention` is examples/attention_decoder.py, with `fuse` and without. Times include checking the data and compiling.
+`attention` is examples/attention_decoder.py, with `fuse` and without. Times include checking the data, and compiling
+as on a machine that has run TNN but not this network.
 """
 
 import argparse
 import math
+import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -106,8 +109,11 @@ def main():
     runs = {"TNN": (with_tnn, args.task, args.path), "PyTorch": (with_pytorch, args.task, args.path)}
     if args.task == "attention":
         runs = {"Fused": (with_attention, True, args.path), "Plain loop": (with_attention, False, args.path)}
+    with tempfile.TemporaryDirectory() as os.environ["TNN_CACHE_DIR"]:
+        subprocess.run([sys.executable, "-m", "tnn", "devices"], capture_output=True, check=True)
+        results = race_to_the_end(runs)
     print("| Run | Held-out error | Training time |\n|---|---|---|")
-    for label, (seconds, error) in race_to_the_end(runs).items():
+    for label, (seconds, error) in results.items():
         print(f"| {label} | {error:.2%} | {seconds:.0f} s |")
 
 

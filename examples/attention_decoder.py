@@ -1,4 +1,4 @@
-"""Letters to phones with an attention encoder-decoder, in plain PyTorch. `--fuse` changes one line.
+"""Letters to phones with an attention encoder-decoder, in plain PyTorch. `--fuse` changes two lines.
 
 python examples/attention_decoder.py [cmudict.dict] [--fuse] [--epochs 2]
 """
@@ -47,8 +47,9 @@ class Model(nn.Module):
     def __init__(self, phones, fuse, width=128):
         super().__init__()
         self.embed, self.key = nn.Embedding(len(LETTERS) + 1, width // 2), nn.Linear(width, width, bias=False)
-        self.encoder = nn.LSTM(width // 2, width // 2, batch_first=True, bidirectional=True)
+        encoder = nn.GRU(width // 2, width // 2, batch_first=True, bidirectional=True)
         self.cell = DecoderCell(phones + 1, width)
+        self.encoder = tnn.torch.fuse(encoder) if fuse else encoder
         self.decoder = tnn.torch.fuse(self.cell) if fuse else partial(loop, self.cell)
 
     def encode(self, letters):
@@ -70,12 +71,12 @@ class Model(nn.Module):
         return [row[: [*row, EDGE].index(EDGE)] for row in torch.stack(phones[1:], 1).tolist()]
 
 
-def batches(pairs, rows=64):
-    """Words of like length. The letters are padded to a power of two, since each length of a context is compiled."""
+def batches(pairs, rows=32):
+    """Words of like length. The letters are padded to one of a few lengths, since each is compiled as a context."""
     pairs = sorted(pairs, key=lambda pair: len(pair[0]))
     for start in range(0, len(pairs), rows):
         words, phones = zip(*pairs[start : start + rows], strict=True)
-        length = max(8, 1 << (len(words[-1]) - 1).bit_length())
+        length = next((usual for usual in (8, 14) if usual >= len(words[-1])), max(28, len(words[-1])))
         letters = torch.tensor([word + [EDGE] * (length - len(word)) for word in words])
         yield letters, pad_sequence([torch.tensor([*own, EDGE]) for own in phones], padding_value=IGNORED), phones
 
@@ -84,7 +85,7 @@ def train(training, phones, fuse, epochs=2):
     torch.manual_seed(0)
     model, training = Model(phones, fuse), list(batches(training))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, epochs * len(training), pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.003, epochs * len(training), pct_start=0.1)
     start = time.perf_counter()
     for epoch in range(1, epochs + 1):
         for number in torch.randperm(len(training)):
