@@ -35,7 +35,7 @@ oclgrind: $(VENV)/installed-test
 graphs: export TNN_TEST_OPENCL_GRAPHS ?= 32
 graphs: $(VENV)/installed-test
 	$(PYTEST) tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py \
-		tests/engine/test_random_rates.py -k opencl $(ARGS)
+		tests/engine/test_random_rates.py tests/backends/opencl/test_few_rows.py -k 'test_opencl or on_opencl' $(ARGS)
 
 # The release's own tests run in several processes, so these take turns.
 releases: $(VENV)/installed-test

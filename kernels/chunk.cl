@@ -10,7 +10,8 @@
 #define PREFETCH(address)
 #endif
 
-#define KERNEL __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
+#define ENTRY __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
+#define KERNEL ENTRY
 #define CHUNK __global const int *restrict chunk
 typedef __global const int *Chunk;  // For functions: Oclgrind cannot run inlined ones that say `restrict`.
 #define TEAM ((int)get_group_id(0))

@@ -68,7 +68,7 @@ class Ranks:
         """
         if self.size == 1:
             return
-        model_of(net).weights.change_gradients(self._sum_in_place)
+        model_of(net).weights.sum_gradients(self._sum_in_place)
         if net.statistics:
             rows = self.sum(net.batch_size)
             for name in sorted(net.statistics):

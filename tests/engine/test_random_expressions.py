@@ -36,7 +36,7 @@ from tnn._primitives.reductions import SegmentSum
 CASES = int(os.environ.get("TNN_TEST_GRAPHS", 36))
 OPENCL_CASES = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1))
 FIRST_OPENCL_SEED = 3
-PLANNER_PASSES = [name for name in PASSES if name != "loop_kernels"]
+PLANNER_PASSES = [name for name in PASSES if name not in ("loop_kernels", "chain", "wavefront")]
 
 
 @pytest.fixture

@@ -186,7 +186,7 @@ def test_the_answers_do_not_depend_on_the_passes(name, disable):
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
 def test_loop_kernels_save_launches_and_change_no_answer(family, monkeypatch):
-    assert set(PASSES) - set(COSTS) == {"loop_kernels"}  # The one pass that acts on OpenCL alone.
+    assert set(PASSES) - set(COSTS) == {"loop_kernels", "chain", "wavefront"}  # They act on OpenCL alone.
     monkeypatch.setenv("TNN_KERNELS", family)
     config, x = one_layer({"type": "GRU", "dim": 5}, width=3), np.random.default_rng(0).normal(size=(6, 2, 3))
 

@@ -99,7 +99,7 @@ def test_a_large_state_keeps_two_steps_to_infer_and_checkpoints_to_train(spec, w
     (forward,), (backward,) = scans(plan.forward), scans(plan.backward)
     assert backward.replay and forward.parts == backward.parts == 4
     for family in FAMILIES:
-        translation = Translation(plan, ["forward", "backward"], family, loop_kernels=True)
+        translation = Translation(plan, ["forward", "backward"], family)
         for scan in forward, backward:
             ((call, rounds),) = translation.launches(scan, 1, Extent(STEPS))
             assert call.grid(1, len(rounds)).teams == 4  # One row, on every core.
@@ -177,8 +177,8 @@ def test_a_product_with_a_parameter_is_one_tuned_product(product):
 def test_plans_and_source_do_not_grow_with_heads_or_windows(small, large):
     def sizes(spec):
         plan = plan_of(spec)
-        translations = (Translation(plan, list(plan.phases), family, True) for family in FAMILIES)
-        sources = ([call.kernel for call in each.calls(1) if call.generated] for each in translations)
+        translations = (Translation(plan, list(plan.phases), family) for family in FAMILIES)
+        sources = ([call.kernel for call in each.calls(1, Extent(STEPS)) if call.generated] for each in translations)
         return np.array([len(stages(plan)), len(plan.stores), *("\n".join(own).count("\n") for own in sources)])
 
     assert (sizes(small | large) <= 1.1 * sizes(small)).all()

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +67,10 @@ class Executable(ABC):
     def run(
         self, commands: tuple[Command, ...], buffers: Mapping[str, Buffer], rows: int, extent: Extent, version: int
     ) -> None:
-        """Start commands on a feed of this size. `version` is that of the parameters. Reading a buffer waits."""
+        """Start commands on a feed of this size. `version` is that of the parameters. Reading a buffer waits.
+
+        The caller leaves `buffers` unchanged from now on.
+        """
 
 
 class Backend(ABC):
@@ -91,14 +94,30 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
-        """A copy of each (buffer, offset, size), with one wait for them all. With no parts, it only waits."""
+        """A copy of each (buffer, offset, size), with one wait for them all."""
+
+    def peek(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
+        """The same, but an array that does not own its data is the buffer's own memory."""
+        return self.read(parts)
+
+    def on_host(self, buffer: Buffer) -> np.ndarray | None:
+        """The buffer's own memory, if the host can use that directly once it has waited."""
+        return None
+
+    def has_idle_cores(self, rows: int) -> bool:
+        """Whether it would run commands side by side, for so few rows."""
+        return False
+
+    @abstractmethod
+    def wait(self) -> None:
+        """For all that has been started."""
 
     @abstractmethod
     def mapped(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
         """The buffer's first floats as an array to change in place. On a CPU nothing is copied."""
 
     @abstractmethod
-    def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable: ...
+    def load(self, plan: Plan, phases: Sequence[str], disabled: Collection[str] = ()) -> Executable: ...
 
     @abstractmethod
     def updater(

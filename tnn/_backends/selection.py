@@ -21,8 +21,8 @@ def open_backend(name: str, device: str | int | None, dtype: np.dtype) -> Backen
             raise TNNError("device= chooses an OpenCL device, but this network runs on NumPy. Leave it out.")
         return NumpyBackend(dtype)
     # Imported late: pyopencl takes a while to load, and NumPy users do not need it.
-    from tnn._backends.opencl.backend import OpenCLBackend
     from tnn._backends.opencl.devices import choose_device, guard_fork
+    from tnn._backends.opencl.shared_memory import backend_for
 
     guard_fork()
     try:
@@ -32,7 +32,7 @@ def open_backend(name: str, device: str | int | None, dtype: np.dtype) -> Backen
             raise
         _warn_once(f"TNN is running on NumPy, which is many times slower. {error}")
         return NumpyBackend(dtype)
-    return OpenCLBackend(chosen)
+    return backend_for(chosen)
 
 
 @cache

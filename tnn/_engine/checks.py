@@ -9,6 +9,8 @@ import numpy as np
 
 from tnn._errors import TNNError, quoted, suggest
 
+ALL = slice(None)
+
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
@@ -32,7 +34,7 @@ def _is_within(value: Real, least: float, below: float) -> bool:
 
 def choice(name: str, value: Any, known: Iterable[Any]) -> Any:
     known = list(known)
-    if not isinstance(value, str | Integral) or value not in known:
+    if not isinstance(value, (str, Integral)) or value not in known:
         raise TNNError(f"There is no {name} {quoted(value)}. {suggest(value, known)}")
     return value
 
@@ -63,7 +65,10 @@ def listed(items: Any) -> list[Any]:
 
 def chosen_rows(rows: Any, batch_size: int) -> list[int] | slice:
     if rows is None:
-        return slice(None)
+        return ALL
+    only = rows[0] if type(rows) is list and len(rows) == 1 else rows
+    if type(only) is int and 0 <= only < batch_size:
+        return slice(only, only + 1)
     chosen = [whole_number("A row", row, 0, batch_size - 1) for row in listed(rows)]
     if not chosen or len(set(chosen)) < len(chosen):
         raise TNNError(f"rows is {quoted(chosen)}. List one row or more, each once.")

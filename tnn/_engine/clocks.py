@@ -11,6 +11,8 @@ from tnn._primitives.types import Key
 
 Columns = dict[Key, np.ndarray | int]  # What each site holds. They may be the caller's own arrays.
 
+_CONTROL = len(Control)
+
 
 class Draws(NamedTuple):
     """Which masks and noise to draw."""
@@ -18,6 +20,9 @@ class Draws(NamedTuple):
     counter: int
     first_row: int
     seed_hash: int
+
+    def at(self, rate: int) -> "Draws":
+        return Draws(-(-self.counter // rate), self.first_row, self.seed_hash)
 
 
 @dataclass
@@ -40,7 +45,7 @@ class Clock:
 
     def slower(self, rate: int) -> "Clock":
         """A step has the flags of the first that it stands for."""
-        labelled, draws = self.columns.get(LABELLED, 0), self.draws._replace(counter=-(-self.draws.counter // rate))
+        labelled, draws = self.columns.get(LABELLED, 0), self.draws.at(rate)
         columns: Columns = {LABELLED: labelled if isinstance(labelled, int) else labelled[::rate]}
         padding = None if self.padding is None else self.padding[::rate]
         return Clock(
@@ -59,21 +64,21 @@ class Clock:
         return Clock(ages, shape[0], np.full(shape[1], shape[0]), {LABELLED: labelled, SPAN: own}, self.draws, None)
 
     def control(self, layout: FeedLayout, dtype: np.dtype, accumulate: bool = False) -> np.ndarray:
-        block, (counter, first_row, seed_hash) = np.zeros(len(Control), dtype), self.draws
+        block, (counter, first_row, seed_hash) = np.zeros(_CONTROL, dtype), self.draws
         numbers = counter & 0xFFFFFFFF, first_row, seed_hash, accumulate, self.ages.shape[1], layout.pitch
-        block.view(np.uint32)[: len(Control)] = self.steps, self.emitted, *numbers
+        block.view(np.uint32)[:_CONTROL] = self.steps, self.emitted, *numbers
         return block
 
     def lay_out(self, layout: FeedLayout, halves: np.ndarray, block: np.ndarray) -> None:
         steps, rows = self.ages.shape
         ages_start, halves_start = layout.ages(rows, steps), layout.halves(rows, steps)
-        block[: len(Control)] = self.control(layout, block.dtype)
+        block[:_CONTROL] = self.control(layout, block.dtype)
         block[ages_start:halves_start] = self.ages.ravel()
         block[halves_start:].view(np.int32)[: 2 * rows] = np.concatenate([halves, self.stops])
         sites = block[INPUTS:ages_start].reshape(steps, rows, layout.pitch)
         for key, place in layout.columns.items():
             values = self.columns.get(key, 0)
-            is_real = np.ndim(values) == 3
+            is_real = not isinstance(values, int) and values.ndim == 3
             sites[:, :, place if is_real or key not in self.columns else place.start] = values
             if is_real and self.padding is not None:
                 sites[:, :, place][self.padding] = 0

@@ -21,6 +21,8 @@ from tnn._primitives.types import PER_SEQUENCE, Key
 
 Arrays = dict[Key, np.ndarray]
 
+_FEW = 32  # Python is faster than NumPy for these.
+
 
 @dataclass
 class Feed:
@@ -32,7 +34,9 @@ class Feed:
     emitted: int
     chosen: ChosenRows  # Which of the state's rows it is for,
     halves: np.ndarray  # and where they start from.
+    first_ages: np.ndarray
     next_ages: np.ndarray
+    flags: np.ndarray | None  # As given.
     contexts: np.ndarray | None  # A block of their own.
     whole: WholeSequences | None  # If the network has ports with one value for each.
 
@@ -76,7 +80,7 @@ def prepare(
     still takes the state before it, and leaves its own.
     """
     needs, layout = model.needs, model.layout
-    flags = None if flags is None else numbers("flags", flags)
+    flags = given_flags = None if flags is None else np.array(numbers("flags", flags))
     first_ages, halves = state.marks(chosen)
     rows = len(halves)
     steps = _count_steps(arrays, flags, rows, needs, sizes)
@@ -109,7 +113,21 @@ def prepare(
     if whole:
         clocks[PER_SEQUENCE] = clocks[1].of_sequences(whole.spans, model.period)
     own = by_row(layout.contexts, contexts, rows, model.backend.dtype) if contexts else None
-    feed = Feed(clocks, list(arrays), sizes, rows, steps, emitted, chosen, halves, next_ages, own, whole)
+    feed = Feed(
+        clocks,
+        list(arrays),
+        sizes,
+        rows,
+        steps,
+        emitted,
+        chosen,
+        halves,
+        first_ages,
+        state.capped(next_ages),
+        given_flags,
+        own,
+        whole,
+    )
     feed.require_whole_sequences(model, outputs)
     return feed
 
@@ -192,7 +210,7 @@ def _count_steps(arrays: Arrays, flags: np.ndarray | None, rows: int, needs: Inp
 
 
 def _read_flags(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    known = np.isin(flags, np.arange(16))
+    known = (flags >= 0) & (flags < 16) & (flags == np.floor(flags) if flags.dtype.kind == "f" else True)
     if flags.dtype.kind == "b" or not known.all():
         raise TNNError(
             f"flags holds {quoted(flags.flat[known.argmin()].item())}. "
@@ -203,12 +221,21 @@ def _read_flags(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, 
     return present, labelled & present, starts, ends
 
 
+def are_plain_ids(ids: np.ndarray, limit: int) -> bool:
+    if ids.dtype.kind not in "iu":
+        return False
+    if ids.size > _FEW:
+        return ids.min() >= -1 and ids.max() < limit
+    listed = ids.ravel().tolist()
+    return min(listed) >= -1 and max(listed) < limit
+
+
 def _indices(
     key: Key, ids: np.ndarray, padding: np.ndarray | None, labelled: np.ndarray | None, limits: IndexLimits
 ) -> np.ndarray:
     """The ids, with -1 wherever they are ignored and may hold anything."""
     always, as_label = limits
-    if padding is None and ids.dtype.kind in "iu" and ids.min() >= -1 and ids.max() < as_label.size:
+    if padding is None and are_plain_ids(ids, as_label.size):
         return ids
     ids = ids.astype(np.float64)
     if padding is not None:

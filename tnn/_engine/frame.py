@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tnn._backends.interface import Buffer
+from tnn._engine.clocks import Draws
 from tnn._engine.feeds import Feed, by_row
 from tnn._engine.model import Model
 from tnn._engine.program import Memory, Program, Runnable
+from tnn._engine.repeat import Repeat, view_of
 from tnn._engine.slow_builds import COMPILING
-from tnn._engine.state import State, within_sequence
+from tnn._engine.state import ChosenRows, State, within_sequence
 from tnn._errors import TNNError
 from tnn._plan import GradientRequest, Request
 from tnn._plan.commands import Command, Plan
@@ -41,18 +43,18 @@ class Frame:
         self.model = model
         self.feed = feed
         self._state = state
-        self._weights = self._weights_now(program.request.train)
+        self._weights: tuple[int, int] | None = self._weights_now(program.request.train)
         self._is_complete = True
+        self._repeat: Repeat | None = None
         self._start(program)
 
     def forward(self) -> dict[Key, np.ndarray]:
         """Run the chunk, once, and move the state on. Returns the outputs."""
-        feed, state = self.feed, self._state
-        if self.program.request.train and self.model.weights.statistics:
-            self.model.weights.statistics_version.advance()
-        self._chunk = state.chunks = state.chunks + 1
+        feed = self.feed
+        self._count_chunk()
         self._run(self._last, self._last.commands)
-        state.move_on(feed.chosen, feed.next_ages, feed.halves)
+        self._state.move_on(feed.chosen, feed.next_ages, feed.halves)
+        self._repeat = Repeat.of(self.model, self._last, feed, self._buffers())
         outputs = self._last.plan.outputs
         found = dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
         for key, view in outputs.items():
@@ -63,6 +65,23 @@ class Frame:
             if feed.whole and view.store.rate == PER_SEQUENCE:
                 found[key] = feed.whole.on_time_axis(found[key], feed.emitted, -1 if is_index else 0)
         return found
+
+    def again(self, given: Any, flags: Any, chosen: ChosenRows, draws: Draws | None) -> dict[Key, np.ndarray] | None:
+        """Run the next chunk in this frame, if its feed is just like the last. Otherwise do nothing."""
+        feed, state, repeat = self.feed, self._state, self._repeat
+        if not repeat or (halves := repeat.halves_if_alike(given, flags, state, chosen)) is None:
+            return None
+        self._weights = self._repeat = None  # In case of an interrupt.
+        self._last, feed.chosen, feed.halves = repeat.forward, chosen, halves
+        if draws:
+            for rate, clock in feed.clocks.items():
+                clock.draws = draws.at(rate)
+            self._write_control(accumulate=False)
+        self._count_chunk()
+        results = repeat.run(given, halves)
+        state.move_on(chosen, feed.next_ages, halves)
+        self._weights, self._repeat = self._weights_now(self.program.request.train), repeat
+        return results
 
     def backward(
         self,
@@ -75,7 +94,7 @@ class Frame:
     ) -> Gradients:
         """Put the parameters' gradients in the model. A seed is for an output, or for a port of the state left."""
         if self._weights != self._weights_now(self.program.request.train):
-            self.model.backend.read([])  # If the device is out of reach, as after a fork, that is the thing to say.
+            self.model.backend.wait()  # If the device is out of reach, as after a fork, that is the thing to say.
             raise TNNError(
                 "The weights have changed since this chunk was propagated, so its gradient would be that of neither "
                 "the old nor the new ones. Call backpropagate before optimizer.step(), or propagate again."
@@ -88,11 +107,9 @@ class Frame:
         self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, through_state, wrt_contexts))
         self._write_seeds(seeds)
         if accumulate != self._accumulates:
-            self._accumulates = None  # In case of an interrupt.
-            for rate, clock in self.feed.clocks.items():
-                control = clock.control(self.model.layout.feeds[rate], self.model.backend.dtype, accumulate)
-                self.model.backend.write(self._memory[feed_at(rate)], 0, control)
-            self._accumulates = accumulate
+            self._write_control(accumulate)
+        if self._repeat and not self._repeat.uses(self.program.scratch):
+            self._repeat = None  # It would keep the old scratch alive.
         self._run(self._last, self._last.commands)
         return Gradients(
             self._input_gradients() if wrt_inputs else {},
@@ -121,10 +138,9 @@ class Frame:
             for view, count in counted
         ]
         arrays = []
-        for (view, count), flat in zip(counted, self.model.backend.read(parts), strict=True):
-            pitch, shape = flat.itemsize * view.store.pitch, (count, feed.rows, view.width)
-            array = np.ndarray(shape, flat.dtype, flat, 0, (feed.rows * pitch, pitch, flat.itemsize))
-            arrays.append(np.ascontiguousarray(array))
+        for (view, count), flat in zip(counted, self.model.backend.peek(parts), strict=True):
+            array = view_of(flat, view, count, feed.rows)
+            arrays.append(np.ascontiguousarray(array) if flat.flags.owndata else array.copy())
             if (padding := feed.clocks[view.store.rate].padding) is not None:
                 arrays[-1][padding[:count]] = 0
         return arrays
@@ -157,7 +173,7 @@ class Frame:
         program = self.model.programs.load(request, self.feed.sizes)
         size = self.model.layout.feed.size(self.feed.rows, self.feed.steps)
         (fed,) = self.model.backend.read([(self._memory[FEED], 0, size)])  # The caller may have changed its arrays.
-        self._is_complete = False  # In case of an interrupt.
+        self._is_complete, self._repeat = False, None  # The first in case of an interrupt.
         self._start(program, fed)
         self._run(self._last, tuple(self.plan.forward))
         self._is_complete = True
@@ -180,8 +196,20 @@ class Frame:
             return
         with self.program.clock.watching(COMPILING):
             loaded.executable.run(*arguments)
-            backend.read([(self._memory[FEED], 0, 1)])  # To wait: a driver may compile a kernel only as it starts it.
+            backend.wait()  # A driver may compile a kernel only as it starts it.
         loaded.compiled_for.add(feed.rows)
+
+    def _count_chunk(self) -> None:
+        if self.program.request.train and self.model.weights.statistics:
+            self.model.weights.statistics_version.advance()
+        self._chunk = self._state.chunks = self._state.chunks + 1
+
+    def _write_control(self, accumulate: bool) -> None:
+        self._accumulates = None  # In case of an interrupt.
+        for rate, clock in self.feed.clocks.items():
+            control = clock.control(self.model.layout.feeds[rate], self.model.backend.dtype, accumulate)
+            self.model.backend.write(self._memory[feed_at(rate)], 0, control)
+        self._accumulates = accumulate
 
     def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
         feed, layout, backend = self.feed, self.plan.seeds, self.model.backend

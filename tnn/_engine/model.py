@@ -55,6 +55,7 @@ class Model:
         self.options = options
         self.wiring = wiring = wiring or wire(config, pins=pins_of(config))
         self.outputs = wiring.outputs
+        self._all_outputs = tuple(wiring.outputs)
         self.index_outputs = wiring.index_outputs
         self.losses = wiring.losses
         self.needs = InputNeeds(wiring)
@@ -95,7 +96,9 @@ class Model:
     def output_keys(self, keys: Iterable[Key] | None) -> tuple[Key, ...]:
         """Those named, or all, in the config's order."""
         if keys is None:
-            return tuple(self.outputs)
+            return self._all_outputs
+        if type(keys) in (list, tuple) and len(keys) == 1 and type(keys[0]) is str and keys[0] in self.outputs:  # type: ignore
+            return tuple(keys)
         chosen = {key if key is COUNTED else checks.choice("output", key, self.outputs) for key in checks.listed(keys)}
         return tuple(key for key in (*self.outputs, COUNTED) if key in chosen)
 

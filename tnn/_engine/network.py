@@ -17,6 +17,7 @@ from tnn._engine.frame import Frame
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model, ModelOptions
 from tnn._engine.slow_builds import WIRING, BuildClock
+from tnn._engine.state import ChosenRows
 from tnn._errors import TNNError, quoted
 from tnn._graph import wire
 from tnn._graph.type_choice import PinnedTable, is_overridden, pins_of
@@ -196,28 +197,54 @@ class BaseNetwork:
             outputs: The outputs to compute. By default, all.
             rows: The rows that the feed is for. The others stay as they are.
         """
-        model, train, keys = self._model, bool(train), self._model.output_keys(outputs)
-        chosen, arrays = checks.chosen_rows(rows, self.batch_size), feeds.input_arrays(feed, model.needs)
+        keys, chosen = self._model.output_keys(outputs), checks.chosen_rows(rows, self._sizes.rows)
+        return self._propagate(feed, flags, bool(train), keys, chosen, self._sizes)
+
+    def _propagate(
+        self, feed: Any, flags: Any, train: bool, keys: tuple[Key, ...], chosen: ChosenRows, sizes: Sizes
+    ) -> dict[Key, np.ndarray]:
+        if (results := self._again(feed, flags, train, keys, chosen, sizes)) is not None:
+            return results
+        model = self._model
+        arrays = feeds.input_arrays(feed, model.needs)
         later = model.needs.of_later_chunks(train, arrays) if self._outputs_may_change else []
         for key in (*model.needs.of_outputs(keys), *later):
             if key not in arrays:
                 raise TNNError(
                     f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
                 )
-        counter = self._train_steps if train else self._noise_counter
-        seed_hash = model.seed_hash if train else noise.seed_for(counter, model.seed_hash)
-        draws = Draws(counter, self._first_row, seed_hash)
-        prepared = feeds.prepare(model, arrays, flags, self._sizes, self._carried, chosen, draws, outputs=keys)
+        prepared = feeds.prepare(model, arrays, flags, sizes, self._carried, chosen, self._draws(train), outputs=keys)
         program = model.programs.load(model.request(train, keys, arrays), self._sizes)
         self._frame = None  # The new one can then take over its memory.
         frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
-        if train:
-            self._train_steps += model.whole_periods(prepared.emitted)
-        elif model.draws_noise:
-            self._noise_counter = noise.after(counter, model.whole_periods(prepared.emitted))
+        self._count_draws(train, prepared.emitted)
         self._frame = frame
         return results
+
+    def _again(
+        self, feed: Any, flags: Any, train: bool, keys: tuple[Key, ...], chosen: ChosenRows, sizes: Sizes
+    ) -> dict[Key, np.ndarray] | None:
+        """The outputs, if the call is just like the last one."""
+        if not (frame := self._frame) or frame.feed.sizes != sizes:
+            return None
+        if frame.program.request.train != train or frame.program.request.outputs != keys:
+            return None
+        draws = self._draws(train) if train or self._model.draws_noise else None
+        results = frame.again(feed, flags, chosen, draws)
+        if draws and results is not None:
+            self._count_draws(train, frame.feed.emitted)
+        return results
+
+    def _draws(self, train: bool) -> Draws:
+        counter, seed_hash = self._train_steps if train else self._noise_counter, self._model.seed_hash
+        return Draws(counter, self._first_row, seed_hash if train else noise.seed_for(counter, seed_hash))
+
+    def _count_draws(self, train: bool, steps: int) -> None:
+        if train:
+            self._train_steps += self._model.whole_periods(steps)
+        elif self._model.draws_noise:
+            self._noise_counter = noise.after(self._noise_counter, self._model.whole_periods(steps))
 
     def backpropagate(
         self, seeds: Mapping[Any, ArrayLike], *, accumulate: bool = False, wrt_inputs: bool = False

@@ -38,7 +38,7 @@ class Program:
         request: Request,
         planner: Planner,
         backend: Backend,
-        loop_kernels: bool,
+        disabled: frozenset[str],
         check: Callable[[Plan], None],
         clock: BuildClock,
     ) -> None:
@@ -49,7 +49,7 @@ class Program:
         self.capacity = plan.capacity
         self.floats = sum((plan.scratch | plan.kept).values()) + plan.layout.feed.size(*self.capacity)
         self.scratch: Memory = {}
-        self._backend, self._loop_kernels, self._check = backend, loop_kernels, check
+        self._backend, self._disabled, self._check = backend, disabled, check
         self._scratch_sizes: dict[str, int] = {}
         self._runnables: dict[GradientRequest | None, Runnable] = {}
         self._spare: tuple[Memory, weakref.ref[object]] | None = None  # The last frame's memory, and that frame.
@@ -62,7 +62,7 @@ class Program:
         if None not in self._runnables:
             plan = self.planner.plan()
             self._make_room(plan)
-            executable = self._backend.load(plan, list(plan.phases), self._loop_kernels)
+            executable = self._backend.load(plan, list(plan.phases), self._disabled)
             if self.planner.likeliest:
                 self._runnables[self.planner.likeliest] = Runnable(plan, executable, tuple(plan.backward), set())
             self._runnables[None] = Runnable(plan, executable, (*plan.forward, *plan.commit), set())
@@ -73,7 +73,7 @@ class Program:
         if gradients not in self._runnables:
             plan = self.plan(gradients)
             self._make_room(plan)
-            executable = self._backend.load(plan, ["backward"], self._loop_kernels)
+            executable = self._backend.load(plan, ["backward"], self._disabled)
             self._runnables[gradients] = Runnable(plan, executable, tuple(plan.backward), set())
         return self._runnables[gradients]
 
@@ -163,8 +163,10 @@ class Programs:
 
         clock, most_floats = BuildClock(), backend.largest_buffer // backend.dtype.itemsize
         with clock.watching(PLANNING):
-            planner = Planner(wiring, layout, options, request, capacity, most_floats)
-            return Program(request, planner, backend, "loop_kernels" not in options.disabled, check, clock)
+            planner = Planner(
+                wiring, layout, options, request, capacity, most_floats, backend.has_idle_cores(capacity.rows)
+            )
+            return Program(request, planner, backend, options.disabled, check, clock)
 
 
 def _rounded_up(count: int, usual: int) -> int:

@@ -1,7 +1,7 @@
 """What crosses from one chunk to the next."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,13 @@ from tnn._plan.layout import StateLayout
 AGE = "<age>"
 
 ChosenRows = list[int] | slice
+
+
+class StateSnapshot(NamedTuple):
+    """All of a state as it lies in memory."""
+
+    memory: np.ndarray
+    marks: np.ndarray
 
 
 class State:
@@ -33,10 +40,22 @@ class State:
 
     def move_on(self, rows: ChosenRows, ages: np.ndarray, halves: np.ndarray) -> None:
         """A chunk that started from these halves has written the others."""
-        self._marks[:, rows] = np.minimum(ages, self.layout.oldest + ages % self.layout.period), halves ^ 1
+        self._marks[:, rows] = ages, halves ^ 1
+
+    def capped(self, ages: np.ndarray) -> np.ndarray:
+        """Ages as they are kept."""
+        return np.minimum(ages, self.layout.oldest + ages % self.layout.period)
 
     def reset(self, rows: ChosenRows) -> None:
         self._marks[0, rows] = 0
+
+    def snapshot(self) -> StateSnapshot:
+        size = self._marks.shape[1] * 2 * self.layout.half_size
+        return StateSnapshot(self._backend.read([(self.buffer, 0, size)])[0], self._marks.copy())
+
+    def put_back(self, snapshot: StateSnapshot) -> None:
+        self._backend.write(self.buffer, 0, snapshot.memory)
+        self._marks = snapshot.marks.copy()
 
     def get(self, rows: ChosenRows) -> dict[str, np.ndarray]:
         ages, halves = self.marks(rows)

@@ -112,9 +112,9 @@ class Weights:
         shapes = {name: owned.parameter.shape for name, owned in wiring.parameters.items()}
         running = {name: shapes.pop(name) for name, o in wiring.parameters.items() if o.declaration.role == "statistic"}
         # The callbacks hold no reference to this object, so dropping a network frees its buffers at once.
-        self._mark_dense = partial(_mark_dense, backend, self.gradients, layout.seen)
+        mark_dense = partial(_mark_dense, backend, self.gradients, layout.seen)
         self.params = DeviceArrays(backend, self.values, layout.values, shapes, ties, self.version.advance)
-        self.grads = DeviceArrays(backend, self.gradients, layout.gradients, shapes, ties, self._mark_dense)
+        self.grads = DeviceArrays(backend, self.gradients, layout.gradients, shapes, ties, mark_dense)
         self.statistics = DeviceArrays(
             backend, self.values, layout.values, running, {}, self.statistics_version.advance
         )
@@ -136,12 +136,21 @@ class Weights:
             self.replace(snapshot.values)
             self.version.number, self.statistics_version.number = snapshot.versions
 
-    def change_gradients(self, change: Callable[[np.ndarray], object]) -> None:
-        """Let a function change all the gradients in place, as one flat array."""
-        for name in self.layout.seen:
-            self._mark_dense(name)
-        with self._backend.mapped(self.gradients, self.layout.size) as flat:
-            change(flat)
+    def sum_gradients(self, sum_in_place: Callable[[np.ndarray], object]) -> None:
+        """With other copies of the model, which all call this. Of an embedding, only the rows that any has seen."""
+        layout, start = self.layout, 0
+        with self._backend.mapped(self.gradients, layout.gradients_size) as flat:
+            if layout.seen:
+                sum_in_place(flat[layout.size :])
+            for name in sorted(layout.seen, key=lambda name: layout.values[name].offset):
+                store, seen = layout.values[name], layout.seen[name]
+                rows = np.flatnonzero(flat[seen.offset : seen.offset + seen.size])
+                if 2 * len(rows) < store.rows:
+                    table = flat[store.offset : store.offset + store.size].reshape(store.rows, -1)
+                    sum_in_place(flat[start : store.offset])
+                    sum_in_place(gathered := table[rows])
+                    table[rows], start = gathered, store.offset + store.size
+            sum_in_place(flat[start : layout.size])
 
 
 def _mark_dense(backend: Backend, gradients: Buffer, seen: dict[str, Store], name: str) -> None:

@@ -31,9 +31,13 @@ PASSES = {
     "shrink_stores": "one step of memory for what a loop uses at once",
     "share_stores": "one place for stores whose lifetimes do not overlap",
     "loop_kernels": "one OpenCL launch for a whole loop",
+    "chain": "one OpenCL launch for a whole small call",
+    "wavefront": "on a CPU with more cores than rows, run commands side by side",
     "recompute": "work cheap values out again, and store only the dear ones",
     "scan": "keep only the last steps of a large state, and replay it for the backward pass",
 }
+
+_KEPT_APART = 8 << 20  # floats: commands that share a place cannot run side by side, which is worth this much memory
 
 
 class PlannerOptions(NamedTuple):
@@ -76,9 +80,11 @@ class Planner:
         request: Request,
         capacity: Capacity,
         largest_buffer: int,  # floats
+        side_by_side: bool = False,  # Whether commands may run so.
     ) -> None:
         self._wiring, self._layout, self._options, self._request = wiring, layout, options, request
         self._capacity, self._largest_buffer = capacity, largest_buffer
+        self._unshared = _KEPT_APART * (side_by_side and options.runs("wavefront"))
         self._is_dfs = options.schedule == "dfs"
         self._by_node = bool(wiring.own_reads())
         self._order: list[Visit] = []
@@ -261,7 +267,7 @@ class Planner:
         read_later, passing = {view.store for view in results}, [store for store in stores if store not in lasting]
         if self._options.runs("shrink_stores"):
             allocation.shrink_transients(passing, commands, read_later)
-        shares = self._options.runs("share_stores")
+        shares = self._options.runs("share_stores") and sum(store.size for store in passing) > self._unshared
         lifetimes = allocation.lifetimes(passing, commands, read_later) if shares else allocation.all_at_once(passing)
         for space, size in allocation.allocate(lifetimes, "work", self._largest_buffer).items():
             plan.scratch[space] = max(size, plan.scratch.get(space, 0))

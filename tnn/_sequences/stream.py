@@ -1,14 +1,13 @@
 """Feeding a network as data arrives."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._engine import BaseNetwork, beside, model_of, take_noise
+from tnn._engine import BaseNetwork, Bookmark, Follower, model_of, take_noise
 from tnn._errors import TNNError, quoted
-from tnn._flags import Flag
 from tnn._primitives.types import Key
 from tnn._sequences.arrays import Arrays, Given, blank, checked_feed, steps_of
 from tnn._sequences.packing import borders_matter, chunk_size_for
@@ -31,12 +30,12 @@ class _Held(NamedTuple):
         return _Held, (self.joined(), None)  # Copying link by link would recurse too deep.
 
 
-@dataclass(frozen=True)
-class _Position:
-    """How far a stream has come. It is replaced whole, so that a refused push changes nothing."""
+class _Position(NamedTuple):
+    """How far a stream has come. It is replaced whole, so that a refused or interrupted push changes nothing."""
 
-    noise_counter: int  # at the first held step
-    state: dict[str, np.ndarray] | None = None  # the network's state before the held steps; None at the start
+    noise_counter: int  # at the sequences' start
+    follower: Follower | None = None  # None at that start, and in a copy
+    start: Bookmark | None = None  # from before the held steps, unless the follower stands there
     held: _Held | None = None
     steps: int = 0  # how many are held
     returned: int = 0  # held steps whose outputs the caller already has
@@ -71,15 +70,17 @@ class Stream:
 
         With a `batch_size` of 1 the batch axis may be left out, and then the outputs have none either.
         """
+        old = self._position
+        if old.follower and not old.steps and not old.start and (alike := self._again(old.follower, feed)) is not None:
+            return alike
         self._check_rows()
         arrays, has_batch_axis = checked_feed(self._net, feed)
-        old = self._position
         if old.held and arrays.keys() != old.held.arrays.keys():
             raise TNNError(
                 f"The feed holds {quoted(list(arrays))}, but earlier ones held {quoted(list(old.held.arrays))}. "
                 "Push the same inputs each time."
             )
-        position = replace(old, held=_Held(arrays, old.held), steps=old.steps + steps_of(arrays))
+        position = old._replace(held=_Held(arrays, old.held), steps=old.steps + steps_of(arrays))
         outputs, self._position = self._advance(position, self._final_steps(position.steps))
         self._has_batch_axis = has_batch_axis
         return self._shaped(outputs)
@@ -90,6 +91,21 @@ class Stream:
         outputs, _ = self._advance(self._position, self._position.steps)
         self._position = _Position(take_noise(self._net))
         return self._shaped(outputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on by itself."""
+        position = self._position
+        start = position.start or (position.follower.bookmark() if position.follower else None)
+        return vars(self) | {"_position": position._replace(follower=None, start=start)}
+
+    def _again(self, follower: Follower, feed: Given) -> Arrays | None:
+        """With nothing held, a push that is like the last is a chunk that is like the last."""
+        if self._has_batch_axis:
+            return follower.again(feed)
+        if type(feed) is not dict or not all(type(array) is np.ndarray and array.ndim for array in feed.values()):
+            return None
+        outputs = follower.again({key: array[:, None] for key, array in feed.items()})
+        return outputs and {key: array[:, 0] for key, array in outputs.items()}
 
     def _check_rows(self) -> None:
         if self._net.batch_size != self._rows:
@@ -107,27 +123,26 @@ class Stream:
         """Compute the first `final` held steps' outputs, and let go of the steps that are done with."""
         if final <= position.returned or not position.held:
             return [], position
-        net, state, outputs = self._net, position.state, []
-        held = position.held.joined()
-        flags = np.full((position.steps, self._rows), Flag.HAS_INPUT | Flag.HAS_LABEL, np.int32)
-        done, counter, steps_at = 0, position.noise_counter, model_of(net).output_steps
-        net = beside(net, self._rows, chunk_size_for(net, position.steps), counter)
-        if state is None:
-            flags[0] |= Flag.SEQ_START
-        else:
-            net.set_state(state)
-        for start in range(0, final, net.chunk_size):
-            window = slice(start, start + net.chunk_size + net.lookahead)
-            feed = {key: array[window] for key, array in held.items()}
-            new = max(0, position.returned - start), final - start
-            emitted = net.propagate(feed, flags[window], outputs=self._keys)
-            outputs.append({key: array[slice(*(steps_at(key, end) for end in new))] for key, array in emitted.items()})
-            # A short feed may emit steps that have not seen their look-ahead, or stop off the period.
-            # Its state is then of no use, and the next push runs that chunk again.
-            if (stop := min(start + net.chunk_size, position.steps)) <= final and stop % net.period == 0:
-                state, counter, done = net.get_state(), net.noise_counter, stop
-        rest = {key: array[done:].copy() for key, array in held.items()}
-        return outputs, _Position(counter, state, _Held(rest, None), position.steps - done, final - done)
+        net, model, held, outputs = self._net, model_of(self._net), position.held.joined(), []
+        chunk = model.whole_periods(chunk_size_for(net, position.steps))
+        follower = position.follower or Follower(net, self._keys, position.noise_counter)
+        if position.start:
+            follower.go_to(position.start)
+        start, done = position.start or follower.bookmark(), 0
+        self._position = self._position._replace(start=start)
+        # A last part that stops off the period leaves a state of no use, so the next push runs it again.
+        stops = {*range(chunk, final, chunk), final, final if borders_matter(net) else final - final % net.period}
+        for first, stop in pairwise(sorted({0, *stops})):
+            if first and stop % net.period:
+                start = follower.bookmark()
+            feed = {key: array[first : model.whole_periods(stop) + net.lookahead] for key, array in held.items()}
+            new = max(0, position.returned - first), stop - first
+            emitted = follower.propagate(feed, stop - first, chunk)
+            outputs.append({key: y[slice(*(model.output_steps(key, n) for n in new))] for key, y in emitted.items()})
+            done = first if stop % net.period else stop
+        rest = _Held({key: array[done:].copy() for key, array in held.items()}, None)
+        behind = start if done < final else None
+        return outputs, _Position(position.noise_counter, follower, behind, rest, position.steps - done, final - done)
 
     def _shaped(self, outputs: list[Arrays]) -> Arrays:
         net, joined = self._net, {}

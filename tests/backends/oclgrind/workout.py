@@ -12,7 +12,7 @@ from tables import END, LIVE, START, random_feed, table
 
 import tnn
 from tnn import ops
-from tnn._backends.opencl import families, generator, launches, runs
+from tnn._backends.opencl import families, generator, runs, sources
 from tnn._engine import Frame, feeds, model_of, plan_for
 from tnn._engine.state import AGE
 from tnn._plan import Request, parts, scans
@@ -183,6 +183,7 @@ def train(net, plain, rows, chunk):
             optimizer.step()
         assert_close(net.grads, plain.grads, floor=0.1)
     assert_close(net.params, plain.params, floor=0.1)
+    assert_close(net.propagate(feed, flags), plain.propagate(feed, flags))  # On a CPU, as a chain.
 
 
 def check_scans(plan):
@@ -197,8 +198,8 @@ def main(mode, name):
     scans.SMALLEST_STATE, parts.SMALLEST_PART = 16, 32
     runs._SHORTEST_SEGMENT = 2
     if mode == "race":
-        read = launches._read
-        launches._read = lambda name: read(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
+        read = sources._read
+        sources._read = lambda name: read(name).replace("barrier(CLK_LOCAL_MEM_FENCE);", "", 1)
     if mode == "overlap":
         block = generator.block
         generator.block = lambda opening, lines: block(opening.replace("int b = top;", "int b = 0;"), lines)

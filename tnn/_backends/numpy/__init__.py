@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -39,12 +39,18 @@ class NumpyBackend(Backend):
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
         return [buffer[offset : offset + size].copy() for buffer, offset, size in parts]
 
+    def on_host(self, buffer: Buffer) -> np.ndarray:
+        return buffer
+
+    def wait(self) -> None:
+        pass
+
     def mapped(self, buffer: Buffer, size: int) -> AbstractContextManager[np.ndarray]:
         return nullcontext(buffer[:size])
 
     filling = mapped
 
-    def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable:
+    def load(self, plan: Plan, phases: Sequence[str], disabled: Collection[str] = ()) -> Executable:
         return NumpyExecutable(self, plan)
 
     def updater(

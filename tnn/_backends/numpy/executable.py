@@ -121,6 +121,8 @@ class NumpyExecutable(Executable):
         sums = np.zeros((len(seen), stage.target.width))
         np.add.at(sums, positions, chunk.read(stage.gradient, span)[valid].astype(np.float64))
         chunk.parameter(stage.target)[seen] += sums
+        if stage.seen:
+            chunk.parameter(stage.seen)[0, seen] = 1
 
     def _drop_weights(self, stage: commands.DropWeights, chunk: ChunkMemory, span: range) -> None:
         mask = chunk.draw(stage.mask, 0, np.arange(stage.source.rows)[:, None], stage.source.width)
@@ -129,7 +131,7 @@ class NumpyExecutable(Executable):
 
     def _clear(self, stage: commands.Clear, chunk: ChunkMemory, span: range) -> None:
         if stage.always or not chunk.control[Control.ACCUMULATE]:
-            for store, _ in stage.stores:
+            for store in filter(None, itertools.chain(*stage.stores)):
                 chunk.parameter(store)[:] = 0
 
     def _carry(self, stage: commands.Carry, chunk: ChunkMemory, span: range) -> None:

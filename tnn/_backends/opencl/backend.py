@@ -1,11 +1,11 @@
-"""The OpenCL backend: one in-order queue for each network."""
+"""The OpenCL backend: each network has its own queue."""
 
 import atexit
 import contextlib
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import cast
 
@@ -18,22 +18,32 @@ from tnn._backends.opencl.executable import Built, OpenCLExecutable
 from tnn._backends.opencl.families import Family, family_for
 from tnn._backends.opencl.launches import DoesNotFit, Launch
 from tnn._backends.opencl.probe_worker import kind_of
+from tnn._backends.opencl.queues import Queues
 from tnn._backends.opencl.tiles import Tiles, preferred
 from tnn._backends.opencl.updater import OpenCLUpdater
 from tnn._errors import DeviceError, printable
 from tnn._plan.commands import Plan
 
-_HUGE_PAGE = 2 << 20
-_WORTH_MAPPING = 1 << 16  # floats: it saves a copy, and costs a wait
+HUGE_PAGE = 2 << 20
+WORTH_A_WAIT = 1 << 16  # floats that are then not copied
 _backends: "weakref.WeakSet[OpenCLBackend]" = weakref.WeakSet()
 
 
-class _MappedBuffer(cl.Buffer):
-    """A CPU's buffer in memory that we mapped ourselves. Unlike its base, it can have a finalizer."""
+class HostBuffer(cl.Buffer):
+    """A CPU's buffer in memory of our own. Unlike its base, it can have a finalizer."""
+
+    array: np.ndarray
+    twin: "HostBuffer | None" = None  # The same memory in another context.
+
+    @staticmethod
+    def over(context: cl.Context, array: np.ndarray) -> "HostBuffer":
+        buffer = HostBuffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+        buffer.array = array
+        return buffer
 
 
 @cache
-def _context(device: cl.Device) -> cl.Context:
+def context_of(device: cl.Device) -> cl.Context:
     return cl.Context([device])
 
 
@@ -49,11 +59,11 @@ class OpenCLBackend(Backend):
         self.cores = device.max_compute_units
         self._is_cpu = kind_of(device) == "CPU"
         with self._reporting():
-            self.context = _context(device)
-            self.queue = cl.CommandQueue(self.context)
+            self.context = self.chain_context = context_of(device)
+            self._queues = Queues(self.context)
         self._uploads: deque[cl.Event] = deque(maxlen=16)  # Dropping one waits for it.
         _backends.add(self)
-        weakref.finalize(self, _finish, self.queue).atexit = False
+        weakref.finalize(self, _finish, self._queues).atexit = False
 
     def allocate(self, size: int, *, zeroed: bool = True) -> Buffer:
         size = 4 * max(size, 16)
@@ -63,70 +73,97 @@ class OpenCLBackend(Backend):
                 f"{self.largest_buffer:,}. Reduce the widths or the vocabulary."
             )
         with self._reporting():
-            if self._is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and size >= _HUGE_PAGE:
-                return self._map(size)
-            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
-            if zeroed:
-                cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.float32), 0, size)
-            return buffer
+            return self._allocate(size, zeroed)
 
-    def _map(self, size: int) -> Buffer:
-        """Zeros in huge pages, which spare products that stride through memory their TLB misses."""
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):  # The kernel may be built without them.
+    def _allocate(self, size: int, zeroed: bool) -> Buffer:
+        if self._is_cpu and size >= HUGE_PAGE:
+            return self._on_host(self._huge_pages(size))
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        if zeroed:
+            cl.enqueue_fill_buffer(self._queues.in_order(), buffer, np.zeros(1, np.float32), 0, size)
+        return buffer
+
+    @staticmethod
+    def _huge_pages(size: int) -> np.ndarray:
+        """Zeros. Huge pages spare products that stride through memory their TLB misses."""
+        private = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS} if hasattr(mmap, "MAP_PRIVATE") else {}
+        memory = mmap.mmap(-1, size, **private)
+        with contextlib.suppress(OSError, AttributeError):  # The system may have none.
             memory.madvise(mmap.MADV_HUGEPAGE)
-        buffer = _MappedBuffer(self.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
-        weakref.finalize(buffer, _finish, self.queue, memory).atexit = False
+        return np.frombuffer(memory, np.float32)
+
+    def _on_host(self, array: np.ndarray) -> Buffer:
+        buffer = HostBuffer.over(self.context, array)
+        weakref.finalize(buffer, _finish, self._queues, array).atexit = False
         return buffer
 
     def write(self, buffer: Buffer, offset: int, values: np.ndarray) -> None:
         with self._reporting():
             if values.size:
-                waits = values.nbytes > 4 * _HUGE_PAGE  # Rather than hold so much on the host.
-                upload = cl.enqueue_copy(self.queue, buffer, values, dst_offset=4 * offset, is_blocking=waits)
+                waits = values.nbytes > 4 * HUGE_PAGE  # Rather than hold so much on the host.
+                upload = cl.enqueue_copy(
+                    self._queues.in_order(), buffer, values, dst_offset=4 * offset, is_blocking=waits
+                )
                 self._uploads.extend([] if waits else [upload])
 
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
         arrays = [np.empty(size, np.float32) for _, _, size in parts]
         with self._reporting():
             downloads = [
-                cl.enqueue_copy(self.queue, array, buffer, src_offset=4 * offset, is_blocking=False)
+                cl.enqueue_copy(self._queues.in_order(), array, buffer, src_offset=4 * offset, is_blocking=False)
                 for array, (buffer, offset, size) in zip(arrays, parts, strict=True)
                 if size
             ]
             if downloads:
                 downloads[-1].wait()
-            else:
-                self.queue.finish()
         self._uploads.clear()
         return arrays
 
-    @contextlib.contextmanager
-    def filling(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
-        if self._is_cpu and size >= _WORTH_MAPPING:
-            with self.mapped(buffer, size) as array:
-                yield array
-        else:
-            yield (array := np.empty(size, self.dtype))
-            self.write(buffer, 0, array)
+    def wait(self) -> None:
+        with self._reporting():
+            self._queues.finish()
+        self._uploads.clear()
+
+    def filling(self, buffer: Buffer, size: int) -> contextlib.AbstractContextManager[np.ndarray]:
+        return self.mapped(buffer, size) if self._is_cpu and size >= WORTH_A_WAIT else self._uploading(buffer, size)
 
     @contextlib.contextmanager
-    def mapped(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
+    def _uploading(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
+        yield (array := np.empty(size, self.dtype))
+        self.write(buffer, 0, array)
+
+    def mapped(self, buffer: Buffer, size: int) -> contextlib.AbstractContextManager[np.ndarray]:
+        return self._mapping(buffer, size)
+
+    @contextlib.contextmanager
+    def _mapping(self, buffer: Buffer, size: int) -> Iterator[np.ndarray]:
         with self._reporting():
             flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-            array = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (max(size, 1),), self.dtype)[0]
+            array = cl.enqueue_map_buffer(self._queues.in_order(), buffer, flags, 0, (max(size, 1),), self.dtype)[0]
         with cast(cl.MemoryMap, array.base):
             yield array[:size]
 
     def launch(self, launches: Sequence[Launch]) -> None:
         with self._reporting():
-            for bound, size, lanes, span in launches:
-                bound.start(self.queue, size, lanes, span)
-            self.queue.flush()
+            self._queues.launch(launches)
         self.launches += len(launches)
 
-    def load(self, plan: Plan, phases: Sequence[str], loop_kernels: bool) -> Executable:
-        return OpenCLExecutable(self, plan, phases, loop_kernels)
+    def launch_side_by_side(self, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
+        with self._reporting():
+            self._queues.launch_side_by_side(launches, waits)
+        self.launches += len(launches)
+
+    def has_idle_cores(self, rows: int) -> bool:
+        return family_for(self.tiles[0], self.cores).has_idle_cores(rows)
+
+    def for_chain(self, buffer: Buffer) -> cl.Buffer:
+        return buffer
+
+    def launch_chain(self, launch: Launch) -> None:
+        self.launch([launch])
+
+    def load(self, plan: Plan, phases: Sequence[str], disabled: Collection[str] = ()) -> Executable:
+        return OpenCLExecutable(self, plan, phases, disabled)
 
     def updater(
         self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
@@ -153,21 +190,24 @@ class OpenCLBackend(Backend):
         try:
             yield
         except (cl.Error, OSError) as error:
-            raise DeviceError(
-                f"{printable(self.description)} failed: {printable(error)}. If it is out of memory, reduce "
-                "batch_size or chunk_size, or drop other networks. Otherwise run `tnn devices`."
-            ) from error
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> DeviceError:
+        return DeviceError(
+            f"{printable(self.description)} failed: {printable(error)}. If it is out of memory, reduce "
+            "batch_size or chunk_size, or drop other networks. Otherwise run `tnn devices`."
+        )
 
 
-def _finish(queue: cl.CommandQueue, *in_use: object) -> None:
+def _finish(queues: Queues, *in_use: object) -> None:
     """Wait for the kernels that may still use something that is being dropped."""
     with contextlib.suppress(DeviceError, cl.Error):
         guard_fork()
-        queue.finish()
+        queues.finish()
 
 
 @atexit.register
 def _finish_all() -> None:
     """A driver that is still compiling or running a kernel can crash the exiting process."""
     for backend in list(_backends):
-        _finish(backend.queue)
+        _finish(backend._queues)

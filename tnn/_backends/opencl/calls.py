@@ -31,6 +31,13 @@ class Call:
     divisible: bool = False  # Its steps can be spread over several launches.
     temporaries: int = 0  # floats
     files: tuple[str, ...] = ()  # Of a library kernel that few networks need, and that is compiled apart.
+    parts: str = ""  # For a chain, the source of the kernels that it calls.
+
+    @property
+    def uses_temporaries(self) -> bool:
+        """A product needs them only to pack its weights."""
+        is_handed = any(isinstance(value, str) and value == TEMPORARY for value in self.args.values())
+        return is_handed and self.args.get("w_pitch") != 0
 
 
 def operand(name: str, view: View) -> dict[str, Any]:

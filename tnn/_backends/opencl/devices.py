@@ -11,7 +11,7 @@ import pyopencl as cl
 from tnn._backends.opencl.cache import cache_folder
 from tnn._backends.opencl.drivers import find_drivers, loading_only
 from tnn._backends.opencl.probe import Finding, probe
-from tnn._backends.opencl.probe_worker import describe, visible_devices
+from tnn._backends.opencl.probe_worker import describe, kind_of, visible_devices
 from tnn._errors import DeviceError, printable, quoted
 
 __all__ = ["cache_folder", "choose_device", "describe", "guard_fork", "open_device", "select", "survey"]
@@ -20,6 +20,8 @@ _INSTALL = (
     "Install your GPU's OpenCL driver, or PoCL for the CPU "
     "(apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu)."
 )
+_BOTH_OF_POCLS = "pthread basic cpu cpu-minimal"  # The names changed in PoCL 4.
+_IN_CALLERS_THREAD = "basic-", "cpu-minimal-"
 _lock = threading.RLock()
 _started_by: int | None = None  # the process that loaded the drivers
 _findings: list[Finding] | None = None
@@ -119,7 +121,7 @@ def open_device(number: int) -> cl.Device:
             _keep_pyopencl_off_the_disk()
             _started_by = os.getpid()
             try:
-                with loading_only(usable):
+                with loading_only(usable, _pocl_settings(findings)):
                     _opened = visible_devices()
             except (cl.Error, OSError) as error:
                 raise DeviceError(f"OpenCL did not start: {printable(error)}. Run `tnn devices` to see why.") from error
@@ -131,6 +133,30 @@ def open_device(number: int) -> cl.Device:
             "If this program uses OpenCL itself, make the first network before it does."
         )
     return twins[place]
+
+
+def is_pocl_cpu(device: cl.Device) -> bool:
+    return "Portable Computing" in device.platform.name and kind_of(device) == "CPU"
+
+
+def in_callers_thread(device: cl.Device) -> cl.Device | None:
+    """PoCL's device that has no threads of its own, if it was opened beside this one."""
+    beside = (other for other in _opened if other.platform == device.platform)
+    return next((other for other in beside if other.name.startswith(_IN_CALLERS_THREAD)), None)
+
+
+def _pocl_settings(findings: list[Finding]) -> dict[str, str]:
+    """Those that the user has not made."""
+    settings = {}
+    # PoCL opens only the devices named, so it is not asked for `basic` if it has any but CPUs.
+    if {finding.kind for finding in findings if ", PoCL " in finding.description} == {"CPU"}:
+        settings["POCL_DEVICES"] = _BOTH_OF_POCLS
+    # Linux wakes threads on one core, and spreads them only after a short launch is over. PoCL can keep thread n on
+    # core n, which is right only for a process that has all the cores.
+    has_all = hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0) == set(range(os.cpu_count() or 0))
+    if has_all and not any(name.startswith("POCL_") and name.endswith("_COUNT") for name in os.environ):
+        settings["POCL_AFFINITY"] = "1"
+    return {name: value for name, value in settings.items() if name not in os.environ}
 
 
 @functools.cache

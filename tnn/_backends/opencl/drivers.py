@@ -77,9 +77,9 @@ def loader_settings(libraries: Sequence[str], pocl_cache: Path) -> dict[str, str
 
 
 @contextlib.contextmanager
-def loading_only(libraries: Sequence[str]) -> Iterator[None]:
+def loading_only(libraries: Sequence[str], more_settings: dict[str, str]) -> Iterator[None]:
     """Inside this, the process's first OpenCL calls load just these drivers. pyopencl must be imported already."""
-    settings = loader_settings(libraries, pocl_folder())
+    settings = loader_settings(libraries, pocl_folder()) | more_settings
     earlier = {name: os.environ.get(name) for name in settings}
     _set_environment(settings)
     try:

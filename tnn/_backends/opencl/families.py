@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tnn._backends.opencl.calls import TEMPORARY, Grid, ceil_div
+from tnn._backends.opencl.costs import (
+    FLOAT_FROM_FURTHER,
+    FLOAT_FROM_L2,
+    L2_FLOATS,
+    LAUNCH,
+    VECTOR_MULTIPLY_ADD,
+    weights_in,
+)
 from tnn._backends.opencl.operands import Operands
 from tnn._backends.opencl.row_source import by_lanes, in_nests
 from tnn._backends.opencl.tiles import CpuTiles, GpuTiles, Tiles
-from tnn._plan.commands import Loop, Product, Sweep
+from tnn._plan.commands import Loop, Sweep
 from tnn._primitives.types import LARGEST_SIZE
 
 _WORTH_A_CORE = 8192  # floats to move: for fewer, waking another thread costs more than it saves
 _GPU_TEAMS_PER_CORE = 16
 _GPU_SMALL_WEIGHTS = 128 * 1024  # floats
-
-# On a CPU, in nanoseconds.
-_LAUNCH = 15_000
-_VECTOR_MULTIPLY_ADD = 0.25
-_FLOAT_FROM_L2, _FLOAT_FROM_FURTHER = 0.07, 0.35
-_L2_FLOATS = 220_000
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Family(ABC):
 
     library: ClassVar[tuple[str, ...]]  # Its own files of library kernels.
     packs_in_passing: ClassVar[bool]  # Whether `multiply` can take weights that are not packed yet.
+    can_chain: ClassVar[bool]  # Whether one kernel can call others, which needs them to declare no local memory.
     longest_launch: ClassVar[int] = 4 * LARGEST_SIZE  # steps
 
     @abstractmethod
@@ -53,6 +56,10 @@ class Family(ABC):
     @abstractmethod
     def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
         """The floats that a packed right operand takes, and a PackJob's stride."""
+
+    def has_idle_cores(self, rows: int) -> bool:
+        """Whether launches should run beside a loop's kernel."""
+        return False
 
     def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
         """What its `multiply` takes besides the operands."""
@@ -78,7 +85,7 @@ class CpuFamily(Family):
     tiles: CpuTiles
 
     library = "cpu/packing.cl", "cpu/products.cl"
-    packs_in_passing = True
+    packs_in_passing = can_chain = True
 
     def teams(self, items: int, floats: int) -> Grid:
         return Grid(max(1, min(self.cores, items, floats // _WORTH_A_CORE)))
@@ -92,7 +99,7 @@ class CpuFamily(Family):
             own_rows = ceil_div(rows, min(cores // across, rows))
             columns = min(ceil_div(panels, across) * self.tiles.panel, width)
             fetching = columns * (1 + packs) + own_rows
-            return own_rows * columns / self.tiles.v * _VECTOR_MULTIPLY_ADD + fetching * _FLOAT_FROM_FURTHER
+            return own_rows * columns / self.tiles.v * VECTOR_MULTIPLY_ADD + fetching * FLOAT_FROM_FURTHER
 
         across = min(range(1, min(cores, panels) + 1), key=time)
         return Grid(across * min(cores // across, rows), across)
@@ -102,16 +109,17 @@ class CpuFamily(Family):
 
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
         def time(own_rows: int, own_weights: float) -> float:
-            fetch = _FLOAT_FROM_L2 if own_weights <= _L2_FLOATS else _FLOAT_FROM_FURTHER
-            return own_weights * max(own_rows / self.tiles.v * _VECTOR_MULTIPLY_ADD, fetch)
+            fetch = FLOAT_FROM_L2 if own_weights <= L2_FLOATS else FLOAT_FROM_FURTHER
+            return own_weights * max(own_rows / self.tiles.v * VECTOR_MULTIPLY_ADD, fetch)
 
-        weights = _weights(loop)
-        return time(ceil_div(rows, self.cores), weights) <= time(rows, weights / self.cores) + _LAUNCH * len(
-            loop.stages
-        )
+        weights = weights_in(loop)
+        return time(ceil_div(rows, self.cores), weights) <= time(rows, weights / self.cores) + LAUNCH * len(loop.stages)
 
     def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
         return ceil_div(width, self.tiles.panel) * self.tiles.panel * depth, self.tiles.panel * depth
+
+    def has_idle_cores(self, rows: int) -> bool:
+        return 2 * rows <= self.cores
 
     def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
         return {"w_pitch": unpacked_pitch, "by_column": by_column, "scratch": TEMPORARY}
@@ -129,7 +137,7 @@ class GpuFamily(Family):
     tiles: GpuTiles
 
     library = ("gpu/products.cl",)
-    packs_in_passing = False
+    packs_in_passing = can_chain = False
 
     def teams(self, items: int, floats: int) -> Grid:
         return Grid(max(1, min(self.cores * _GPU_TEAMS_PER_CORE, items)))
@@ -142,7 +150,7 @@ class GpuFamily(Family):
         return by_lanes(sweep, operands, self.tiles.lanes, parts)
 
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
-        return _weights(loop) <= _GPU_SMALL_WEIGHTS
+        return weights_in(loop) <= _GPU_SMALL_WEIGHTS
 
     def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
         pitch = ceil_div(width, 4) * 4
@@ -158,8 +166,4 @@ def family_for(tiles: Tiles, cores: int) -> Family:
 
 
 def weights_stay_in_cache(loop: Loop) -> bool:
-    return _weights(loop) <= _L2_FLOATS
-
-
-def _weights(loop: Loop) -> int:
-    return sum(stage.depth * stage.y.width for stage in loop.stages if isinstance(stage, Product))
+    return weights_in(loop) <= L2_FLOATS

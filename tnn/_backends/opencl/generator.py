@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tnn._backends.opencl.calls import PACKED, TEMPORARY, Call, Grid, ceil_div
+from tnn._backends.opencl.costs import floats_per_row
 from tnn._backends.opencl.families import weights_stay_in_cache
 from tnn._backends.opencl.operands import Operands, block
 from tnn._backends.opencl.products import Products
@@ -27,7 +28,7 @@ class Generator:
         self.family = products.family
 
     def sweeps(self, stage: Sweeps | Checkpoint) -> Call:
-        family, operands, floats = self.family, Operands(), _floats_per_row(stage)
+        family, operands, floats = self.family, Operands(), floats_per_row(stage)
         if isinstance(stage, Sweeps) and stage.once:
             lines = ["const int t = 0, b = 0;", *self._row(stage, operands)]
             return _call(lines, operands, lambda rows, steps: Grid(1), divisible=False)
@@ -50,13 +51,13 @@ class Generator:
                 storing.append(f"add_sum({target}, block == 0, sum{number}, start, {sweep.width}, shared);")
             terms = block(f"FOR_TERMS({sweep.width})", source.setup + source.body + adding)
             lines += block(f"FOR_SUMS({sweep.width})", clearing + terms + storing)
-        vectors, floats = ceil_div(max(sweep.width for sweep in stage.sweeps), 16), _floats_per_row(stage)
+        vectors, floats = ceil_div(max(sweep.width for sweep in stage.sweeps), 16), floats_per_row(stage)
         call = _call(lines, operands, lambda rows, steps: family.teams(vectors, rows * steps * floats), divisible=False)
         call.temporaries = used
         return call
 
     def step_sums(self, stage: StepSums) -> Call:
-        family, operands, floats = self.family, Operands(), _floats_per_row(stage)
+        family, operands, floats = self.family, Operands(), floats_per_row(stage)
         steps = block(f"for (int t = 0; t < {_steps_summed(stage)}; t++)", self._row(stage, operands))
         lines = block("FOR_SHARE(b, rows)", steps)
         return _call(lines, operands, lambda rows, steps: family.teams(rows, rows * steps * floats), divisible=False)
@@ -100,7 +101,7 @@ class Generator:
             return _call([*lines, _OWN_ROWS, *rounds], operands, lambda rows, steps: Grid(min(rows, family.cores)))
         own = f"const int top = unit / {scan.parts}, bottom = top + 1, part = unit % {scan.parts};"
         lines += block(f"FOR_SHARE(unit, (long)rows * {scan.parts})", [own, *rounds])
-        floats = SEGMENT * sum(map(_floats_per_row, scan.stages))
+        floats = SEGMENT * sum(map(floats_per_row, scan.stages))
         return _call(lines, operands, lambda rows, rounds: family.teams(rows * scan.parts, rows * rounds * floats))
 
     def product_then_sweep(self, product: Stage, after: Stage) -> Call | None:
@@ -220,12 +221,6 @@ def _fetch_next_step(stages: list[Stage], operands: Operands, parts: int, direct
 
 def _is_streamed(view: View) -> bool:
     return view.width > 1 and not (view.store.timeless or view.store.rolls)
-
-
-def _floats_per_row(stage: Stage) -> int:
-    if not isinstance(stage, Sweeps):
-        return sum(view.width for view in (*stage.reads(), *stage.writes()))
-    return sum(sweep.width * (len(sweep.reads()) + len(sweep.writes)) for sweep in stage.sweeps)
 
 
 def _call(lines: list[str], operands: Operands, grid: Callable[[int, int], Grid], divisible: bool = True) -> Call:

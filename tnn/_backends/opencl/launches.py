@@ -1,10 +1,9 @@
 """Compiles the source that calls need, and binds each call to a kernel, checking its arguments against the source."""
 
-import re
 import struct
 import threading
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,15 +12,12 @@ import pyopencl as cl
 
 from tnn._backends.opencl.calls import Call
 from tnn._backends.opencl.compiler import compile_source
+from tnn._backends.opencl.devices import is_pocl_cpu
 from tnn._backends.opencl.families import Family
+from tnn._backends.opencl.sources import names_for, opening, signatures, source_of
 from tnn._backends.opencl.tiles import Tiles
-from tnn._plan.layout import INPUTS, Control
-from tnn._resources import KERNELS
 
-_SHARED = ["vectors.cl", "{}/team.cl", "chunk.cl", "math.cl", "random.cl", "axes.cl", "{}/tile.cl"]
-_LIBRARY = ["jobs.cl", "stores.cl", "optimizer.cl"]
 _OPTIONS = "-cl-std=CL1.2 -cl-denorms-are-zero -w"
-_MACROS = {"CHUNK": "__global const int *chunk", "SPAN": "int4 span"}  # As in chunk.cl.
 _making_kernels = threading.Lock()  # pyopencl generates Python code for each kernel, which is not thread-safe.
 
 
@@ -37,6 +33,8 @@ class BoundKernel:
             raise TypeError(f"The call of {kernel.function_name} and its source disagree about {sorted(wrong)}.")
         self.kernel = kernel
         self.spaces: dict[str, str] = {}  # The arguments that wait for a space's buffer.
+        # pyopencl's `set_arg` tries other types first, and their C++ exceptions take longer than a launch.
+        self._set_bytes = getattr(kernel, "_set_arg_buf", kernel.set_arg)
         self._signature = signature
         self._positions = {name: position for position, name in enumerate(signature)}
         self._span_position = self._positions.get("span")
@@ -52,23 +50,25 @@ class BoundKernel:
                 self.set(name, value)
 
     def set(self, name: str, value: Any) -> None:
-        kind = self._signature[name]
+        kind, position = self._signature[name], self._positions[name]
         if kind == "*" and isinstance(value, cl.Buffer):
+            self.kernel.set_arg(position, value)
             self._buffers[name] = value
         elif kind == "long" and isinstance(value, Integral):
-            value = struct.pack("q", value)
+            self._set_bytes(position, struct.pack("q", value))
         elif kind in ("float", "float8"):
-            value = np.array(value, np.float32).tobytes()  # The driver checks the size.
+            self._set_bytes(position, np.array(value, np.float32).tobytes())  # The driver checks the size.
         else:
             raise TypeError(f"{self.kernel.function_name} takes a {kind} for {name}, not {value!r}.")
-        self.kernel.set_arg(self._positions[name], value)
 
-    def start(self, queue: cl.CommandQueue, size: tuple[int], lanes: tuple[int], span: bytes) -> None:
+    def start(
+        self, queue: cl.CommandQueue, size: tuple[int], lanes: tuple[int], span: bytes, after: list[cl.Event] | None
+    ) -> cl.Event:
         if span != self._span and self._span_position is not None:
             self._span = None  # In case of an interrupt.
-            self.kernel.set_arg(self._span_position, span)
+            self._set_bytes(self._span_position, span)
             self._span = span
-        cl.enqueue_nd_range_kernel(queue, self.kernel, size, lanes)
+        return cl.enqueue_nd_range_kernel(queue, self.kernel, size, lanes, None, after)
 
 
 class Launch(NamedTuple):
@@ -86,43 +86,22 @@ class Launch(NamedTuple):
 
 
 def bind(context: cl.Context, family: Family, calls: Sequence[Call]) -> dict[Call, BoundKernel]:
-    generated = dict.fromkeys(call.kernel for call in calls if call.generated)
-    names = {source: f"generated{number}" for number, source in enumerate(generated)}
-    sources = {files: "".join(map(_read, files or [*_LIBRARY, *family.library])) for files in {c.files for c in calls}}
-    own = "".join(f"\nKERNEL {name}{source}\n" for source, name in names.items())
-    bound = {}
+    """The generated kernels share a program. A chain must come alone."""
+    names, bound = names_for(calls), {}
+    own = "".join(dict.fromkeys(source_of(family, call, names) for call in calls if call.generated))
     for call in calls:
-        source, name = own if call.generated else sources[call.files], names.get(call.kernel, call.kernel)
+        source = own if call.generated else source_of(family, call, names)
+        name = "chain" if call.parts else names.get(call.kernel, call.kernel)
         kernel = _kernel(context, family.tiles, compiled(context, family.tiles, source), name)
-        bound[call] = BoundKernel(context, kernel, _signatures(source)[name], call)
+        bound[call] = BoundKernel(context, kernel, signatures(source)[name], call)
     return bound
 
 
 @lru_cache(maxsize=64)
 def compiled(context: cl.Context, tiles: Tiles, source: str) -> cl.Program:
-    numbers = tiles.defines | {control.name: int(control) for control in Control} | {"INPUTS": INPUTS}
-    if "Portable Computing" in context.devices[0].platform.name and context.devices[0].type & cl.device_type.CPU:
-        numbers["CAN_PREFETCH"] = 1  # OpenCL's own prefetch does nothing there, and clang's is not portable.
-    opening = "".join(f"#define {name} {number}\n" for name, number in numbers.items())
-    shared = "".join(_read(name.format(tiles.family)) for name in _SHARED)
-    return compile_source(context, opening + shared + source, _OPTIONS)
-
-
-@cache
-def _read(name: str) -> str:
-    return (KERNELS / name).read_text(encoding="utf-8")
-
-
-@lru_cache(maxsize=8)
-def _signatures(source: str) -> dict[str, dict[str, str]]:
-    """For each kernel, its arguments' names and types, in order. Any pointer's type is "*"."""
-    signatures = {}
-    for kernel, arguments in re.findall(r"^KERNEL (\w+)\((.*?)\)", re.sub("//.*", "", source), re.M | re.S):
-        declarations = [_MACROS.get(text.strip(), text) for text in arguments.split(",")]
-        signatures[kernel] = {
-            re.findall(r"\w+", text)[-1]: "*" if "*" in text else text.split()[0] for text in declarations
-        }
-    return signatures
+    # OpenCL's own prefetch does nothing on PoCL, and clang's is not portable.
+    defines = {"CAN_PREFETCH": 1} if is_pocl_cpu(context.devices[0]) else {}
+    return compile_source(context, opening(tiles, defines) + source, _OPTIONS)
 
 
 def _kernel(context: cl.Context, tiles: Tiles, built: cl.Program, name: str) -> cl.Kernel:

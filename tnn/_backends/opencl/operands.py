@@ -36,10 +36,13 @@ class Operands:
             self.table += numbers
         return self._positions[key]
 
-    def pointer(self, key: Hashable, space: str, origin: int) -> str:
+    def space(self, space: str) -> str:
         if space not in self.spaces:
             self.spaces.append(space)
-        return f"space{self.spaces.index(space)} + at[{self.numbers(key, origin)}]"
+        return f"space{self.spaces.index(space)}"
+
+    def pointer(self, key: Hashable, space: str, origin: int) -> str:
+        return f"{self.space(space)} + at[{self.numbers(key, origin)}]"
 
     def start(self, view: View) -> str:
         """The address of the view's first element."""

@@ -1,20 +1,27 @@
 """Turns a plan's commands into kernel launches, as data."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tnn._backends.interface import hash_name
 from tnn._backends.opencl import runs
 from tnn._backends.opencl.calls import TEMPORARY, Call, Grid, ceil_div, jobs, operand, parameter_jobs, stepping_operand
+from tnn._backends.opencl.chain import Link, chain
+from tnn._backends.opencl.costs import L3_FLOATS, on_one_core, weights_in
 from tnn._backends.opencl.families import Family
 from tnn._backends.opencl.generator import Generator
 from tnn._backends.opencl.products import Products
 from tnn._backends.opencl.sweep_source import FORMS
+from tnn._backends.opencl.wavefront import Ordered, Work, wavefront
 from tnn._plan import commands
-from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage, require_complete
+from tnn._plan.commands import AtStep, Command, Loop, Plan, ScanLoop, Stage, require_complete
 from tnn._plan.layout import Extent
-from tnn._plan.stores import FEED, STATE, feed_at
+from tnn._plan.stores import FEED, SEGMENT, STATE, feed_at
+from tnn._primitives.types import PER_SEQUENCE
+
+_SHORTEST_WAVEFRONT = 32  # steps
+_LONGEST_CHAIN = 300_000  # nanoseconds: beyond this, other cores save more than waking them costs
 
 
 class _LoopCalls(NamedTuple):
@@ -25,14 +32,19 @@ class _LoopCalls(NamedTuple):
 class Translation:
     """The calls of some of a plan's phases. Nothing in them depends on how many rows and steps are fed."""
 
-    def __init__(self, plan: Plan, phases: Sequence[str], family: Family, loop_kernels: bool) -> None:
+    def __init__(self, plan: Plan, phases: Sequence[str], family: Family, disabled: Collection[str] = ()) -> None:
         self.family = family
         self.products = Products(family, weights_keep_changing=plan.seeds is not None)
         self._plan = plan
-        self._loop_kernels = loop_kernels
+        self._loop_kernels = "loop_kernels" not in disabled
+        self._may_chain = "chain" not in disabled and family.can_chain and plan.seeds is None
+        self._may_overlap = "wavefront" not in disabled
+        self._chain: Call | None = None
         self._generator = Generator(self.products)
         self._of_stage: dict[Stage, list[Call]] = {}
         self._of_loop: dict[Loop, _LoopCalls] = {}
+        by_phase = ([command for command in plan.phases[phase] if isinstance(command, Loop)] for phase in phases)
+        self._loops_beside = {loop: len(loops) for loops in by_phase for loop in loops}  # Itself included.
         self._before: dict[Command, list[Call]] = {}
         for command in (command for phase in phases for command in plan.phases[phase]):
             self._translate(command)
@@ -46,12 +58,12 @@ class Translation:
         """Floats."""
         return max([self.family.product_temporaries, *(c.temporaries for own in self._of_stage.values() for c in own)])
 
-    def calls(self, rows: int) -> list[Call]:
-        """All that a feed of this many rows can need."""
+    def calls(self, rows: int, extent: Extent) -> list[Call]:
+        """All that a feed of this size can need."""
         in_loops = {stage for loop in self._of_loop for stage in loop.stages}
         groups = [own for stage, own in self._of_stage.items() if stage not in in_loops]
         for loop, own in self._of_loop.items():
-            groups += [[whole]] if (whole := self._one_kernel(loop, rows)) else own.stepped
+            groups += [[whole]] if (whole := self._one_kernel(loop, rows, extent)) else own.stepped
         return [call for group in (*groups, *self._before.values(), self.packing) for call in group]
 
     def launches(self, command: Command, rows: int, extent: Extent) -> Iterator[tuple[Call, range]]:
@@ -60,18 +72,59 @@ class Translation:
         if not isinstance(command, Loop):
             for stage, span in commands.unrolled(command, extent):
                 yield from (part for call in self._of_stage[stage] for part in self._divided(call, span))
-        elif whole := self._one_kernel(command, rows):
+        elif whole := self._one_kernel(command, rows, extent):
             yield from self._divided(whole, range(command.rounds(extent.at(command.rate))))
         else:
             for number, step in command.schedule(extent.at(command.rate)):
                 yield from ((call, range(step, step + 1)) for call in self._of_loop[command].stepped[number])
 
+    def as_chain(self, own: Sequence[Command], rows: int, extent: Extent) -> Call | None:
+        """One call for a whole pass of inference, if the feed is small and every loop is one kernel."""
+        plan, v = self._plan, self.family.tiles.v
+        if not self._may_chain or list(own) != plan.forward + plan.commit or PER_SEQUENCE in plan.layout.feeds:
+            return None
+        links, time = list[Link](), 0.0
+        for command in own:
+            links += map(Link, self._before.get(command, ()))
+            if isinstance(command, Stage):
+                links += map(Link, self._of_stage[command])
+            elif isinstance(command, Loop) and (whole := self._of_loop[command].whole):
+                segments = f"({{steps}} + {SEGMENT - 1}) / {SEGMENT}"
+                links.append(
+                    Link(whole, segments if isinstance(command, ScanLoop) else f"{{steps}} + {command.rounds(0)}")
+                )
+            else:
+                return None
+            time += on_one_core(command, rows, extent.at(command.rate), v)
+        if time > _LONGEST_CHAIN or len(links) < 2:
+            return None
+        self._chain = self._chain or chain(self.family, links)
+        return self._chain
+
+    def as_wavefront(self, own: Sequence[Command], rows: int, extent: Extent) -> list[Ordered] | None:
+        """Launches that may run side by side, if the rows leave cores idle and every loop is one kernel."""
+        if not (self._may_overlap and len(own) > 1 and self.family.has_idle_cores(rows)):
+            return None
+        works = []
+        for command in own:
+            if isinstance(command, AtStep) or (
+                isinstance(command, Loop) and not self._one_kernel(command, rows, extent)
+            ):
+                return None
+            steps, launches = extent.at(command.rate), list(self.launches(command, rows, extent))
+            time = on_one_core(command, 1 if isinstance(command, Loop) else rows, steps, self.family.tiles.v)
+            works.append(Work(command, steps, time, launches, command in self._before))
+        return wavefront(works, min(self.family.cores // rows, len(works)))
+
     def _divided(self, call: Call, span: range) -> Iterator[tuple[Call, range]]:
         longest = self.family.longest_launch if call.divisible else len(span)
         return ((call, span[start : start + longest]) for start in range(0, len(span), longest))
 
-    def _one_kernel(self, loop: Loop, rows: int) -> Call | None:
-        return self._of_loop[loop].whole if self.family.prefers_one_kernel(loop, rows) else None
+    def _one_kernel(self, loop: Loop, rows: int, extent: Extent) -> Call | None:
+        family, loops = self.family, self._loops_beside[loop]
+        overlaps = self._may_overlap and family.has_idle_cores(rows) and extent.at(loop.rate) >= _SHORTEST_WAVEFRONT
+        fills_cores = overlaps and loops * rows >= family.cores and weights_in(loop) <= L3_FLOATS
+        return self._of_loop[loop].whole if fills_cores or family.prefers_one_kernel(loop, rows) else None
 
     def _translate(self, command: Command) -> None:
         if isinstance(command, Loop):

@@ -65,7 +65,7 @@ def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
     backend.write(buffers[PARAMETERS], 0, weight)
     backend.write(buffers[SEEDS], 0, seed)
     run = partial(
-        backend.load(plan, list(plan.phases), loop_kernels=True).run,
+        backend.load(plan, list(plan.phases)).run,
         buffers=buffers,
         rows=1,
         extent=Extent(_ROWS),
@@ -89,7 +89,7 @@ def _measure(device: cl.Device, tiles: tile_sizes.Tiles) -> float | None:
     for _ in range(_REPEATS):
         start = time.perf_counter()
         run((*plan.forward, *plan.backward))
-        backend.read([])
+        backend.wait()
         times.append(time.perf_counter() - start)
     # The fastest run is the one that NumPy's idle threads disturbed least.
     return 6 * _ROWS * _DEPTH * _WIDTH / min(times) / 1e9

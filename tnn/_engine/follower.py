@@ -1,0 +1,45 @@
+"""A lasting front beside a network, for a stream."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tnn._engine.checks import ALL
+from tnn._engine.network import BaseNetwork, beside
+from tnn._engine.state import StateSnapshot
+from tnn._primitives.types import Key
+
+
+class Bookmark(NamedTuple):
+    state: StateSnapshot
+    noise_counter: int
+
+
+class Follower:
+    """It has a state of its own and fixed outputs, and takes its sizes and first row from the network at each call."""
+
+    def __init__(self, net: BaseNetwork, outputs: tuple[Key, ...], noise_counter: int) -> None:
+        self._net, self._outputs = net, outputs
+        self._front = beside(net, net.batch_size, net.chunk_size, noise_counter)
+
+    def again(self, feed: Any) -> dict[Key, np.ndarray] | None:
+        """The next chunk's outputs, if it is just like the last one."""
+        front, frame = self._front, self._front._frame
+        if frame is None or front._sizes != self._net._sizes:
+            return None
+        front._first_row, self._net._frame = self._net._first_row, None
+        return front._again(feed, None, False, self._outputs, ALL, frame.feed.sizes)
+
+    def propagate(self, feed: dict[Key, np.ndarray], steps: int, chunk_size: int) -> dict[Key, np.ndarray]:
+        """Emit so many steps, with the plan for that chunk size. Any others that are fed are their look-ahead."""
+        front, net = self._front, self._net
+        front._sizes, front._first_row, net._frame = net._sizes._replace(chunk=chunk_size), net._first_row, None
+        sizes = front._sizes._replace(chunk=net._model.whole_periods(steps))
+        return front._propagate(feed, None, False, self._outputs, ALL, sizes)
+
+    def bookmark(self) -> Bookmark:
+        return Bookmark(self._front._carried.snapshot(), self._front._noise_counter)
+
+    def go_to(self, bookmark: Bookmark) -> None:
+        self._front._carried.put_back(bookmark.state)
+        self._front._noise_counter = bookmark.noise_counter
