@@ -38,7 +38,8 @@ def compare(args, title, task, workloads, engines, seconds):
         return
     names = [ENGINES[engine] for engine in engines]
     times, peaks = [f"{name} ms" for name in names], [f"{name} peak MB" for name in names]
-    heading(title, "Workload", "Cell", "Vocabulary", "Width", "Rows", "Steps", *times, "Faster peer / TNN", *peaks)
+    columns = map(str.title, next(iter(workloads.values()))._fields)
+    heading(title, "Workload", *columns, *times, "Faster peer / TNN", *peaks)
     for name, work in workloads.items():
         entries = {engine: (engine, work) for engine in engines}
         results = race(task, entries, rounds=args.rounds, seconds=args.seconds or seconds, gpu=args.gpu)
@@ -51,7 +52,7 @@ def compare(args, title, task, workloads, engines, seconds):
             [show(results[engine]) if engine in results else "-" for engine in engines]
             for show in (milliseconds, megabytes)
         )
-        row(name, *(value or "-" for value in work), *times, ratio, *peaks)
+        row(name, *work, *times, ratio, *peaks)
     print("\n" + "; ".join(f"{ENGINES[engine]}: {result.description}" for engine, result in results.items()))
 
 
@@ -64,7 +65,7 @@ def sweep(args):
 
 
 def inference(args):
-    compare(args, "Inference with two LSTM layers", "infer", INFERENCE, ["tnn", "onnxruntime"], seconds=0.2)
+    compare(args, "Inference with two layers", "infer", INFERENCE, ["tnn", "onnxruntime"], seconds=0.2)
 
 
 def blocks(args):

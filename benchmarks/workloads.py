@@ -47,11 +47,32 @@ SWEEP = {
     "minimal": Workload("minimal", 65, 128, 50, 50),
     "delays": Workload("delays", 65, 128, 50, 50),
 }
-# Two LSTM layers alone, on float inputs.
+
+
+class Inference(NamedTuple):
+    """The two recurrent layers alone, on float inputs."""
+
+    cell: str
+    width: int
+    rows: int
+    steps: int
+    call: str = "propagate"  # Or "push", on a stream, or "server", which propagates one of SERVER_ROWS.
+
+    @property
+    def vocab(self) -> int:
+        return 0
+
+
+SERVER_ROWS = 256
 INFERENCE = {
-    "50x50": Workload("lstm", 0, 128, 50, 50),
-    "1x200": Workload("lstm", 0, 128, 1, 200),
-    "1x1": Workload("lstm", 0, 128, 1, 1),
+    "1x1": Inference("lstm", 128, 1, 1),
+    "server": Inference("lstm", 128, 1, 1, "server"),
+    "push": Inference("lstm", 128, 1, 1, "push"),
+    "1x200": Inference("lstm", 128, 1, 200),
+    "50x50": Inference("lstm", 128, 50, 50),
+    "gru1x1": Inference("gru", 64, 1, 1),
+    "wired1x1": Inference("peephole", 128, 1, 1),
+    "gru1x200": Inference("gru", 256, 1, 200),
 }
 
 

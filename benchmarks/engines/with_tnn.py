@@ -6,7 +6,15 @@ import os
 import numpy as np
 
 import tnn
-from benchmarks.workloads import CLIP_NORM, FAR_DELAY, LEARNING_RATE, float_input, initial_weights, token_batches
+from benchmarks.workloads import (
+    CLIP_NORM,
+    FAR_DELAY,
+    LEARNING_RATE,
+    SERVER_ROWS,
+    float_input,
+    initial_weights,
+    token_batches,
+)
 
 
 class TableBuilder:
@@ -90,10 +98,12 @@ class TableBuilder:
         self.add("h", "Tanh", "sum")
         return "h.y"
 
-    def network(self, work, gpu, inputs, output):
+    def network(self, work, gpu, inputs, output, backend="opencl"):
         config = {"inputs": inputs, "layers": self.layers, "connections": [*self.connections, (output, "<output>.y")]}
         device = os.environ.get("TNN_DEVICE") or ("gpu" if gpu else "cpu")
-        net = tnn.Network(config, work.rows, work.steps, backend="opencl", device=device)
+        net = tnn.Network(
+            config, work.rows, work.steps, backend=backend, device=device if backend == "opencl" else None
+        )
         for name in net.params:
             net.params[name] = self.params[name]
         return net
@@ -121,8 +131,18 @@ def train(work, gpu):
     return step, net.device
 
 
-def infer(work, gpu):
+def recurrent_layers(work, gpu, backend="opencl"):
     builder = TableBuilder()
-    net = builder.network(work, gpu, {"x": work.width}, builder.stack(work, "<input>.x", initial_weights(work)[1]))
-    feed = {"x": float_input(work)}
+    output = builder.stack(work, "<input>.x", initial_weights(work)[1])
+    return builder.network(work, gpu, {"x": work.width}, output, backend)
+
+
+def infer(work, gpu):
+    net, feed = recurrent_layers(work, gpu), {"x": float_input(work)}
+    if work.call == "push":
+        stream = net.stream()
+        return lambda: stream.push(feed)["y"], net.device
+    if work.call == "server":
+        net.resize(batch_size=SERVER_ROWS)
+        return lambda: net.propagate(feed, rows=[77])["y"], net.device
     return lambda: net.propagate(feed)["y"], net.device
