@@ -14,6 +14,8 @@ from tnn._errors import TNNError, printable, require
 
 _Result = TypeVar("_Result")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # set by MPICH's, Intel's and Open MPI's launchers
+_JOB_VARIABLES = ("PMIX_RANK", "PMI_PORT")  # set by launchers that do not say the size
+_SLURM_TASKS = "SLURM_STEP_NUM_TASKS"
 _THREAD_VARIABLES = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # the name changed in PoCL 4
 
 
@@ -166,8 +168,11 @@ def join_job() -> Iterator[Job]:
 def _start_mpi() -> Any:
     """mpi4py's MPI module if this process is one of several, or else None."""
     launched = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), None)
-    if launched in (None, "1") and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
-        return None
+    is_in_a_job = any(name in os.environ for name in _JOB_VARIABLES)
+    # An MPI launcher within Slurm starts its own helpers with srun, so their number says nothing of the ranks.
+    tasks = os.environ.get(_SLURM_TASKS, "1") if launched is None and not is_in_a_job else "1"
+    if launched in (None, "1") and not is_in_a_job and "mpi4py.MPI" not in sys.modules:
+        return _alone(tasks)
     require("mpi4py", "mpi", "Training on MPI")
     try:
         from mpi4py import MPI
@@ -178,4 +183,12 @@ def _start_mpi() -> Any:
             f"The launcher started {printable(launched)} ranks, but MPI sees {MPI.COMM_WORLD.size}. "
             "Use the mpiexec that belongs to the MPI library that mpi4py loads."
         )
-    return MPI if MPI.COMM_WORLD.size > 1 else None
+    return MPI if MPI.COMM_WORLD.size > 1 else _alone(tasks)
+
+
+def _alone(tasks: str) -> None:
+    if tasks != "1":
+        raise TNNError(
+            f"srun started {printable(tasks)} tasks with no MPI between them, so each would train alone. "
+            f"Use srun --mpi=pmi2 or --mpi=pmix, or mpiexec. For separate runs, unset {_SLURM_TASKS}."
+        )

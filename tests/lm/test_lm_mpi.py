@@ -56,6 +56,20 @@ def test_rank_0_alone_prints():
     assert refused.stderr.count("\n") == refused.stderr.count("cannot be shared among 2 ranks") == 1
 
 
+def test_ranks_that_are_not_told_their_number_join_all_the_same():
+    result = run(MPIEXEC, "-pmi-port", "-n", 2, *TNN, *TRAIN, "--batch-size", 1)
+    assert result.stderr.count("cannot be shared among 2 ranks") == 1
+
+
+def test_tasks_of_srun_with_no_mpi_are_refused(cli, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    status, _, err = cli(*TRAIN)
+    assert (status, Path("run").exists()) == (2, False)
+    assert "srun started 4 tasks with no MPI" in err
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    assert cli(*TRAIN, "--max-steps", 1)[0] == 0
+
+
 def test_a_folder_in_use_is_refused_once_for_all_ranks():
     with RunFolder("run").claimed(resume=False, overwrite=False):
         refused = run(MPIEXEC, "-n", 2, *TNN, *TRAIN)
