@@ -12,8 +12,9 @@ INLINE vec limited(vec x, float low, float high) {
 // Splits x into n * ln 2 + r. Returns exp(r) - 1, and leaves n in the exponent bits of `power`.
 INLINE vec reduced_expm1(vec x, uvec *power) {
     const float rounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-    const vec rounded = x * 1.44269504f + rounder, n = rounded - rounder;
-    *power = as_uvec(rounded) << 23;
+    const uvec bits = as_uvec(x * 1.44269504f + rounder);
+    const vec n = to_vec(as_ivec(bits - as_uint(rounder)));  // As floats, a compiler may cancel the two rounders.
+    *power = bits << 23;
     vec r = x - n * LN2_HIGH;
     r = r - n * LN2_LOW;
     vec p = r * 1.393373322e-3f + 8.363235385e-3f;

@@ -22,19 +22,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tnn._backends.opencl import devices  # not at the top: `tnn --help` should not wait for pyopencl
+    from tnn._backends.opencl import devices, probe  # not at the top: `tnn --help` should not wait for pyopencl
 
-    findings = devices.survey(afresh=True)
+    findings = devices.survey(afresh=True, retesting=True)
     chosen, reason = devices.select(args.device)  # a refusal lists the devices itself
     for number, finding in enumerate(findings):
         print(f"{'*' if number == chosen else ' '} {number}: {printable(finding.description)}")
-        lines = [f"Not usable. {finding.fault}"] if finding.fault else _limits(devices.open_device(number))
+        fault = finding.fault if number == chosen else probe.after_self_test(finding).fault
+        lines = [f"Not usable. {fault}"] if fault else _limits(devices.open_device(number))
         print("\n".join(f"     {line}" for line in lines))
     print(f"\nDevice {chosen} is chosen: {reason}. Set TNN_DEVICE or --device to choose another.")
     print(f"Cache: {printable(devices.cache_folder() or 'none; set TNN_CACHE_DIR')}", flush=True)
     if args.tune:
         _tune(devices.open_device(chosen))
-    print(f"Self-test passed: {_self_test(chosen)}")
+    passed, report = _self_test(chosen)
+    is_noted = probe.note_self_test(findings[chosen], None if passed else printable(report))
+    if not passed:
+        remedy = "It is not used until it passes." if is_noted else "Choose another with TNN_DEVICE."
+        raise DeviceError(f"Device {chosen} failed the self-test. {report}\n{remedy} Update its driver.")
+    print(f"Self-test passed: {report}")
 
 
 def _limits(device: "cl.Device") -> list[str]:
@@ -55,8 +61,8 @@ def _tune(device: "cl.Device") -> None:
         print(f"{'*' if trial.chosen else ' '} {trial.tiles}: {speed}")
 
 
-def _self_test(number: int) -> str:
-    """Run in a child process, since a driver that passed the small probe can still crash on real kernels."""
+def _self_test(number: int) -> tuple[bool, str]:
+    """Whether it passed, and a report. A child process runs it, since real kernels can still crash a driver."""
     command = [sys.executable, "-P", "-m", "tnn._cli.self_test", str(number)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
@@ -64,11 +70,7 @@ def _self_test(number: int) -> str:
             command, env=environment, capture_output=True, text=True, errors="replace", timeout=_SELF_TEST_SECONDS
         )
     except subprocess.TimeoutExpired:
-        fault = f"It did not end in {_SELF_TEST_SECONDS} s."
-    else:
-        if child.returncode == 0:
-            return child.stdout.strip()
-        fault = child.stderr.strip()[-1000:] or f"It ended with status {child.returncode}."
-    raise DeviceError(
-        f"Device {number} failed the self-test. {fault}\nUpdate its driver, or choose another with TNN_DEVICE."
-    )
+        return False, f"It did not end in {_SELF_TEST_SECONDS} s."
+    if child.returncode == 0:
+        return True, child.stdout.strip()
+    return False, child.stderr.strip()[-1000:] or f"It ended with status {child.returncode}."

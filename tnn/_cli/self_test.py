@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 
+from tnn._backends.opencl.devices import survey
 from tnn._engine import BaseNetwork
 from tnn._errors import DeviceError, TNNError
 from tnn._optimizers import SGD
@@ -50,6 +51,7 @@ def largest_error(found: dict[str, np.ndarray], expected: dict[str, np.ndarray])
 
 if __name__ == "__main__":
     try:
+        survey(retesting=True)
         worst = largest_error(results("opencl", int(sys.argv[1])), results("numpy"))
     except TNNError as refusal:
         sys.exit(str(refusal))

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum fault { ABORT_ON_LOAD, HANG_ON_LOAD, ABORT_ON_USE };
+enum fault { ABORT_ON_LOAD, HANG_ON_LOAD, ABORT_ON_USE, HIDES };
 enum query { DEVICE_TYPE = 0x1000, MEMORY_SIZE = 0x101F, DEVICE_NAME = 0x102B, DEVICE_PLATFORM = 0x1031,
              SHARES_MEMORY = 0x1035, PLATFORM_NAME = 0x902, EXTENSIONS = 0x904 };
 
@@ -29,6 +29,7 @@ static int list_platforms(unsigned room, void **out, unsigned *count) {
 }
 
 static int list_devices(void *self, unsigned long type, unsigned room, void **out, unsigned *count) {
+  if (FAULT == HIDES && getenv("CARDS_ARE_BUSY")) return -1;
   for (unsigned i = 0; out && i < room && i < 2; i++) out[i] = &devices[i];
   if (count) *count = type & 4 ? 2 : 0;
   return 0;

@@ -1,5 +1,6 @@
 """Drivers and caches that misbehave. OpenCL starts once in a process, so most cases run in a new one."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tnn._backends.opencl import cache, devices, drivers, probe
+from tnn._cli import devices as devices_command
+from tnn._cli import main
 from tnn._errors import DeviceError
 
 USE_A_DEVICE = """
@@ -83,6 +86,90 @@ def test_no_linker_is_explained_and_mending_it_is_noticed(monkeypatch):
         patch.setenv("PATH", "/nonexistent")
         assert "apt install binutils" in probe.probe(wheel)[0].fault
     assert probe.probe(wheel)[0].fault is None
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "what"),
+    [
+        ("to_vec(as_ivec(bits - as_uint(rounder)))", "x * 1.44269504f", "elementary functions"),
+        ("(a >= b) | (a != a)", "(a >= b)", "elementary functions"),
+        ("turn < (lane ? 0 : turns)", "turn < 65535", "a long loop"),
+        ("owed - (total - sum)", "0.0f", "a long loop"),
+        ("numbers[i] * turns", "(int)numbers[i] * turns", "64-bit integers"),
+        ("barrier(CLK_LOCAL_MEM_FENCE);", "", "local memory"),
+    ],
+)
+def test_the_probe_notices_wrong_results(tmp_path, monkeypatch, right, wrong, what):
+    """Each is what a faulty compiler would make of the source."""
+    driver = devices.survey()[devices.select("cpu")[0]].driver
+    source = "".join(file.read_text() for file in probe._SOURCES)
+    (tmp_path / "wrong.cl").write_text(source.replace(right, wrong))
+    monkeypatch.setattr(probe, "_SOURCES", [tmp_path / "wrong.cl"])
+    assert f"wrong results for {what}" in probe.probe(driver)[0].fault
+
+
+def test_every_device_that_passes_the_probe_passes_the_self_test(monkeypatch):
+    monkeypatch.setattr(devices, "_findings", None)
+    numbers = [number for number, finding in enumerate(devices.survey()) if not finding.fault]
+    reports = [devices_command._self_test(number) for number in numbers]
+    assert reports
+    assert all(passed for passed, _ in reports), reports
+
+
+def test_a_missing_library_is_reported_in_the_loaders_words():
+    [finding] = probe.probe("libabsent.so")
+    assert "libabsent.so: cannot open shared object file" in finding.fault
+
+
+def test_a_driver_with_no_device_is_tried_again_at_once_and_then_less_often(tmp_path, monkeypatch):
+    driver, now = build_driver(tmp_path / "driver.so", "HIDES"), time.time()
+    monkeypatch.setenv("CARDS_ARE_BUSY", "1")
+
+    def after(seconds):
+        with monkeypatch.context() as patch:
+            patch.setattr(probe.time, "time", lambda: now + seconds)
+            return probe.probe(driver)[0]
+
+    assert after(0).fault == probe.NO_DEVICE
+    assert [after(seconds).remembered for seconds in (100, 199)] == [False, True]
+    monkeypatch.delenv("CARDS_ARE_BUSY")
+    assert after(201).description.startswith("Card A")
+
+
+def test_a_device_remembered_from_another_machine_gives_way_to_this_ones():
+    assert_works(python(USE_A_DEVICE))
+    for driver in drivers.find_drivers():
+        key = probe._circumstances(driver)
+        when, since, rows = json.loads(cache.read_entry("devices", key)["findings"])
+        elsewhere = [when, since, [row | {"description": "Another node's"} for row in rows]]
+        cache.write_entry("devices", key, {"findings": json.dumps(elsewhere).encode()})
+    assert probe.probe(driver)[0].description == "Another node's"
+    assert_works(python(USE_A_DEVICE))
+
+
+def test_unsafe_options_stop_short_of_the_compiler_and_others_are_in_the_caches_key():
+    script = USE_A_DEVICE.replace('"__kernel', '"#ifdef __FAST_RELAXED_MATH__\\n#error\\n#endif\\n__kernel')
+    for number in 42, 43:
+        result = python(script.replace("6 * 7", "N"), PYOPENCL_BUILD_OPTIONS=f"-cl-fast-relaxed-math -DN={number}")
+        assert (result.stdout[:2], result.stderr) == (str(number), "")
+
+
+def test_a_device_that_failed_its_self_test_is_not_used_until_it_passes(monkeypatch):
+    def chosen():
+        monkeypatch.setattr(devices, "_findings", None)
+        try:
+            return devices.survey()[devices.select(number)[0]].description
+        except DeviceError as refusal:
+            return str(refusal)
+
+    monkeypatch.setattr(devices, "probe", lambda driver, afresh: probe.probe(driver))
+    description = devices.survey()[number := devices.select()[0]].description
+    monkeypatch.setattr(devices_command, "_self_test", lambda number: (False, "The loss is off."))
+    assert main(["devices"]) == 2
+    assert "It failed its self-test, which `tnn devices` runs again. The loss is off." in chosen()
+    again = python("from tnn._cli import main; main(['devices'])")
+    assert "Self-test passed" in again.stdout, again.stderr
+    assert chosen() == description
 
 
 def test_drivers_that_the_loader_misses_are_found(tmp_path, monkeypatch):
@@ -191,6 +278,23 @@ def test_a_broken_gpu_is_not_passed_over_in_silence(machine):
         assert devices.select()[0] == 1
     with pytest.raises(DeviceError, match=r"Card\. It crashed"):
         devices.select("gpu")
+
+
+def test_nor_is_a_gpus_driver_that_lists_nothing(machine, recwarn):
+    machine["pocl"] = [probe.Finding("pocl", "Xeon", "CPU", [1, 1, 0], None)]
+    for driver in "libMesaOpenCL.so.1", "libnvidia-opencl.so.1":
+        machine[driver] = [probe.Finding(driver, driver, None, [-1], probe.NO_DEVICE)]
+    assert devices.select("cpu")[0] == 0
+    assert not recwarn
+    with pytest.warns(UserWarning, match="Not using libnvidia-opencl.so.1. It offers no device"):
+        assert devices.select()[0] == 0
+
+
+def test_an_installed_cpu_driver_comes_before_the_wheel(machine, monkeypatch):
+    monkeypatch.setattr(devices, "wheel_drivers", lambda: ["wheel"])
+    for driver, is_pocl in ("wheel", 1), ("intel", 0), ("pocl", 1):
+        machine[driver] = [probe.Finding(driver, "Xeon", "CPU", [1, is_pocl, 0], None)]
+    assert [finding.driver for finding in devices.survey()] == ["pocl", "intel", "wheel"]
 
 
 def test_a_remembered_fault_is_tried_again_before_refusing(machine, monkeypatch):

@@ -16,6 +16,7 @@ import pyopencl as cl
 from tnn._backends.opencl.cache import read_entry, trim, write_entry
 from tnn._backends.opencl.devices import describe, guard_fork
 from tnn._backends.opencl.drivers import pocl_folder
+from tnn._backends.opencl.options import build_options, compiler_settings
 from tnn._errors import DeviceError, printable
 
 _lock = threading.Lock()
@@ -23,12 +24,12 @@ _pocl_programs: dict[str, tuple[set[Path], set[str]]] = {}  # by key: PoCL's fol
 _owner = os.getpid()
 
 
-def compile_source(context: cl.Context, source: str, options: str = "") -> cl.Program:
+def compile_source(context: cl.Context, source: str) -> cl.Program:
     """`source` built for the context's one device, from the cache if it was built before."""
     global _owner
     guard_fork()
-    device = context.devices[0]
-    key = "\n".join([describe(device), device.platform.version, device.version, options, source])
+    device, options = context.devices[0], build_options()
+    key = repr((describe(device), device.platform.version, device.version, options, compiler_settings())) + source
     try:
         with _lock:
             _owner = os.getpid()
@@ -42,19 +43,28 @@ def compile_source(context: cl.Context, source: str, options: str = "") -> cl.Pr
         ) from error
 
 
+def _build(program: cl._cl._Program, options: str) -> cl.Program:
+    """pyopencl's own `build` adds options from the environment, and warns of all that a driver says of a success."""
+    try:
+        program._build(options=options.encode(), devices=None)
+    except cl.Error as error:
+        raise cl.RuntimeError("\n".join([str(error), *(log for _, log in program._get_build_logs())])) from error
+    return cl.Program(program)
+
+
 def _build_from_binary(context: cl.Context, source: str, options: str, key: str) -> cl.Program:
     if stored := read_entry("kernels", key):
         with contextlib.suppress(cl.Error):  # a driver may disown a binary after an update
-            return cl.Program(context, context.devices, [stored["binary"]]).build(options)
-    program = cl.Program(context, source).build(options)
-    write_entry("kernels", key, {"binary": program.get_info(cl.program_info.BINARIES)[0]})
+            return _build(cl._cl._Program(context, context.devices, [stored["binary"]]), options)
+    program = _build(cl._cl._Program(context, source), options)
+    write_entry("kernels", key, {"binary": program.binaries[0]})
     trim("kernels")
     return program
 
 
 def _build_on_pocl(context: cl.Context, source: str, options: str, key: str) -> cl.Program:
     if key in _pocl_programs:
-        return cl.Program(context, source).build(options)
+        return _build(cl._cl._Program(context, source), options)
     root = pocl_folder()
     before = set(root.glob("*/*"))
     stored = read_entry("kernels", key)
@@ -64,7 +74,7 @@ def _build_on_pocl(context: cl.Context, source: str, options: str, key: str) -> 
             draft.write_bytes(data)
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             draft.rename(root / name)
-    program = cl.Program(context, source).build(options)
+    program = _build(cl._cl._Program(context, source), options)
     _pocl_programs[key] = set(root.glob("*/*")) - before, set(stored)
     return program
 

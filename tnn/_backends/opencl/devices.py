@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import threading
 import warnings
 from numbers import Integral
@@ -9,8 +10,8 @@ from numbers import Integral
 import pyopencl as cl
 
 from tnn._backends.opencl.cache import cache_folder
-from tnn._backends.opencl.drivers import find_drivers, loading_only
-from tnn._backends.opencl.probe import Finding, probe
+from tnn._backends.opencl.drivers import find_drivers, loading_only, wheel_drivers
+from tnn._backends.opencl.probe import Finding, after_self_test, probe
 from tnn._backends.opencl.probe_worker import describe, kind_of, visible_devices
 from tnn._errors import DeviceError, printable, quoted
 
@@ -22,6 +23,7 @@ _INSTALL = (
 )
 _BOTH_OF_POCLS = "pthread basic cpu cpu-minimal"  # The names changed in PoCL 4.
 _IN_CALLERS_THREAD = "basic-", "cpu-minimal-"
+_OFTEN_WITHOUT_A_GPU = re.compile("pocl|intelocl|mesa|rusticl|oclgrind", re.IGNORECASE)  # Drivers' libraries.
 _lock = threading.RLock()
 _started_by: int | None = None  # the process that loaded the drivers
 _findings: list[Finding] | None = None
@@ -45,23 +47,37 @@ def choose_device(selector: str | int | None = None) -> cl.Device:
     """
     guard_fork()
     with _lock:
-        return open_device(select(selector)[0])
+        number = select(selector)[0]
+        if survey()[number].remembered and _among_opened(number) is None:  # Another machine may have found it.
+            _look(afresh=True)
+            number = select(selector)[0]
+        return open_device(number)
 
 
-def survey(*, afresh: bool = False) -> list[Finding]:
-    """Every device, the best first, and then the drivers that gave none. Nothing is loaded into this process."""
-    global _findings
+def survey(*, afresh: bool = False, retesting: bool = False) -> list[Finding]:
+    """Every device, the best first, and then the drivers that gave none. Nothing is loaded into this process.
+
+    With `retesting`, a device that failed its self-test counts as working in this process.
+    """
     guard_fork()
     with _lock:
         if _findings is None or (afresh and _started_by is None):
-            try:
-                found = [finding for driver in find_drivers() for finding in probe(driver, afresh=afresh)]
-            except OSError as error:
-                raise DeviceError(
-                    f"Cannot try the OpenCL drivers: {printable(error)}. Check that the temporary folder has room."
-                ) from error
-            _findings = sorted(found, key=lambda finding: finding.merit, reverse=True)
+            return _look(afresh, retesting)
         return _findings
+
+
+def _look(afresh: bool, retesting: bool = False) -> list[Finding]:
+    global _findings
+    try:
+        found = [finding for driver in find_drivers() for finding in probe(driver, afresh=afresh)]
+    except OSError as error:
+        raise DeviceError(
+            f"Cannot try the OpenCL drivers: {printable(error)}. Check that the temporary folder has room."
+        ) from error
+    wheel = wheel_drivers()
+    found.sort(key=lambda finding: (finding.merit[:1], finding.driver not in wheel, finding.merit), reverse=True)
+    _findings = found if retesting else list(map(after_self_test, found))
+    return _findings
 
 
 def select(selector: str | int | None = None) -> tuple[int, str]:
@@ -90,11 +106,21 @@ def select(selector: str | int | None = None) -> tuple[int, str]:
         )
     if wanted:
         return working[0], f"it matches {asker}={quoted(wanted)}"
-    if findings[0].fault and findings[0].kind == "GPU" and findings[working[0]].kind != "GPU":
-        warnings.warn(f"Not using {printable(findings[0].description)}. {findings[0].fault}", stacklevel=2)
+    if findings[working[0]].kind != "GPU" and (lost := next(filter(_is_a_lost_gpu, findings), None)):
+        warnings.warn(
+            f"Not using {printable(lost.description)}. {lost.fault} Set TNN_DEVICE=cpu if the CPU will do.",
+            stacklevel=2,
+        )
     if len(working) == 1:
         return working[0], "it is the only device that works"
     return working[0], "it is the best that works: GPUs come before CPUs, and installed drivers before the PoCL wheel"
+
+
+def _is_a_lost_gpu(finding: Finding) -> bool:
+    if finding.kind is not None or finding.fault is None:
+        return finding.kind == "GPU"
+    is_installed = "library does not load" not in finding.fault
+    return is_installed and not _OFTEN_WITHOUT_A_GPU.search(os.path.basename(finding.driver))
 
 
 def _matching(wanted: str, findings: list[Finding]) -> list[int]:
@@ -111,7 +137,17 @@ def _only_old_faults(wanted: str, findings: list[Finding]) -> bool:
 
 
 def open_device(number: int) -> cl.Device:
-    """The working device with that number in the survey. The first call loads the drivers that have one."""
+    """The working device with that number in the survey."""
+    if (device := _among_opened(number)) is None:
+        raise DeviceError(
+            f"{printable(survey()[number].description)} worked when it was tried, but is not there now. "
+            "Run `tnn devices` to try again. If this program uses OpenCL itself, make the first network before it does."
+        )
+    return device
+
+
+def _among_opened(number: int) -> cl.Device | None:
+    """The first call loads the drivers that have a working device."""
     global _started_by, _opened
     findings = survey()
     usable = list(dict.fromkeys(finding.driver for finding in findings if not finding.fault))
@@ -127,12 +163,7 @@ def open_device(number: int) -> cl.Device:
                 raise DeviceError(f"OpenCL did not start: {printable(error)}. Run `tnn devices` to see why.") from error
     twins = [device for device in _opened if describe(device) == description]
     place = sum(finding.description == description and finding.driver in usable for finding in findings[:number])
-    if place >= len(twins):
-        raise DeviceError(
-            f"{printable(description)} worked when it was tried, but is not there now. Run `tnn devices` to try again. "
-            "If this program uses OpenCL itself, make the first network before it does."
-        )
-    return twins[place]
+    return twins[place] if place < len(twins) else None
 
 
 def is_pocl_cpu(device: cl.Device) -> bool:

@@ -41,10 +41,14 @@ def find_drivers() -> list[str]:
         if not any("libnvidia-opencl" in library for library in libraries):
             folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *LIBRARY_FOLDERS]
             libraries += list(filter(os.path.exists, (os.path.join(folder, NVIDIA_LIBRARY) for folder in folders)))[:1]
-    if (pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin:
-        bundled = os.path.join(os.path.dirname(pyopencl.origin), ".libs")
-        libraries += _announced(bundled) if os.path.isdir(bundled) else []
-    return list(dict.fromkeys(filter(None, libraries))) or [SYSTEM]
+    return list(dict.fromkeys(filter(None, libraries + wheel_drivers()))) or [SYSTEM]
+
+
+def wheel_drivers() -> list[str]:
+    if not ((pyopencl := importlib.util.find_spec("pyopencl")) and pyopencl.origin):
+        return []
+    bundled = os.path.join(os.path.dirname(pyopencl.origin), ".libs")
+    return _announced(bundled) if os.path.isdir(bundled) else []
 
 
 def _announced(place: str) -> list[str]:

@@ -17,7 +17,6 @@ from tnn._backends.opencl.families import Family
 from tnn._backends.opencl.sources import names_for, opening, signatures, source_of
 from tnn._backends.opencl.tiles import Tiles
 
-_OPTIONS = "-cl-std=CL1.2 -cl-denorms-are-zero -w"
 _making_kernels = threading.Lock()  # pyopencl generates Python code for each kernel, which is not thread-safe.
 
 
@@ -101,7 +100,7 @@ def bind(context: cl.Context, family: Family, calls: Sequence[Call]) -> dict[Cal
 def compiled(context: cl.Context, tiles: Tiles, source: str) -> cl.Program:
     # OpenCL's own prefetch does nothing on PoCL, and clang's is not portable.
     defines = {"CAN_PREFETCH": 1} if is_pocl_cpu(context.devices[0]) else {}
-    return compile_source(context, opening(tiles, defines) + source, _OPTIONS)
+    return compile_source(context, opening(tiles, defines) + source)
 
 
 def _kernel(context: cl.Context, tiles: Tiles, built: cl.Program, name: str) -> cl.Kernel:

@@ -98,6 +98,8 @@ def candidates(device: cl.Device) -> list[Tiles]:
     if family_of(device) == "gpu":
         return list(_GPU_TILES)
     v = min(16, max(4, device.native_vector_width_float))
+    if "LLVM 14" in device.platform.version and "AMD" in device.name and "avx512" not in device.name:
+        v = min(v, 8)  # That compiler takes Zen 4 for Zen 3, and crashes on vectors that Zen 3 lacks.
     # A tile's sums take three quarters of the registers: AVX-512 and NEON have 32, the others 16.
     roomy = v == 16 or platform.machine().lower() in ("aarch64", "arm64")
     shapes = [(6, 4), (8, 3), (12, 2), (6, 2)] if roomy else [(6, 2), (4, 3), (6, 4)]
