@@ -39,7 +39,7 @@ KERNEL clear(CHUNK, __global float *gradients, long always, __global const Param
 // Add each site's row of `source` to the row of the embedding's gradient that its id names. One team owns an id. It
 // links that id's sites into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
 KERNEL scatter(
-    CHUNK,
+    CHUNK, SPAN,
     __global const float *source, long source_origin, long source_pitch,  // (sites, width), read
     __global const float *ids, long ids_origin, long ids_pitch,           // (sites), read
     __global float *gradients, long origin, long vocab, long width,       // (vocab, width), added to
@@ -51,7 +51,8 @@ KERNEL scatter(
     const int id = is_index(number, vocab) ? (int)number : -1; \
     if (id >= 0 && id % TEAMS == TEAM)
     __global int *const first = links, *const next = links + vocab;
-    const int count = sites(chunk), linked = LANE == 0 ? count : 0;
+    const int count = STEP_COUNT * chunk[ROWS], linked = LANE == 0 ? count : 0;
+    ids_origin += FIRST_STEP * chunk[ROWS] * ids_pitch, source_origin += FIRST_STEP * chunk[ROWS] * source_pitch;
     for (int site = 0; site < linked; site++) {
         IF_OWN_ID(id, site) first[id] = -1;
     }

@@ -41,10 +41,10 @@ INLINE float team_max(vec x, SHARED) {
     return most + nan_or_zero;
 }
 
-// Sums over the first `terms` sites. Teams share the columns, and take blocks that the prefetcher can follow.
+// Sums over the sites from `first_term` to `terms`. Teams share the columns, in blocks that the prefetcher can follow.
 #define BLOCK_SITES 16
 #define FOR_SUMS(width) \
-    for (long block = 0; block < terms; block += BLOCK_SITES) \
+    for (long block = first_term; block < terms; block += BLOCK_SITES) \
         for (int start = V * cut((width + V - 1) / V, TEAM, TEAMS), \
                  end = V * cut((width + V - 1) / V, TEAM + 1, TEAMS); start < end; start += V)
 #define FOR_TERMS(width) \

@@ -38,59 +38,90 @@ INLINE float4 unless_unreached(float4 x, __global const float *gradient, long wi
     return all(isfinite(x)) || any_nonzero(gradient, width) ? x : (float4)0.0f;
 }
 
-#define SITES_IN_A_PART (64 * TILE_K)  // A long sum is taken in parts, so that rounding does not pile up.
+#define SLABS_IN_A_PART 64  // A long sum is taken in parts, so that rounding does not pile up.
+
+// Puts the sum for row m and column n of a group's outer product into the gradient that it belongs to.
+INLINE void add_to_gradient(
+    Chunk chunk, bool is_first, float sum, long group, long m, long n, long height, long width,
+    __global float *gradients, GradientJob job
+) {
+    m -= job.first;
+    __global float *to = gradients + job.target + (group * height + m) * width + n;
+    const bool adds = !job.overwrites || chunk[ACCUMULATE] || !is_first;
+    if (m >= 0 && m < job.rows && n < width) *to = sum + (adds ? *to : 0.0f);
+}
 
 // The gradients of weights: left.T @ right. One of the two is a gradient, and the other an x that may be shifted.
 // It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
+// With several `splits`, each takes a run of the sites and leaves its sums for `add_splits`.
 KERNEL multiply_transposed(
     CHUNK, SPAN,
     __global const float *left, long left_origin, long left_pitch, long height,    // (sites, parts, height), read
     __global const float *right, long right_origin, long right_pitch, long width,  // (sites, parts, width), read
     long gradient_is_left, long shift, long groups, long repeats,
     __global float *gradients,  // (groups, rows, width) for each job, added to or overwritten
-    __global const GradientJob *jobs, long count
+    __global const GradientJob *jobs, long count,
+    long splits, __global float *split_sums  // (splits, groups, height, width), overwritten
 ) {
     TILE_MEMORY;
-    const int group = TEAM % (int)groups, tile = TEAM / (int)groups;
+    const int split = TEAM % (int)splits, group = TEAM / (int)splits % (int)groups, tile = TEAM / (int)(splits * groups);
     const long top = (long)(tile / COLUMN_TEAMS) * TILE_M, first = tile % COLUMN_TEAMS * TILE_N;
-    const long depth = sites(chunk), moved = shift * chunk[ROWS];
+    const int before = FIRST_STEP * chunk[ROWS], covered = STEP_COUNT * chunk[ROWS], moved = shift * chunk[ROWS];
+    const int slabs = (covered + TILE_K * (int)splits - 1) / (TILE_K * (int)splits);
+    const long low = before + split * slabs * TILE_K, high = min(low + slabs * TILE_K, (long)before + covered);
     left += left_origin + group * repeats * height - (gradient_is_left ? 0 : moved * left_pitch);
     right += right_origin + group * repeats * width - (gradient_is_left ? moved * right_pitch : 0);
     const long pitch = gradient_is_left ? left_pitch : right_pitch, size = gradient_is_left ? height : width;
 
-#define COUNTS(site) (site < depth && (!shift || finds(chunk, site, shift, true)))
+#define COUNTS(site) (site < high && (!shift || finds(chunk, site, shift, true)))
     float sums[EACH_M][EACH_N], part[EACH_M][EACH_N];
     FOR_SUMS_OF_LANE(i, j) sums[i][j] = part[i][j] = 0.0f;
-    const long slabs = (depth + TILE_K - 1) / TILE_K;
-    for (long turn = 0, start = 0; turn < repeats * slabs; turn++, start += TILE_K) {
-        if (start >= depth) start = 0, left += height, right += width;
+    for (long turn = 0, start = low; turn < (low < high) * repeats * slabs; turn++, start += TILE_K) {
+        if (start >= low + slabs * TILE_K) start = low, left += height, right += width;
         __global const float *gradient = gradient_is_left ? left : right;
         for (int at = 4 * LANE; at < TILE_K * TILE_M; at += 4 * LANES) {
             const long k = start + at / TILE_M, m = top + at % TILE_M;
             const float4 four = load_four(left + k * left_pitch + m, COUNTS(k) ? height - m : 0);
-            __local float *to = slab_a + at / TILE_M * SLAB_M + at % TILE_M;
-            put_four(to, 1, unless_unreached(four, gradient + k * pitch, size));
+            slab_a[(at / TILE_M * SLAB_M + at % TILE_M) / 4] = unless_unreached(four, gradient + k * pitch, size);
         }
         for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
             const long k = start + at / TILE_N, n = first + at % TILE_N;
             const float4 four = load_four(right + k * right_pitch + n, COUNTS(k) ? width - n : 0);
-            put_four(slab_b + at, 1, unless_unreached(four, gradient + k * pitch, size));
+            slab_b[at / 4] = unless_unreached(four, gradient + k * pitch, size);
         }
         add_slabs(part, slab_a, slab_b);
-        if ((start + TILE_K) % SITES_IN_A_PART == 0 || start + TILE_K >= depth)
+        if ((turn + 1) % SLABS_IN_A_PART == 0 || turn + 1 == repeats * slabs)
             FOR_SUMS_OF_LANE(i, j) {
                 sums[i][j] += part[i][j];
                 part[i][j] = 0.0f;
             }
     }
 #undef COUNTS
-    for (int number = 0; number < count; number++) {
-        const GradientJob job = jobs[number];
-        const bool adds = !job.overwrites || chunk[ACCUMULATE];
+    if (splits > 1) {
         FOR_SUMS_OF_LANE(i, j) {
-            const long m = top + ROW_OF_SUM(i) - job.first, n = first + COLUMN_OF_SUM(j);
-            __global float *to = gradients + job.target + (group * height + m) * width + n;
-            if (m >= 0 && m < job.rows && n < width) *to = sums[i][j] + (adds ? *to : 0.0f);
+            const long m = top + ROW_OF_SUM(i), n = first + COLUMN_OF_SUM(j);
+            if (m < height && n < width) split_sums[((split * groups + group) * height + m) * width + n] = sums[i][j];
         }
+        return;
+    }
+    for (int number = 0; number < count; number++)
+        FOR_SUMS_OF_LANE(i, j)
+            add_to_gradient(chunk, FIRST_STEP == 0, sums[i][j], group, top + ROW_OF_SUM(i), first + COLUMN_OF_SUM(j),
+                            height, width, gradients, jobs[number]);
+}
+
+// In a fixed order, so that a run repeats bit for bit.
+KERNEL add_splits(
+    CHUNK, SPAN, long height, long width, long groups, __global float *gradients,
+    __global const GradientJob *jobs, long count, long splits, __global const float *split_sums
+) {
+    const int size = groups * height * width;
+    for (int at = TEAM * LANES + LANE; at < size; at += TEAMS * LANES) {
+        float sum = 0.0f;
+        for (int split = 0; split < splits; split++) sum += split_sums[split * size + at];
+        const int row = at / (int)width;
+        for (int number = 0; number < count; number++)
+            add_to_gradient(chunk, FIRST_STEP == 0, sum, row / (int)height, row % (int)height, at % (int)width,
+                            height, width, gradients, jobs[number]);
     }
 }

@@ -25,11 +25,11 @@ INLINE float team_reduce(float x, bool is_max, SHARED) {
 INLINE float team_sum(float x, SHARED) { return team_reduce(x, false, shared); }
 INLINE float team_max(float x, SHARED) { return team_reduce(x, true, shared); }
 
-// Sums over the first `terms` sites, a block at a time.
+// Sums over the sites from `first_term` to `terms`, a block at a time.
 // A team takes FAN neighbouring columns, and its lanes share their terms.
 #define BLOCK_SITES (256 * (LANES / FAN))
 #define FOR_SUMS(width) \
-    for (long block = 0; block < terms; block += BLOCK_SITES) \
+    for (long block = first_term; block < terms; block += BLOCK_SITES) \
         for (int base = TEAM * FAN, start = base + LANE % FAN; base < width; base += TEAMS * FAN, start += TEAMS * FAN)
 #define FOR_TERMS(width) \
     for (long site = block + LANE / FAN, t = (uint)site / rows, b = (uint)site % rows; \

@@ -5,17 +5,17 @@
 
 #define LANES_N (TILE_N / EACH_N)
 #define LANES_M (TILE_M / EACH_M)
-#define SLAB_M (TILE_M + 1)  // The padding spreads a transposed store over the memory banks.
-#define TILE_MEMORY __local float slab_a[TILE_K * SLAB_M], slab_b[TILE_K * TILE_N]
-#define SLABS __local float *slab_a, __local float *slab_b
+#define SLAB_M (TILE_M + 4)  // The padding spreads a transposed store over the memory banks.
+#define TILE_MEMORY __local float4 slab_a[TILE_K * SLAB_M / 4], slab_b[TILE_K * TILE_N / 4]
+#define SLABS __local float4 *slab_a, __local float4 *slab_b
 #define PACKED_PITCH(width) (((width) + 3) / 4 * 4)
 #define PANEL 0  // Only a CPU fetches ahead by panels.
 
-// A lane's sums are interleaved with its neighbours', so that they read and write neighbouring floats.
+// A lane's sums come in fours, which are interleaved with its neighbours'. So all read neighbouring vectors.
 #define FOR_SUMS_OF_LANE(i, j) \
     _Pragma("unroll") for (int i = 0; i < EACH_M; i++) _Pragma("unroll") for (int j = 0; j < EACH_N; j++)
-#define ROW_OF_SUM(i) (LANE / LANES_N + i * LANES_M)
-#define COLUMN_OF_SUM(j) (LANE % LANES_N + j * LANES_N)
+#define ROW_OF_SUM(i) (4 * (LANE / LANES_N + i / 4 * LANES_M) + i % 4)
+#define COLUMN_OF_SUM(j) (4 * (LANE % LANES_N + j / 4 * LANES_N) + j % 4)
 
 // The first `count` floats, and zeros after them.
 INLINE float4 load_four(__global const float *from, long count) {
@@ -23,17 +23,24 @@ INLINE float4 load_four(__global const float *from, long count) {
     return (float4)(count > 0 ? from[0] : 0.0f, count > 1 ? from[1] : 0.0f, count > 2 ? from[2] : 0.0f, 0.0f);
 }
 
-INLINE void put_four(__local float *to, int step, float4 x) {
-    to[0] = x.s0;
-    to[step] = x.s1;
-    to[2 * step] = x.s2;
-    to[3 * step] = x.s3;
+INLINE void store_four(__global float *to, float4 x, long count) {
+    if (count > 0) to[0] = x.s0;
+    if (count > 1) to[1] = x.s1;
+    if (count > 2) to[2] = x.s2;
+    if (count > 3) to[3] = x.s3;
 }
+
+INLINE float one_of(float4 x, const int i) { return i == 0 ? x.s0 : i == 1 ? x.s1 : i == 2 ? x.s2 : x.s3; }
 
 INLINE void add_slabs(float sums[EACH_M][EACH_N], SLABS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int k = 0; k < TILE_K; k++) {
-        FOR_SUMS_OF_LANE(i, j) sums[i][j] += slab_a[k * SLAB_M + ROW_OF_SUM(i)] * slab_b[k * TILE_N + COLUMN_OF_SUM(j)];
+        float4 a[EACH_M / 4], b[EACH_N / 4];
+        #pragma unroll
+        for (int i = 0; i < EACH_M; i += 4) a[i / 4] = slab_a[k * (SLAB_M / 4) + ROW_OF_SUM(i) / 4];
+        #pragma unroll
+        for (int j = 0; j < EACH_N; j += 4) b[j / 4] = slab_b[k * (TILE_N / 4) + COLUMN_OF_SUM(j) / 4];
+        FOR_SUMS_OF_LANE(i, j) sums[i][j] += one_of(a[i / 4], i % 4) * one_of(b[j / 4], j % 4);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 }
@@ -51,11 +58,12 @@ INLINE void multiply_tile(
             const int m = at / TILE_K, k = at % TILE_K;
             const bool is_there = m < rows && (!shift || finds(chunk, site + m, shift, true));
             const float4 four = load_four(x + m * x_pitch + start + k, is_there ? depth - start - k : 0);
-            put_four(slab_a + k * SLAB_M + m, SLAB_M, four);
+            #pragma unroll
+            for (int i = 0; i < 4; i++) ((__local float *)slab_a)[(k + i) * SLAB_M + m] = one_of(four, i);
         }
         for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
             const long k = start + at / TILE_N, n = at % TILE_N;
-            put_four(slab_b + at, 1, load_four(w + k * w_pitch + n, k < depth ? columns - n : 0));
+            slab_b[at / 4] = load_four(w + k * w_pitch + n, k < depth ? columns - n : 0);
         }
         add_slabs(sums, slab_a, slab_b);
     }

@@ -58,7 +58,7 @@ def _tune(device: "cl.Device") -> None:
     print("Timing the candidate tiles...", file=sys.stderr, flush=True)
     for trial in tune(device):
         speed = "does not fit, or is wrong" if trial.gflops is None else f"{trial.gflops:.1f} GFLOP/s"
-        print(f"{'*' if trial.chosen else ' '} {trial.tiles}: {speed}")
+        print(f"{'*' if trial.chosen else ' '} {trial}: {speed}")
 
 
 def _self_test(number: int) -> tuple[bool, str]:

@@ -34,6 +34,13 @@ def test_clean(tmp_path, family, limits, lanes, mode, network):
     assert result.stdout == f"agrees, with {lanes} lanes\n", result.stderr
 
 
+@pytest.mark.parametrize("network", ["vectors", "scans", "contexts"])
+@pytest.mark.parametrize("mode", ["wide", "far weights"])
+def test_the_gpus_other_ways_are_clean(tmp_path, mode, network):
+    """Steps on wide tiles, with the chunk in ranges; and loops whose weights are not held in local memory."""
+    test_clean(tmp_path, "gpu", SMALL_DEVICE, 64, mode, network)
+
+
 @pytest.mark.parametrize(
     ("family", "fault", "network"),
     [("gpu", "race", "vectors"), ("cpu", "overlap", "vectors"), ("cpu", "one part", "scans")],

@@ -1,5 +1,6 @@
 """Other devices' tiles, core counts and limits, tried on this one."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -115,14 +116,20 @@ def test_tuning_remembers_a_winner_that_fits(monkeypatch, tmp_path):
     monkeypatch.setenv("TNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_REPEATS", 1)
     monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [too_large, small])
+    monkeypatch.setattr("tnn._backends.opencl.tiles.STEP_TILES", [(1 << 20, 16), (2, 8)])
     trials = tuning.tune(device)
-    assert [(trial.gflops is None, trial.chosen) for trial in trials] == [(True, False), (False, True)]
+    assert [(trial.gflops is None, trial.chosen) for trial in trials[:3]] == [
+        (True, False),
+        (False, True),
+        (True, False),
+    ]
+    assert (str(trials[3]), trials[3].chosen) == ("a step's 2 x 8", True)
     monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [GpuTiles(32, 32, 16, 4, 4), small])
-    assert preferred(device)[0] == small
+    assert preferred(device)[0] == replace(small, step_m=2, step_n=8)
 
 
 def test_tuning_rejects_tiles_that_give_wrong_answers(monkeypatch):
-    # A tile of 18 columns cannot be loaded four at a time.
-    monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [GpuTiles(16, 18, 8, 4, 9)])
+    # A slab that is 6 deep cannot be loaded four at a time.
+    monkeypatch.setattr("tnn._backends.opencl.tiles.candidates", lambda _: [GpuTiles(16, 16, 6, 4, 4)])
     with pytest.raises(tnn.DeviceError, match="No tile size gives the right answers"):
         tuning.tune(choose_device())

@@ -57,6 +57,7 @@ class OpenCLBackend(Backend):
         self.largest_buffer = device.max_mem_alloc_size
         self.memory = device.global_mem_size
         self.cores = device.max_compute_units
+        self.local_bytes = device.local_mem_size
         self._is_cpu = kind_of(device) == "CPU"
         with self._reporting():
             self.context = self.chain_context = context_of(device)
@@ -154,7 +155,7 @@ class OpenCLBackend(Backend):
         self.launches += len(launches)
 
     def has_idle_cores(self, rows: int) -> bool:
-        return family_for(self.tiles[0], self.cores).has_idle_cores(rows)
+        return family_for(self.tiles[0], self.cores, self.local_bytes).has_idle_cores(rows)
 
     def for_chain(self, buffer: Buffer) -> cl.Buffer:
         return buffer
@@ -174,7 +175,7 @@ class OpenCLBackend(Backend):
 
     def families(self) -> list[Family]:
         """The kernel family with each of its tiles, the best first."""
-        return [family_for(tiles, self.cores) for tiles in self.tiles]
+        return [family_for(tiles, self.cores, self.local_bytes) for tiles in self.tiles]
 
     def with_first_that_fits(self, families: list[Family], build: Callable[[Family], Built]) -> Built:
         """A kernel's own limits are known only once it is built. Those that do not fit are taken off the list."""

@@ -29,6 +29,7 @@ class Call:
     grid: Callable[[int, int], Grid]  # From the rows and steps that a launch covers.
     generated: bool = False
     divisible: bool = False  # Its steps can be spread over several launches.
+    adds_up: bool = False  # So can its steps, if those launches run in order.
     temporaries: int = 0  # floats
     files: tuple[str, ...] = ()  # Of a library kernel that few networks need, and that is compiled apart.
     parts: str = ""  # For a chain, the source of the kernels that it calls.

@@ -5,7 +5,7 @@ The figures that share work among cores are rough: they only choose between ways
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tnn._backends.opencl.calls import TEMPORARY, Grid, ceil_div
 from tnn._backends.opencl.costs import (
@@ -14,17 +14,30 @@ from tnn._backends.opencl.costs import (
     L2_FLOATS,
     LAUNCH,
     VECTOR_MULTIPLY_ADD,
+    on_one_core,
     weights_in,
 )
 from tnn._backends.opencl.operands import Operands
 from tnn._backends.opencl.row_source import by_lanes, in_nests
 from tnn._backends.opencl.tiles import CpuTiles, GpuTiles, Tiles
-from tnn._plan.commands import Loop, Sweep
+from tnn._plan.commands import Command, Loop, Product, ScanLoop, Sweep
+from tnn._plan.stores import SEGMENT
 from tnn._primitives.types import LARGEST_SIZE
 
 _WORTH_A_CORE = 8192  # floats to move: for fewer, waking another thread costs more than it saves
 _GPU_TEAMS_PER_CORE = 16
 _GPU_SMALL_WEIGHTS = 128 * 1024  # floats
+_MOST_LOCAL_BYTES, _SPARE_LOCAL_BYTES = 64 << 10, 1 << 10
+# A display's watchdog resets a GPU after a launch of two seconds. These leave room for one that is very slow.
+_LAUNCH_NANOSECONDS = 5e7  # By the estimate for a CPU's core, and for every eight compute units.
+_LAUNCH_SITES, _LAUNCH_ROUNDS = 1 << 16, 1 << 10  # A team may take them one after another.
+
+
+class HeldWeights(NamedTuple):
+    """In local memory, counted in vectors of four floats."""
+
+    origins: dict[Product, int]
+    size: int
 
 
 @dataclass(frozen=True)
@@ -61,23 +74,26 @@ class Family(ABC):
         """Whether launches should run beside a loop's kernel."""
         return False
 
+    def held_weights(self, loop: Loop) -> HeldWeights:
+        """Those that a loop's kernel loads once."""
+        return HeldWeights({}, 0)
+
+    def span_of_a_launch(self, command: Command, rows: int) -> int:
+        """The most steps or, of a loop, rounds."""
+        return self.longest_launch
+
+    def splits(self, tiles: int) -> int | None:
+        """Into how many runs the sites of a weight gradient with so many tiles are cut, if its kernel can."""
+        return None
+
     def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
         """What its `multiply` takes besides the operands."""
-        return {}
-
-    def gradient_arguments(self) -> dict[str, Any]:
-        """The same for `multiply_transposed`."""
         return {}
 
     @property
     def product_temporaries(self) -> int:
         """Floats."""
         return 0
-
-    @property
-    def fused_tile(self) -> tuple[int, int] | None:
-        """The rows and columns that a team makes, if one launch can do a step's product and the arithmetic on it."""
-        return None
 
 
 @dataclass(frozen=True)
@@ -124,9 +140,6 @@ class CpuFamily(Family):
     def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
         return {"w_pitch": unpacked_pitch, "by_column": by_column, "scratch": TEMPORARY}
 
-    def gradient_arguments(self) -> dict[str, Any]:
-        return {"scratch": TEMPORARY}
-
     @property
     def product_temporaries(self) -> int:
         return self.cores * self.tiles.scratch
@@ -135,6 +148,7 @@ class CpuFamily(Family):
 @dataclass(frozen=True)
 class GpuFamily(Family):
     tiles: GpuTiles
+    local_bytes: int = 32 << 10
 
     library = ("gpu/products.cl",)
     packs_in_passing = can_chain = False
@@ -156,13 +170,32 @@ class GpuFamily(Family):
         pitch = ceil_div(width, 4) * 4
         return depth * pitch, pitch
 
-    @property
-    def fused_tile(self) -> tuple[int, int]:
-        return self.tiles.tile_m, self.tiles.tile_n
+    def held_weights(self, loop: Loop) -> HeldWeights:
+        origins, places, size = {}, dict[object, int](), 0
+        for product in (stage for stage in loop.stages if isinstance(stage, Product)):
+            if (key := (product.blocks, product.transposed, product.parts.groups)) not in places:
+                places[key], size = size, size + product.parts.groups * held_size(product)
+            origins[product] = places[key]
+        room = min(self.local_bytes, _MOST_LOCAL_BYTES) - 4 * self.tiles.lanes - _SPARE_LOCAL_BYTES
+        return HeldWeights(origins, size) if 16 * size <= room else HeldWeights({}, 0)
+
+    def span_of_a_launch(self, command: Command, rows: int) -> int:
+        busy = min(rows, self.cores) if isinstance(command, Loop) else self.cores
+        steps = int(_LAUNCH_NANOSECONDS * ceil_div(busy, 8) / max(on_one_core(command, rows, 1, 16), 1))
+        steps = min(steps, _LAUNCH_ROUNDS if isinstance(command, Loop) else _LAUNCH_SITES // rows)
+        return max(1, min(steps // SEGMENT if isinstance(command, ScanLoop) else steps, self.longest_launch))
+
+    def splits(self, tiles: int) -> int:
+        return ceil_div(self.cores, tiles)
 
 
-def family_for(tiles: Tiles, cores: int) -> Family:
-    return CpuFamily(tiles, cores) if isinstance(tiles, CpuTiles) else GpuFamily(tiles, cores)
+def family_for(tiles: Tiles, cores: int, local_bytes: int) -> Family:
+    return CpuFamily(tiles, cores) if isinstance(tiles, CpuTiles) else GpuFamily(tiles, cores, local_bytes)
+
+
+def held_size(product: Product) -> int:
+    """Of one group's weights."""
+    return ceil_div(product.depth, 4) * product.width
 
 
 def weights_stay_in_cache(loop: Loop) -> bool:

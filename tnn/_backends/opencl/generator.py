@@ -6,17 +6,15 @@ import numpy as np
 
 from tnn._backends.opencl.calls import PACKED, TEMPORARY, Call, Grid, ceil_div
 from tnn._backends.opencl.costs import floats_per_row
-from tnn._backends.opencl.families import weights_stay_in_cache
+from tnn._backends.opencl.families import held_size, weights_stay_in_cache
 from tnn._backends.opencl.operands import Operands, block
 from tnn._backends.opencl.products import Products
-from tnn._backends.opencl.row_source import RowSource
 from tnn._backends.opencl.sweep_source import SweepSource
 from tnn._plan.commands import Checkpoint, ColumnSums, Loop, Product, ScanLoop, Stage, StepSums, Sweeps
 from tnn._plan.stores import FEED, SEGMENT, View, aligned
 from tnn._primitives.axes import Spread
-from tnn._primitives.node import Axis
 
-_SITE = "const long site = (long)t * rows + b;"
+SITE = "const long site = (long)t * rows + b;"
 _LONGEST_FETCH = 512  # floats
 _OWN_ROWS = "const int top = cut(rows, TEAM, TEAMS), bottom = cut(rows, TEAM + 1, TEAMS);"
 _ROUNDS = "for (int round = FIRST_STEP; round < FIRST_STEP + STEP_COUNT; round++)"
@@ -31,15 +29,16 @@ class Generator:
         family, operands, floats = self.family, Operands(), floats_per_row(stage)
         if isinstance(stage, Sweeps) and stage.once:
             lines = ["const int t = 0, b = 0;", *self._row(stage, operands)]
-            return _call(lines, operands, lambda rows, steps: Grid(1), divisible=False)
+            return generated(lines, operands, lambda rows, steps: Grid(1), divisible=False)
         row = ["const int t = FIRST_STEP + (uint)i / rows, b = (uint)i % rows;", *self._row(stage, operands)]
         lines = block("FOR_SHARE(i, (long)STEP_COUNT * rows)", row)
-        return _call(lines, operands, lambda rows, steps: family.teams(rows * steps, rows * steps * floats))
+        return generated(lines, operands, lambda rows, steps: family.teams(rows * steps, rows * steps * floats))
 
     def column_sums(self, stage: ColumnSums) -> Call:
         """Each sum has a row of temporaries, for what rounding has lost from it so far."""
         family, operands, used = self.family, Operands(), 0
-        lines = [f"const long terms = {1 if stage.once else f'(long)({_steps_summed(stage)}) * rows'};"]
+        first, end = ("0", "1") if stage.once else (f"(long){step} * rows" for step in _steps_summed(stage))
+        lines = [f"const long first_term = {first}, terms = {end};"]
         for sweep in stage.sweeps:
             source = SweepSource(sweep, operands, family.tiles.v)
             clearing, adding, storing = [], [], []
@@ -52,15 +51,21 @@ class Generator:
             terms = block(f"FOR_TERMS({sweep.width})", source.setup + source.body + adding)
             lines += block(f"FOR_SUMS({sweep.width})", clearing + terms + storing)
         vectors, floats = ceil_div(max(sweep.width for sweep in stage.sweeps), 16), floats_per_row(stage)
-        call = _call(lines, operands, lambda rows, steps: family.teams(vectors, rows * steps * floats), divisible=False)
-        call.temporaries = used
+        call = generated(
+            lines, operands, lambda rows, steps: family.teams(vectors, rows * steps * floats), divisible=False
+        )
+        call.temporaries, call.adds_up = used, not stage.once
         return call
 
     def step_sums(self, stage: StepSums) -> Call:
         family, operands, floats = self.family, Operands(), floats_per_row(stage)
-        steps = block(f"for (int t = 0; t < {_steps_summed(stage)}; t++)", self._row(stage, operands))
+        steps = block("for (int t = {}; t < {}; t++)".format(*_steps_summed(stage)), self._row(stage, operands))
         lines = block("FOR_SHARE(b, rows)", steps)
-        return _call(lines, operands, lambda rows, steps: family.teams(rows, rows * steps * floats), divisible=False)
+        call = generated(
+            lines, operands, lambda rows, steps: family.teams(rows, rows * steps * floats), divisible=False
+        )
+        call.adds_up = True
+        return call
 
     def loop(self, loop: Loop) -> Call:
         """For a loop whose rows never meet: each team takes its own through all the rounds that are launched."""
@@ -72,8 +77,8 @@ class Generator:
             step = f"const int t = {position if loop.direction > 0 else f'steps - 1 - ({position})'};"
             last = "const int last = t >= 0 && t < steps ? bottom : top;"
             stages += block("", [step, last, *self._at_step(loop, stage, operands)])
-        lines = ["const int steps = chunk[STEPS];", _OWN_ROWS, *block(_ROUNDS, stages)]
-        return _call(lines, operands, lambda rows, steps: Grid(min(rows, cores)))
+        lines = ["const int steps = chunk[STEPS];", _OWN_ROWS, *self._holding(loop, operands), *block(_ROUNDS, stages)]
+        return generated(lines, operands, lambda rows, steps: Grid(min(rows, cores)))
 
     def _scan(self, scan: ScanLoop) -> Call:
         """With no product to share among rows, a team takes one part of one row at a time, which stays in its cache."""
@@ -98,44 +103,12 @@ class Generator:
         ]
         lines, rounds = ["const int steps = chunk[STEPS];"], block(_ROUNDS, segment)
         if has_products:
-            return _call([*lines, _OWN_ROWS, *rounds], operands, lambda rows, steps: Grid(min(rows, family.cores)))
+            lines += [_OWN_ROWS, *self._holding(scan, operands), *rounds]
+            return generated(lines, operands, lambda rows, steps: Grid(min(rows, family.cores)))
         own = f"const int top = unit / {scan.parts}, bottom = top + 1, part = unit % {scan.parts};"
         lines += block(f"FOR_SHARE(unit, (long)rows * {scan.parts})", [own, *rounds])
         floats = SEGMENT * sum(map(floats_per_row, scan.stages))
-        return _call(lines, operands, lambda rows, rounds: family.teams(rows * scan.parts, rows * rounds * floats))
-
-    def product_then_sweep(self, product: Stage, after: Stage) -> Call | None:
-        """One step's product and the arithmetic after it, if the family can and that goes column by column.
-
-        A team makes the same tile of each gate, and then has all that those columns of the sweep read.
-        """
-        if not (self.family.fused_tile and isinstance(product, Product) and isinstance(after, Sweeps)):
-            return None
-        sweep, *others = after.sweeps
-        gates = {view for view in sweep.reads() if view.store is product.y.store}
-        wanted = {product.y.part(column, sweep.width) for column in range(0, product.y.width, sweep.width)}
-        crosses_columns = any(Axis.COLUMNS in node.primitive.crosses for node in sweep.computed())
-        crosses_columns |= product.parts.number > 1
-        narrow = any(node.width == 1 for node, _ in sweep.writes)
-        if others or gates != wanted or crosses_columns or narrow or product.lag != after.lag:
-            return None
-        (height, width), operands = self.family.fused_tile, Operands()
-        across = ceil_div(sweep.width, width)
-        row = RowSource(sweep, operands, 1).along_row("n", f"min(n + TILE_N, {sweep.width})")
-        tile = [
-            _SITE,
-            f"multiply_tile(chunk, site, {product.x.shift}, rows - top, {sweep.width} - n, {product.x.width},",
-            f"    {_pitched(product.x, operands)}, {self._packed(product, operands)} + gate,",
-            f"    PACKED_PITCH({product.y.width}), gate + {_pitched(product.y, operands)}, slab_a, slab_b);",
-        ]
-        lines = [
-            "TILE_MEMORY;",
-            f"const int t = FIRST_STEP, top = TEAM / {across} * TILE_M, n = TEAM % {across} * TILE_N;",
-            *block(f"for (int gate = n, b = top; gate < {product.y.width}; gate += {sweep.width})", tile),
-            "TEAM_BARRIER;",
-            *block("for (int b = top; b < min(top + TILE_M, rows); b++)", [_SITE, *row]),
-        ]
-        return _call(lines, operands, lambda rows, steps: Grid(across * ceil_div(rows, height)))
+        return generated(lines, operands, lambda rows, rounds: family.teams(rows * scan.parts, rows * rounds * floats))
 
     def _at_step(self, loop: Loop, stage: Stage, operands: Operands, parts: int = 1) -> list[str]:
         """A loop's stage, for the rows from `top` to `last`."""
@@ -145,7 +118,7 @@ class Generator:
         return block("for (int b = top; b < last; b++)", self._row(stage, operands, parts))
 
     def _row(self, stage: Sweeps | Checkpoint, operands: Operands, parts: int = 1) -> list[str]:
-        lines = [_SITE]
+        lines = [SITE]
         if isinstance(stage, Checkpoint):
             own = stage.state.width // parts
             ends = [operands.row(stage.state), operands.row_of_segment(stage.saved)][:: 1 if stage.saves else -1]
@@ -162,16 +135,33 @@ class Generator:
     def _own_rows(self, loop: Loop, product: Product, operands: Operands) -> list[str]:
         x, depth, width = product.x, product.depth, product.width
         rows = f"t - {x.shift} < steps ? last - top : 0" if x.shift < 0 else "last - top"
-        y, packed = f"p * {width} + {_pitched(product.y, operands)}", self._packed(product, operands)
+        y, packed = f"p * {width} + {pitched(product.y, operands)}", self._packed(product, operands)
         packed += f" + p / {product.parts.repeats} * {self.products.group_size(product)}L"
         lines = [
-            f"multiply_own_rows({rows}, {depth}, {width}, p * {depth} + {_pitched(x, operands)},",
+            f"multiply_own_rows({rows}, {depth}, {width}, p * {depth} + {pitched(x, operands)},",
             f"    {packed}, {y}, {self._to_fetch(loop, product, operands)});",
         ]
+        if (held := self.family.held_weights(loop)).size:
+            own = f"held + {held.origins[product]} + p / {product.parts.repeats} * {held_size(product)}"
+            lines = [
+                f"multiply_by_held({rows}, {depth}, {width}, p * {depth} + {pitched(x, operands)},",
+                f"    {own}, {y});",
+            ]
         if x.shift:
             lines.append(f"clear_unfound(chunk, site, last - top, {x.shift}, {y}, {width});")
         parts = block(f"for (int p = 0; p < {product.parts.number}; p++)", lines)
-        return ["const int b = top;", _SITE, *parts, "TEAM_BARRIER;"]
+        return ["const int b = top;", SITE, *parts, "TEAM_BARRIER;"]
+
+    def _holding(self, loop: Loop, operands: Operands) -> list[str]:
+        """Loads the loop's weights into local memory, if they fit."""
+        held, lines = self.family.held_weights(loop), []
+        for origin, product in {origin: product for product, origin in held.origins.items()}.items():
+            source = f"{self._packed(product, operands)} + group * {self.products.group_size(product)}"
+            loading = (
+                f"hold({source}, {product.depth}, {product.width}, held + {origin} + group * {held_size(product)});"
+            )
+            lines += block(f"for (int group = 0; group < {product.parts.groups}; group++)", [loading])
+        return [f"__local float4 held[{held.size}];", *lines, "TEAM_BARRIER;"] if lines else []
 
     def _to_fetch(self, loop: Loop, product: Product, operands: Operands) -> str:
         """What a CPU fetches during a loop's product: the widest rows read after it, or weights that are far away."""
@@ -192,11 +182,13 @@ class Generator:
         return operands.pointer(product, PACKED, self.products.packed_origin(product))
 
 
-def _steps_summed(stage: ColumnSums | StepSums) -> str:
-    return f"(chunk[STEPS] + {SEGMENT - 1}) / {SEGMENT}" if stage.of_segments else "chunk[STEPS]"
+def _steps_summed(stage: ColumnSums | StepSums) -> list[str]:
+    """The first that a launch covers, and the one after its last."""
+    ends = ["FIRST_STEP", "(FIRST_STEP + STEP_COUNT)"]
+    return [f"(({step} + {SEGMENT - 1}) / {SEGMENT})" for step in ends] if stage.of_segments else ends
 
 
-def _pitched(view: View, operands: Operands) -> str:
+def pitched(view: View, operands: Operands) -> str:
     return f"{operands.row(view)}, {view.store.pitch}"
 
 
@@ -216,14 +208,14 @@ def _fetch_next_step(stages: list[Stage], operands: Operands, parts: int, direct
         for view, pace in runs
         if 0 < view.width <= _LONGEST_FETCH and not (view.store.timeless or view.store.rolls or view.store.transient)
     ]
-    return block("", ["const int b = top;", _SITE, *lines])
+    return block("", ["const int b = top;", SITE, *lines])
 
 
 def _is_streamed(view: View) -> bool:
     return view.width > 1 and not (view.store.timeless or view.store.rolls)
 
 
-def _call(lines: list[str], operands: Operands, grid: Callable[[int, int], Grid], divisible: bool = True) -> Call:
+def generated(lines: list[str], operands: Operands, grid: Callable[[int, int], Grid], divisible: bool = True) -> Call:
     spaces = {f"space{number}": space for number, space in enumerate(operands.spaces)}
     signature = f"(CHUNK, SPAN, __global const long *restrict at{''.join(f', __global float *{s}' for s in spaces)})"
     source = "\n".join(block(signature, ["TEAM_MEMORY;", "const int rows = chunk[ROWS];", *lines]))

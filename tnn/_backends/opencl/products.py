@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import accumulate
 
-from tnn._backends.opencl.calls import PACKED, Call, Grid, jobs, operand, stepping_operand
+from tnn._backends.opencl.calls import PACKED, TEMPORARY, Call, Grid, ceil_div, jobs, operand, stepping_operand
 from tnn._backends.opencl.families import Family
 from tnn._plan.commands import Block, OuterProducts, Product
 from tnn._plan.stores import FEED, PARAMETERS, aligned
@@ -75,12 +75,24 @@ class Products:
             by_space[block.store.space].append([first, block.rows // parts.groups, block.origin, overwrites])
         args = {"chunk": FEED, "height": height, "width": width, "shift": stage.x.shift, **parts._asdict()}
         args |= operand("left", left) | operand("right", right) | {"gradient_is_left": stage.gradient_is_left}
-        args |= family.gradient_arguments()
+        targets = [{"gradients": space} | jobs(own) for space, own in by_space.items()]
 
         def grid(rows: int, steps: int) -> Grid:
             return family.product_grid(height, rows * steps * parts.repeats, width, True, parts.groups)
 
-        return [Call("multiply_transposed", args | {"gradients": at} | jobs(own), grid) for at, own in by_space.items()]
+        if not (splits := family.splits((tiles := grid(1, 1)).teams)):
+            return [Call("multiply_transposed", args | {"scratch": TEMPORARY} | target, grid) for target in targets]
+        size, split = parts.groups * height * width, {"splits": splits, "split_sums": TEMPORARY}
+        sizes = {name: args[name] for name in ("chunk", "height", "width", "groups")}
+        spread, adders = (
+            tiles._replace(teams=splits * tiles.teams),
+            family.teams(ceil_div(size, family.tiles.lanes), size),
+        )
+        calls = [Call("multiply_transposed", args | split | own, lambda *_: spread, adds_up=True) for own in targets]
+        if splits == 1:
+            return calls
+        calls[0].temporaries = splits * size
+        return calls[:1] + [Call("add_splits", sizes | split | own, lambda *_: adders, adds_up=True) for own in targets]
 
 
 def _firsts(blocks: tuple[Block, ...]) -> list[int]:

@@ -32,14 +32,7 @@ class RowSource(SweepSource):
 
     def along_row(self, first: str = "0", last: str | None = None, *, parts: int = 1) -> list[str]:
         """The whole sweep of one site or, with a single loop, of some of its columns."""
-        self._callers_loops = int(parts > 1)
-        self._closing: list[list[str]] = [[] for _ in self.levels]
-        overlaps = f"(i{len(self.sizes) - 1} + LANE_NUMBERS >= start) & " * bool(self.sizes[-1] % self.count)
-        self.body.append(f"const ivec fresh = {overlaps}(LANE_NUMBERS < {self.count});")
-        for number, (node, view) in enumerate(self.sweep.writes):
-            row = self.operands.row_of_segment if isinstance(node.primitive, SegmentSum) else self.operands.row
-            self.setup.append(f"__global float *const to{number} = {row(view)};")
-            self._write(node, f"to{number}", parts)
+        self._add_writes(parts)
         if all(node.width == 1 for node, _ in self.sweep.writes) and self.sweep.width == 1:
             return self.setup + self._closing[0]
         loop = f"for (int start = {first} + LANE * V; start < {last or self.sizes[-1]}; start += LANES * V)"
@@ -53,6 +46,21 @@ class RowSource(SweepSource):
                 turns = f"int {counter} = 0; {counter} < {self.sizes[level - 1]}; {counter}++"
                 lines = [_ROLLED, *block(f"for ({turns})", inside)]
         return [*self.setup, *lines, *self._closing[0]]
+
+    def at_column(self) -> list[str]:
+        """Just the column `start`, of a sweep that crosses no columns."""
+        self._add_writes(1)
+        return self.setup + self.body
+
+    def _add_writes(self, parts: int) -> None:
+        self._callers_loops = int(parts > 1)
+        self._closing: list[list[str]] = [[] for _ in self.levels]
+        overlaps = f"(i{len(self.sizes) - 1} + LANE_NUMBERS >= start) & " * bool(self.sizes[-1] % self.count)
+        self.body.append(f"const ivec fresh = {overlaps}(LANE_NUMBERS < {self.count});")
+        for number, (node, view) in enumerate(self.sweep.writes):
+            row = self.operands.row_of_segment if isinstance(node.primitive, SegmentSum) else self.operands.row
+            self.setup.append(f"__global float *const to{number} = {row(view)};")
+            self._write(node, f"to{number}", parts)
 
     def _write(self, node: Node, to: str, parts: int) -> None:
         name, count = self.names[node], self.count

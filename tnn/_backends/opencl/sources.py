@@ -11,6 +11,7 @@ from tnn._plan.layout import INPUTS, Control
 from tnn._resources import KERNELS
 
 _SHARED = ["vectors.cl", "{}/team.cl", "chunk.cl", "math.cl", "random.cl", "axes.cl", "{}/tile.cl"]
+_GPU_ONLY = ["gpu/narrow.cl", "gpu/held.cl"]
 _LIBRARY = ["jobs.cl", "stores.cl", "optimizer.cl"]
 _MACROS = {"CHUNK": "__global const int *chunk", "SPAN": "int4 span"}  # As in chunk.cl.
 
@@ -19,7 +20,8 @@ def opening(tiles: Tiles, defines: dict[str, int]) -> str:
     """What every program starts with."""
     numbers = tiles.defines | {control.name: int(control) for control in Control} | {"INPUTS": INPUTS} | defines
     lines = "".join(f"#define {name} {number}\n" for name, number in numbers.items())
-    return lines + "".join(_read(name.format(tiles.family)) for name in _SHARED)
+    files = _SHARED + _GPU_ONLY * (tiles.family == "gpu")
+    return lines + "".join(_read(name.format(tiles.family)) for name in files)
 
 
 def names_for(calls: Sequence[Call]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 
 import pyopencl as cl
 
@@ -50,6 +50,8 @@ class GpuTiles:
     each_m: int
     each_n: int
     tile_rows: int = 4
+    step_m: int = field(default=8, repr=False)  # The narrow tile, for a step's few rows. It is tuned apart.
+    step_n: int = field(default=16, repr=False)
 
     family = "gpu"
     v = 1
@@ -63,7 +65,8 @@ class GpuTiles:
         return _defines(self)
 
     def fits(self, device: cl.Device) -> bool:
-        local_bytes = 4 * (self.tile_k * (self.tile_m + 1 + self.tile_n) + self.lanes)
+        slabs = max(self.tile_k * (self.tile_m + 4 + self.tile_n), 4 * self.step_m * self.lanes)
+        local_bytes = 4 * (slabs + self.lanes)
         most_lanes = min(device.max_work_group_size, device.max_work_item_sizes[0])
         return self.lanes <= most_lanes and local_bytes <= device.local_mem_size
 
@@ -75,12 +78,13 @@ Tiles = CpuTiles | GpuTiles
 
 _GPU_TILES = [
     GpuTiles(32, 64, 32, 4, 4),
-    GpuTiles(64, 64, 16, 4, 4),
-    GpuTiles(128, 64, 16, 8, 4),
+    GpuTiles(64, 64, 16, 4, 4, step_m=4),
+    GpuTiles(128, 64, 16, 8, 4, step_m=4),
     GpuTiles(32, 32, 16, 4, 4),
     GpuTiles(16, 16, 8, 4, 4),
-    GpuTiles(4, 4, 4, 4, 4),  # One work-item and 148 bytes: it fits any device.
+    GpuTiles(4, 4, 4, 4, 4),  # One work-item and 196 bytes: it fits any device.
 ]
+STEP_TILES = [(8, 16), (4, 16), (4, 8), (8, 8), (8, 32), (2, 8)]
 
 
 def _defines(tiles: Tiles) -> dict[str, int]:
@@ -109,13 +113,23 @@ def candidates(device: cl.Device) -> list[Tiles]:
 
 def preferred(device: cl.Device) -> list[Tiles]:
     """The tiles that fit the device, with the winner of `tnn devices --tune` first."""
-    winner = read_entry("tiles", _key(device)).get("winner")
+    entry = read_entry("tiles", _key(device))
     fitting = [tiles for tiles in candidates(device) if tiles.fits(device)]
-    return sorted(fitting, key=lambda tiles: repr(tiles).encode() != winner)
+    winners = [tiles for tiles in fitting if repr(tiles).encode() == entry.get("winner")]
+    tuned = [own for tiles in winners for own in with_each_step_tile(tiles) if _step(own) == entry.get("step")]
+    return list(dict.fromkeys([*tuned, *winners, *fitting]))
+
+
+def with_each_step_tile(tiles: Tiles) -> list[GpuTiles]:
+    return [replace(tiles, step_m=m, step_n=n) for m, n in STEP_TILES] if isinstance(tiles, GpuTiles) else []
 
 
 def remember(device: cl.Device, tiles: Tiles) -> bool:
-    return write_entry("tiles", _key(device), {"winner": repr(tiles).encode()})
+    return write_entry("tiles", _key(device), {"winner": repr(tiles).encode(), "step": _step(tiles)})
+
+
+def _step(tiles: Tiles) -> bytes:
+    return f"{tiles.step_m} {tiles.step_n}".encode() if isinstance(tiles, GpuTiles) else b""
 
 
 def _key(device: cl.Device) -> str:

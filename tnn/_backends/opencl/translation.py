@@ -12,7 +12,9 @@ from tnn._backends.opencl.costs import L3_FLOATS, on_one_core, weights_in
 from tnn._backends.opencl.families import Family
 from tnn._backends.opencl.generator import Generator
 from tnn._backends.opencl.products import Products
+from tnn._backends.opencl.steps import followers, step_call
 from tnn._backends.opencl.sweep_source import FORMS
+from tnn._backends.opencl.tiles import GpuTiles
 from tnn._backends.opencl.wavefront import Ordered, Work, wavefront
 from tnn._plan import commands
 from tnn._plan.commands import AtStep, Command, Loop, Plan, ScanLoop, Stage, require_complete
@@ -24,9 +26,20 @@ _SHORTEST_WAVEFRONT = 32  # steps
 _LONGEST_CHAIN = 300_000  # nanoseconds: beyond this, other cores save more than waking them costs
 
 
+class _StepCalls(NamedTuple):
+    """One stage's, at one step of its loop. A stage that shares the launch of a product before it has none."""
+
+    calls: list[Call]
+    narrow: Call | None = None  # In their place, while they would leave some of the device idle.
+    only_first: bool = False  # At later steps, the product of the step before takes it along.
+
+    def on(self, rows: int, cores: int) -> list[Call]:
+        return [self.narrow] if self.narrow and self.calls[0].grid(rows, 1).teams < cores else self.calls
+
+
 class _LoopCalls(NamedTuple):
     whole: Call | None  # One kernel for all steps, if the rows never meet.
-    stepped: list[list[Call]]  # For each stage. One that is fused into the stage before has none.
+    stepped: list[_StepCalls]
 
 
 class Translation:
@@ -63,7 +76,8 @@ class Translation:
         in_loops = {stage for loop in self._of_loop for stage in loop.stages}
         groups = [own for stage, own in self._of_stage.items() if stage not in in_loops]
         for loop, own in self._of_loop.items():
-            groups += [[whole]] if (whole := self._one_kernel(loop, rows, extent)) else own.stepped
+            whole = self._one_kernel(loop, rows, extent)
+            groups += [[whole]] if whole else [each.on(rows, self.family.cores) for each in own.stepped]
         return [call for group in (*groups, *self._before.values(), self.packing) for call in group]
 
     def launches(self, command: Command, rows: int, extent: Extent) -> Iterator[tuple[Call, range]]:
@@ -71,12 +85,15 @@ class Translation:
         yield from ((call, range(extent.steps)) for call in self._before.get(command, ()))
         if not isinstance(command, Loop):
             for stage, span in commands.unrolled(command, extent):
-                yield from (part for call in self._of_stage[stage] for part in self._divided(call, span))
+                yield from self._divided(stage, self._of_stage[stage], rows, span)
         elif whole := self._one_kernel(command, rows, extent):
-            yield from self._divided(whole, range(command.rounds(extent.at(command.rate))))
+            yield from self._divided(command, [whole], rows, range(command.rounds(extent.at(command.rate))))
         else:
-            for number, step in command.schedule(extent.at(command.rate)):
-                yield from ((call, range(step, step + 1)) for call in self._of_loop[command].stepped[number])
+            steps, stepped = extent.at(command.rate), self._of_loop[command].stepped
+            calls, first = [own.on(rows, self.family.cores) for own in stepped], range(steps)[:: command.direction][:1]
+            for number, step in command.schedule(steps):
+                if step in first or not stepped[number].only_first:
+                    yield from ((call, range(step, step + 1)) for call in calls[number])
 
     def as_chain(self, own: Sequence[Command], rows: int, extent: Extent) -> Call | None:
         """One call for a whole pass of inference, if the feed is small and every loop is one kernel."""
@@ -116,9 +133,10 @@ class Translation:
             works.append(Work(command, steps, time, launches, command in self._before))
         return wavefront(works, min(self.family.cores // rows, len(works)))
 
-    def _divided(self, call: Call, span: range) -> Iterator[tuple[Call, range]]:
-        longest = self.family.longest_launch if call.divisible else len(span)
-        return ((call, span[start : start + longest]) for start in range(0, len(span), longest))
+    def _divided(self, command: Command, calls: list[Call], rows: int, span: range) -> Iterator[tuple[Call, range]]:
+        can_be = all(call.divisible or call.adds_up for call in calls)
+        longest = self.family.span_of_a_launch(command, rows) if can_be else len(span)
+        return ((call, span[start : start + longest]) for start in range(0, len(span), longest) for call in calls)
 
     def _one_kernel(self, loop: Loop, rows: int, extent: Extent) -> Call | None:
         family, loops = self.family, self._loops_beside[loop]
@@ -138,15 +156,21 @@ class Translation:
             for stage in commands.stages_of(command):
                 self._stage(stage, once_a_chunk=not isinstance(command, AtStep) or command.step is None)
 
-    def _stepped(self, loop: Loop) -> list[list[Call]]:
-        calls: list[list[Call]] = []
-        while len(calls) < len(loop.stages):
-            stage, *later = loop.stages[len(calls) :]
-            if later and (fused := self._generator.product_then_sweep(stage, later[0])):
-                calls += [[_at_rate(fused, stage.rate)], []]
+    def _stepped(self, loop: Loop) -> list[_StepCalls]:
+        tiles, found = self.family.tiles, dict[Stage, _StepCalls]()
+        for stage in (stage for stage in loop.stages if stage not in found):
+            if isinstance(tiles, GpuTiles) and isinstance(stage, commands.Product) and stage.parts.number == 1:
+                after = followers(loop, stage)
+                wide, narrow = (
+                    _at_rate(step_call(self.products, tiles, stage, after, is_narrow), stage.rate)
+                    for is_narrow in (False, True)
+                )
+                found[stage] = _StepCalls([wide], narrow)
+                for own, ahead in after:
+                    found[own] = found[own]._replace(only_first=True) if ahead else _StepCalls([])
             else:
-                calls.append(self._stage(stage, once_a_chunk=False))
-        return calls
+                found[stage] = _StepCalls(self._stage(stage, once_a_chunk=False))
+        return [found[stage] for stage in loop.stages]
 
     def _stage(self, stage: Stage, once_a_chunk: bool) -> list[Call]:
         if stage not in self._of_stage:
@@ -195,7 +219,7 @@ class Translation:
         def grid(rows: int, steps: int) -> Grid:
             return family.teams(min(target.rows, 256), rows * steps * target.width)
 
-        return [Call("scatter", args, grid, temporaries=target.rows + capacity.rows * capacity.steps)]
+        return [Call("scatter", args, grid, adds_up=True, temporaries=target.rows + capacity.rows * capacity.steps)]
 
     def _drop_weights(self, stage: commands.DropWeights, once_a_chunk: bool) -> list[Call]:
         source, target, mask = stage.source, stage.target, stage.mask

@@ -60,7 +60,7 @@ class _Part:
 def wavefront(works: Sequence[Work], lanes: int) -> list[Ordered] | None:
     """`lanes` is how many loops the cores can run at once. None if the loops are too short to gain."""
     longest = max((work.time for work in works if isinstance(work.command, Loop)), default=0)
-    if longest < _WORTH_DIVIDING or len(works) > _MOST_COMMANDS:
+    if longest <= _WORTH_DIVIDING or len(works) > _MOST_COMMANDS:
         return None
     blocks = min(round(math.sqrt(longest / (2 * LAUNCH))), _MOST_BLOCKS)
     parts: list[_Part] = []
