@@ -10,9 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests spend their time compiling kernels, which takes one core each; BLAS threads would only spin beside them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8
 
-SLOW := tests/backends/oclgrind tests/releases
+SLOW := tests/backends/drivers tests/backends/gpu_compilers tests/backends/oclgrind tests/releases
+RANDOM := tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py tests/engine/test_random_rates.py
 
-.PHONY: demo test lint bench oclgrind graphs releases gpu
+.PHONY: demo test lint bench oclgrind graphs drivers intel gpu-compilers releases gpu
 
 demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
@@ -34,8 +35,20 @@ oclgrind: $(VENV)/installed-test
 
 graphs: export TNN_TEST_OPENCL_GRAPHS ?= 32
 graphs: $(VENV)/installed-test
-	$(PYTEST) tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py \
-		tests/engine/test_random_rates.py tests/backends/opencl/test_few_rows.py -k 'test_opencl or on_opencl' $(ARGS)
+	$(PYTEST) $(RANDOM) tests/backends/opencl -k 'test_opencl or on_opencl' $(ARGS)
+
+drivers: $(VENV)/installed-test
+	$(PYTEST) tests/backends/drivers $(ARGS)
+
+intel: export OCL_ICD_VENDORS = $(abspath $(VENV))/intel/lib/libintelocl.so
+intel: export TNN_DEVICE = Intel(R) OpenCL
+intel: $(VENV)/installed-test $(VENV)/intel/installed
+	$(PYTEST) $(RANDOM) tests/backends/opencl tests/backends/test_long_sums.py tests/backends/drivers/test_fast_math.py \
+		tests/layers tests/optimizers -k 'opencl or gpu or fast_math' $(ARGS)
+
+gpu-compilers: $(VENV)/installed-test $(VENV)/installed-nvidia
+	@command -v clang-19 >/dev/null || { echo "First: apt install clang-19 libclc-19 rocm-device-libs" >&2; exit 1; }
+	$(PYTEST) tests/backends/gpu_compilers $(ARGS)
 
 # The release's own tests run in several processes, so these take turns.
 releases: $(VENV)/installed-test
@@ -53,6 +66,15 @@ $(VENV)/bin/pip:
 
 $(VENV)/installed: pyproject.toml | $(VENV)/bin/pip
 	"$(BIN)/python" -m pip install --quiet --no-compile --editable .
+	@touch $@
+
+# Apart from the rest, where TNN does not look for drivers.
+$(VENV)/intel/installed: | $(VENV)/bin/pip
+	"$(BIN)/python" -m pip install --quiet --prefix "$(VENV)/intel" "intel-opencl-rt>=2026.2" intel-cmplr-lib-rt
+	@touch $@
+
+$(VENV)/installed-nvidia: | $(VENV)/bin/pip
+	"$(BIN)/python" -m pip install --quiet "nvidia-cuda-nvcc-cu12>=12.4"
 	@touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip

@@ -1,10 +1,5 @@
 // `vec` is V floats: a SIMD register on a CPU, one float on a GPU. All arithmetic is done on it.
 
-// Rounding errors, NaN and infinity carry meaning here, even if a driver has been told to ignore them.
-#if defined(__FAST_RELAXED_MATH__) && __clang_major__ >= 12
-#pragma float_control(precise, on)
-#endif
-
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))

@@ -18,7 +18,7 @@ from tnn._plan.commands import Loop, OuterProducts, ScanLoop
 CORES = 132
 LARGE_GPU = GpuFamily(GpuTiles(32, 64, 32, 4, 4), CORES, 48 << 10)
 SMALL_GPU = GpuFamily(LARGE_GPU.tiles, 2)
-OPENCL_GRAPHS = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1))
+OPENCL_GRAPHS = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 0)) // 2
 
 
 def launches(name, rows, steps, kind, family=LARGE_GPU, **variables):
@@ -103,7 +103,7 @@ def test_a_loop_whose_weights_are_not_held_is_right(monkeypatch):
     check_case(net, case, 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(20_000, 20_000 + OPENCL_GRAPHS))
+@pytest.mark.parametrize("seed", range(20_000, 20_000 + max(OPENCL_GRAPHS, 1)))
 def test_opencl_step_by_step_on_random_networks(seed, monkeypatch):
     case = random_case(seed, steady=seed % 4 != 3)
     check_case(on_a_large_gpu(case, monkeypatch, 1 if seed % 3 == 2 else CORES, disable=["loop_kernels"]), case, 1e-4)

@@ -84,6 +84,7 @@ def waves(monkeypatch):
     noted, real = [], translation.wavefront
     monkeypatch.setattr(wavefront, "_WORTH_DIVIDING", 0)
     monkeypatch.setattr(wavefront, "LAUNCH", 1e-3)
+    monkeypatch.setattr(wavefront, "FLOAT_PACKED", 0)
     monkeypatch.setattr(translation, "wavefront", lambda *given: noted.append(real(*given)) or noted[-1])
     return noted
 
