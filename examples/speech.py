@@ -2,6 +2,8 @@
 
 python examples/speech.py digits [digits.npz]
 python examples/speech.py phones [cmudict.dict]
+
+With no path, the data comes from a package: see data_sets.py. The models are saved in runs/digits or runs/phones.
 """
 
 import argparse
@@ -50,6 +52,16 @@ def label_error(net, sequences):
     return error_rate([decode.ctc_greedy(own["logits"]) for own in outputs], [own["labels"] for own in sequences])
 
 
+def streamed_error(path, sequences):
+    """Frames come one at a time. The backward layers start 12 frames beyond each chunk, not at the sequence's end."""
+    stream = tnn.load(path, batch_size=1, chunk_size=12, lookahead=12).stream(outputs=["logits"])
+    found = []
+    for sequence in sequences:
+        parts = [stream.push({"features": frame[None]}) for frame in sequence["features"]] + [stream.flush()]
+        found.append(decode.ctc_greedy(np.concatenate([part["logits"] for part in parts])))
+    return error_rate(found, [own["labels"] for own in sequences])
+
+
 def train(task, folder):
     config, metric = (
         tnn.load_config("speech_recogniser", **task.variables),
@@ -65,3 +77,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     task = {"digits": digits, "phones": phones}[args.task](args.path)
     print(f"held-out error {label_error(train(task, f'runs/{args.task}'), task.held_out):.2%}")
+    if args.task == "digits":
+        print(f"streamed frame by frame {streamed_error('runs/digits/last.safetensors', task.held_out):.2%}")
