@@ -1,6 +1,7 @@
 """`tnn.torch.Module`, against `tnn.Network` and against PyTorch's own layers."""
 
 import copy
+import inspect
 import io
 from itertools import pairwise
 
@@ -144,6 +145,17 @@ def test_copies_and_networks_have_the_present_weights_and_keep_them():
     assert_close(net.propagate(arrays(feed)), expected)
     for twin in twins:
         assert_close(arrays(twin(feed)[0]), expected)
+
+
+def test_network_takes_what_a_network_does_and_defaults_to_the_modules_own():
+    ours, theirs = (list(inspect.signature(own).parameters)[1:] for own in (tnn.torch.Module.network, tnn.Network))
+    assert ours == theirs
+    module = tnn.torch.Module(chain({"type": "Tanh"}), seed=5, backend="numpy")
+    net = module.network()
+    assert (net.batch_size, net.chunk_size, net.seed, net.backend) == (1, 32, 5, "numpy")
+    net = module.network(2, 3, seed=0, schedule="dfs", lookahead=4, dtype="float64")
+    assert (net.batch_size, net.chunk_size, net.seed, net.schedule, net.lookahead) == (2, 3, 0, "dfs", 4)
+    assert net.dtype == np.float64
 
 
 def test_outputs_are_those_that_the_feed_is_enough_for():

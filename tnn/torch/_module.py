@@ -4,7 +4,9 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from tnn._config.plain import Config
@@ -111,13 +113,38 @@ class Module(nn.Module):
             getattr(holder, key).copy_(value)
         return results.outputs, results.state
 
-    def network(self, *args: Any, **kwargs: Any) -> Network:
-        """A `tnn.Network` with a copy of the present weights. It takes the arguments that follow the config there."""
+    def network(
+        self,
+        batch_size: int = 1,
+        chunk_size: int = 32,
+        *,
+        seed: int | None = None,
+        backend: str | None = None,
+        schedule: str = "fused",
+        device: str | int | None = None,
+        lookahead: int | None = None,
+        dtype: DTypeLike = "float32",
+        disable: Iterable[str] = (),
+    ) -> Network:
+        """A `tnn.Network` with a copy of the present weights. The arguments are those that follow the config there.
+
+        By default it has this module's seed and, in float32, its backend and device.
+        """
         model = self._runner.model
-        options = {"seed": model.options.seed, "backend": model.options.backend, "device": model.options.device}
-        if kwargs.keys() & {"backend", "dtype"}:
-            options = {"seed": model.options.seed}
-        net = Network(_table(model), *args, **options | kwargs)  # type: ignore[arg-type]
+        if backend is None and dtype in ("float32", np.float32):
+            backend, device = model.options.backend, model.options.device if device is None else device
+        net = Network(
+            _table(model),
+            batch_size,
+            chunk_size,
+            seed=model.options.seed if seed is None else seed,
+            backend="auto" if backend is None else backend,
+            schedule=schedule,
+            device=device,
+            lookahead=lookahead,
+            dtype=dtype,
+            disable=disable,
+        )
         for name, tensor in self._weights().items():
             (net.statistics if name in net.statistics else net.params)[name] = tensor.numpy(force=True)
         return net
