@@ -23,8 +23,7 @@ def origins(index: Node, dataflow: Dataflow) -> tuple[list[Key], list[int]]:
             bounds.append(node.primitive.below)
             stack += node.args
         else:
-            passing = [node.args[position] for position in node.primitive.differentiable(node)]
-            stack += passing if node.args else dataflow.sources(node)
+            stack += dataflow.gradient_sources(node)  # The numbers pass that way too, and not through a condition.
     return keys, bounds
 
 

@@ -165,8 +165,7 @@ def _active_nodes(dataflow: Dataflow, seeded: Iterable[Node], state: bool) -> di
     stack = list(readers)
     while stack:
         node = stack.pop()
-        passing = [node.args[position] for position in node.primitive.differentiable(node)]
-        for source in passing if node.args else dataflow.sources(node):
+        for source in dataflow.gradient_sources(node):
             if source not in readers:
                 stack.append(source)
             readers.setdefault(source, []).append(node)

@@ -22,6 +22,12 @@ class Dataflow:
     def sources(self, node: Node) -> Sequence[Node]:
         return node.args or ((self.taps[node.primitive.tap],) if isinstance(node.primitive, Shift) else ())
 
+    def gradient_sources(self, node: Node) -> Sequence[Node]:
+        """Those of its sources that its gradient goes back to."""
+        if not node.args:
+            return self.sources(node)
+        return [node.args[position] for position in node.primitive.differentiable(node)]
+
     def edges(self, nodes: Iterable[Node]) -> list[tuple[Node, Node, int]]:
         """Each of the nodes' reads, as (source, reader, offset). A window has one for each of its ends."""
         return [

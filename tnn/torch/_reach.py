@@ -15,8 +15,7 @@ def reach(flow: Dataflow, seeds: Iterable[SeedKey]) -> Reach:
     seen = {flow.taps[key.tap] if isinstance(key, Carried) else flow.outputs[key] for key in seeds}
     stack = list(seen)
     while stack:
-        node = stack.pop()
-        sources = [node.args[n] for n in node.primitive.differentiable(node)] if node.args else flow.sources(node)
+        sources = flow.gradient_sources(stack.pop())
         stack += set(sources) - seen
         seen.update(sources)
     kinds = [node.primitive for node in seen]
