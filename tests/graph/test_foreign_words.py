@@ -21,7 +21,8 @@ def refusal(config):
         ({"type": "fully_connected"}, 'Did you mean "Affine"?'),
         ({"type": "CrossEntropyLoss"}, 'Did you mean "SoftmaxCE"?'),
         ({"type": "Bidirectional"}, "second cell with reverse = true"),
-        ({"type": "Conv1D"}, "several offsets"),
+        ({"type": "Conv1D"}, 'Did you mean "Conv"?'),
+        ({"type": "TDNN"}, "several offsets"),
         ({"type": "LSTM", "bidirectional": True}, "second cell with reverse = true"),
         ({"type": "LSTM", "hidden_size": 4}, 'Did you mean "dim"?'),
         ({"type": "LSTM", "num_layers": 2}, "one for each level"),
@@ -59,3 +60,8 @@ def test_hints_name_only_what_exists():
     options = {option for kind in TYPES.values() for option in kind.options} | set(COMMON_OPTIONS)
     assert set(foreign_words._TYPES) <= set(TYPES)
     assert {*foreign_words._OPTIONS, *(suits for suits, _, _ in foreign_words._OPTION_ADVICE)} <= options
+
+
+def test_no_hint_is_about_a_type_that_exists():
+    words = " ".join([*foreign_words._TYPES.values(), *foreign_words._TYPE_ADVICE.values()]).lower().split()
+    assert [name for name, kind in TYPES.items() if kind.built_in and name.lower() in words] == []
