@@ -25,7 +25,7 @@ class PackedText:
     """
 
     def __init__(self, text: np.ndarray, bounds: np.ndarray, rows: int, order: np.ndarray | None = None) -> None:
-        self.count = rows
+        self.rows = rows
         self.pieces = len(bounds) - 1
         self.tokens = len(text) - 1
         self._text, self._bounds = text, bounds
@@ -36,7 +36,7 @@ class PackedText:
         self.length = int(np.diff(self._row_edges).max())
 
     def chunk(self, start: int, steps: int, rows: slice = slice(None)) -> Chunk:
-        """Up to `steps` steps from `start`. PackedText that have ended are padded."""
+        """Up to `steps` steps from `start`. Rows that have ended are padded."""
         places = self._row_edges[:-1][rows] + np.arange(start, min(start + steps, self.length))[:, None]
         live = places < self._row_edges[1:][rows]
         places = np.where(live, places, 0)

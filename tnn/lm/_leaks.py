@@ -43,8 +43,6 @@ def _port_problems(net: BaseNetwork, vocab: int) -> Iterator[str]:
     for port, source in (("loss", "a SoftmaxCE's loss"), ("logits", "the scores of the next token")):
         if port not in net.outputs:
             yield f'it has no output {quoted(port)}. Connect {source} to "<output>.{port}".'
-        elif model_of(net).rate_of(port) != 1:
-            yield f"its output {quoted(port)} does not have a step for each token. Upsample it, and use no Pool."
     if net.outputs["loss"] != 1:
         yield f"its loss is {net.outputs['loss']} wide, not 1. Connect a SoftmaxCE's loss to {quoted(_LOSS)}."
     if net.outputs["logits"] != vocab:

@@ -58,37 +58,37 @@ def evaluation_rows(text: np.ndarray, batching: str, batch_size: int = SENTENCE_
 
 
 def log_probabilities(
-    net: BaseNetwork, rows: PackedText, chunk_size: int | None = None, before_chunk: Callable[[], None] = lambda: None
+    net: BaseNetwork, text: PackedText, chunk_size: int | None = None, before_chunk: Callable[[], None] = lambda: None
 ) -> np.ndarray:
     """The log-probability of each piece, summed in float64."""
-    totals = np.zeros(rows.pieces)
-    for pieces, _, losses in _losses(net, rows, chunk_size, before_chunk):
+    totals = np.zeros(text.pieces)
+    for pieces, _, losses in _losses(net, text, chunk_size, before_chunk):
         np.subtract.at(totals, pieces, losses)
     return totals
 
 
-def log_probabilities_by_token(net: BaseNetwork, rows: PackedText) -> np.ndarray:
+def log_probabilities_by_token(net: BaseNetwork, text: PackedText) -> np.ndarray:
     """The log-probability of each token, in the order of the text."""
-    values = np.zeros(rows.tokens)
-    for _, places, losses in _losses(net, rows, None, lambda: None):
+    values = np.zeros(text.tokens)
+    for _, places, losses in _losses(net, text, None, lambda: None):
         values[places] -= losses
     return values
 
 
 def _losses(
-    net: BaseNetwork, rows: PackedText, chunk_size: int | None, before_chunk: Callable[[], None]
+    net: BaseNetwork, text: PackedText, chunk_size: int | None, before_chunk: Callable[[], None]
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """For each chunk, its tokens' pieces, places in the text, and losses."""
     if chunk_size is None:
-        steps = max(1, min(_MAX_TOKENS, _MAX_LOGITS // int(net.outputs["logits"])) // rows.count)
+        steps = max(1, min(_MAX_TOKENS, _MAX_LOGITS // int(net.outputs["logits"])) // text.rows)
     else:
-        steps = min(chunk_size, rows.length)
+        steps = min(chunk_size, text.length)
     # Always the same noise, so a score is the weights' alone, and a run does not depend on when it was validated.
-    net = beside(net, rows.count, steps, noise_counter=0)
+    net = beside(net, text.rows, steps, noise_counter=0)
     net.first_row = 0
-    for start in range(0, rows.length, steps):
+    for start in range(0, text.length, steps):
         before_chunk()
-        chunk = rows.chunk(start, steps + net.lookahead)
+        chunk = text.chunk(start, steps + net.lookahead)
         losses = net.propagate(chunk.feed, chunk.flags, outputs=["loss"])["loss"][..., 0]
         real = chunk.pieces[:steps] >= 0
         yield chunk.pieces[:steps][real], chunk.places[:steps][real], losses[real].astype(np.float64)
