@@ -39,20 +39,8 @@ def memory_problem(
     wiring: Wiring, layout: Layout, sizes: Sizes, backend: Backend, plan: Plan | None = None
 ) -> str | None:
     """What to say if the network does not fit. Without a plan, the largest port stands in for its stores."""
-    delays, parameters, (rows, steps) = (
-        wiring.longest_delays(),
-        layout.parameters,
-        plan.capacity if plan else sizes.capacity,
-    )
-    extent = Extent(steps)
-    ports = {
-        f"the store of {quoted(str(port))}": (
-            extent.at(wiring.rate(port)) + (delays[port].offset if port in delays else 0)
-        )
-        * rows
-        * columns(width)
-        for port, width in wiring.widths.items()
-    }
+    parameters, (rows, steps) = layout.parameters, plan.capacity if plan else sizes.capacity
+    ports = _port_sizes(wiring, rows, steps)
     own = {_called(store): store.size for store in (plan.stores if plan else ())}
     shared = {"the feed": layout.feed.size(rows, steps), _STATE: 2 * sizes.rows * layout.state.half_size}
     stores = ports | own | shared
@@ -85,6 +73,15 @@ def memory_problem(
         f"{show_bytes(largest * itemsize)} for {name}. {printable(backend.description)} has "
         f"{show_bytes(backend.memory)}, and at most {show_bytes(backend.largest_buffer)} in one buffer. {remedy}"
     )
+
+
+def _port_sizes(wiring: Wiring, rows: int, steps: int) -> dict[str, int]:
+    """The floats in a store for each port, by what a message calls it."""
+    delays, sizes = wiring.longest_delays(), {}
+    for port, width in wiring.widths.items():
+        length = Extent(steps).at(wiring.rate(port)) + (delays[port].offset if port in delays else 0)
+        sizes[f"the store of {quoted(str(port))}"] = length * rows * columns(width)
+    return sizes
 
 
 def _called(store: Store) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import numbers
+from tnn._engine.feeds import are_plain_ids
 from tnn._engine.whole import label_problem
 from tnn._errors import TNNError, quoted, suggest
 from tnn._primitives.types import Key, Width
@@ -111,7 +112,7 @@ def _checked(net: BaseNetwork, arrays: Arrays, what: str, rows: tuple[int, ...])
 def _check_indices(net: BaseNetwork, key: Key, array: np.ndarray, what: str) -> None:
     """The engine checks too, but could name only a step of the packed feed, and only once it gets there."""
     limit, reader = model_of(net).needs.limits[key].labelled
-    if array.dtype.kind in "iu" and (not array.size or (array.min() >= -1 and array.max() < limit)):
+    if not array.size or are_plain_ids(array, limit):
         return
     bad = (array < -1) | (array >= limit) | (array != np.floor(array))
     if bad.any():

@@ -50,7 +50,7 @@ def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
         loops = [connection.offset for connection in wiring.feeding(layer) if connection.source.layer == name]
         options = layer.options | {"dim": layer.dim, "reverse": min(loops) < 0 if loops else layer.reverse}
         params = {own: parameter.name for own, parameter in layer.parameters.items()}
-        if layer.type.name == "Mamba" and layer.type.built_in:  # The default depends on the width.
+        if layer.is_a("Mamba"):  # The default depends on the width.
             options["rank"] = layer.parameters["dt_proj"].shape[1]
         started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
         # A user's type may have the name of a newer built-in one, and compute anything.

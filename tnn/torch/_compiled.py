@@ -14,6 +14,7 @@ from tnn._engine.state import AGE
 from tnn._errors import ConfigError, TNNError
 from tnn._graph import wire
 from tnn._graph.type_choice import PinnedTable
+from tnn._graph.wiring import Wiring
 from tnn._primitives.types import INDEX, LARGEST_SIZE, Width
 from tnn._primitives.value import Value
 from tnn.layers._registry import LayerType
@@ -77,7 +78,9 @@ class Compiled:
             state[f"{_LAYER}.{key}"] = _permuted(part, self._orders[key]).reshape(1, rows, -1)
         contexts = {name: given.of(results[given.node], rows) for name, given in givens.contexts.items()}
         weights = {f"{_LAYER}.{name}": given.of(results[given.node]) for name, given in givens.weights.items()}
-        settings = Settings(tuple(self._ys), rows, steps, order.lengths, True, order.reverse, self._draws)
+        settings = Settings(
+            tuple(self._ys), rows, steps, order.lengths, train=True, reverse=order.reverse, draws=self._draws
+        )
         outputs, state, _ = self.runner(Tensors(inputs, state, contexts, weights), settings)
 
         last = []
@@ -87,14 +90,24 @@ class Compiled:
             last.append(_permuted(laid, np.argsort(own).tolist()).contiguous())
         return [outputs[key].view(steps, rows, *_shape(node)) for key, node in self._ys.items()], last
 
-    def _wired(self) -> Any:
+    def _wired(self) -> tuple[dict[str, Any], Wiring]:
         self._givens = Givens()
         inputs = {key: width for ports in self._x_ports for key, width in ports.items()}
         outputs, loops = self._states | self._ys, {f"{key}_prev": key for key in self._states}
         indices = tuple(key for key, width in inputs.items() if width == INDEX)
         widths = [math.prod(_shape(node)) for node in outputs.values()]
-        ports = (*inputs, *loops), lambda _: tuple(outputs)
-        kind = LayerType("Cell", self._define, *ports, {}, dict(loops.items()), indices, False, False, lambda _: widths)
+        kind = LayerType(
+            "Cell",
+            self._define,
+            inputs=(*inputs, *loops),
+            outputs=lambda _: tuple(outputs),
+            options={},
+            loops=dict(loops.items()),
+            indices=indices,
+            loss=False,
+            same_width=False,
+            widths=lambda _: widths,
+        )
         # An output that is a state shares its store.
         shared = {node: key for key, node in self._states.items() if self._orders[key] == sorted(self._orders[key])}
         connections = [[f"<input>.{key}", f"{_LAYER}.{key}"] for key in inputs]

@@ -56,18 +56,19 @@ def fuse(
 
 
 class FusedCell(Wrapper):
+    # `Wrapper` would set them on the cell if the class did not have them.
     batch_first = reverse = False
+    _loop: Loop = None  # type: ignore[assignment]
 
     def __init__(self, cell: nn.Module, batch_first: bool, reverse: bool, loop: Loop) -> None:
         super().__init__(cell)
         self.batch_first, self.reverse, self._loop = batch_first, reverse, loop
 
-    _loop: Loop = None  # type: ignore[assignment]
-
     @torch.compiler.disable
     def forward(
         self, xs: Any, state: Any = None, *context: Any, lengths: Tensor | Sequence[int] | None = None
     ) -> tuple[Any, Any]:
+        """The outputs of all steps, and the last state. Only PyTorch's own cells can start from a state of None."""
         if state is None:
             state = self._zeros(Arguments.checked(xs, (), (), self.batch_first).rows)
         arguments = Arguments.checked(xs, state, context, self.batch_first)

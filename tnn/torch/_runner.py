@@ -150,11 +150,10 @@ class _Call:
         return _Kept(frame, snapshot), list(map(_tensor, results))
 
     def backward(self, kept: _Kept, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
-        model, request, arrays = (
-            self._model,
-            self._request,
-            (g if g is None else g.numpy(force=True) for g in gradients),
-        )
+        if all(gradient is None for gradient in gradients):
+            return [None] * len(wanted)
+        model, request = self._model, self._request
+        arrays = (g if g is None else g.numpy(force=True) for g in gradients)
         of_outputs, of_state = ({key: next(arrays) for key in keys} for keys in self.results[:2])
         seeds: dict[SeedKey, np.ndarray] = {k: self._turned(seed) for k, seed in of_outputs.items() if seed is not None}
         given = *seeds, *(Carried(port) for port in model.layout.state.ports if of_state[port] is not None)
@@ -163,8 +162,6 @@ class _Call:
             seeds[Carried(port)] = (
                 np.zeros((store.steps, self._settings.rows, store.width), np.float32) if seed is None else seed
             )
-        if all(gradient is None for gradient in gradients):
-            return [None] * len(wanted)
         first = len(self._keys[0])
         with self._runner.lock:
             self._runner.put_back(kept.weights)
