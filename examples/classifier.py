@@ -14,7 +14,7 @@ import tnn
 def train(path=None, folder="runs/classifier", epochs=15):
     """Returns the share of held-out recordings that it gets wrong."""
     # A label has no time axis, and neither have the logits that `run` gives.
-    training, held_out = ([{"features": x, "label": digit} for x, digit in part] for part in spoken_digits(path))
+    training, held_out = ([{"features": x, "label": digit} for x, digit in part] for part in spoken_digits(path)[:2])
 
     def error(net):
         found = [own["logits"].argmax() for own in net.run(held_out, outputs=["logits"])]

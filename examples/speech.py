@@ -24,6 +24,7 @@ class Task(NamedTuple):
     training: list
     held_out: list
     recipe: dict
+    metadata: dict | None = None  # Saved with the model.
 
 
 def digits(path=None):
@@ -34,9 +35,9 @@ def digits(path=None):
         chosen = ([recordings[n] for n in rng.integers(len(recordings), size=rng.integers(1, 5))] for _ in range(count))
         return [{"features": np.concatenate([x for x, _ in own]), "labels": [d + 1 for _, d in own]} for own in chosen]
 
-    training, held_out = spoken_digits(path)
+    training, held_out, scaling = spoken_digits(path)
     recipe = RECIPE | {"epochs": 3, "batch_size": 16, "chunk_size": 120}
-    return Task({"features": 13, "classes": 11}, strings(training, 10_000), strings(held_out, 1000), recipe)
+    return Task({"features": 13, "classes": 11}, strings(training, 10_000), strings(held_out, 1000), recipe, scaling)
 
 
 def phones(path=None):
@@ -63,11 +64,11 @@ def streamed_error(path, sequences):
 
 
 def train(task, folder):
-    config, metric = (
-        tnn.load_config("speech_recogniser", **task.variables),
-        partial(label_error, sequences=task.held_out),
+    config = tnn.load_config("speech_recogniser", **task.variables)
+    metric = partial(label_error, sequences=task.held_out)
+    return tnn.fit(
+        config, task.training, folder, valid=task.held_out, metric=metric, metadata=task.metadata, **task.recipe
     )
-    return tnn.fit(config, task.training, folder, valid=task.held_out, metric=metric, **task.recipe)
 
 
 if __name__ == "__main__":

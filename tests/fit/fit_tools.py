@@ -59,20 +59,20 @@ class MadeUp:
         return {"x": 2 * np.eye(4)[shown] + rng.normal(0, 0.2, (len(shown), 4)), "y": y}
 
 
-def fit(kind, run_dir="run", count=23, **options):
-    return tnn.fit(CONFIGS[kind], MadeUp(kind, count), run_dir, **SMALL | {"valid": MadeUp(kind, 5, seed=1)} | options)
+def fit(kind, out="run", count=23, **options):
+    return tnn.fit(CONFIGS[kind], MadeUp(kind, count), out, **SMALL | {"valid": MadeUp(kind, 5, seed=1)} | options)
 
 
-def records(run_dir="run"):
-    return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+def records(out="run"):
+    return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
 
 
-def logged(key, run_dir="run"):
-    return [record[key] for record in records(run_dir) if key in record]
+def logged(key, out="run"):
+    return [record[key] for record in records(out) if key in record]
 
 
-def last(run_dir="run"):
-    return Path(run_dir, "last.safetensors").read_bytes()
+def last(out="run"):
+    return Path(out, "last.safetensors").read_bytes()
 
 
 def die_in_step(number):

@@ -15,6 +15,7 @@ import tnn.torch
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     monkeypatch.setattr(tnn, "fit", partial(tnn.fit, backend="numpy", progress=False))
+    monkeypatch.setattr(tnn, "load", partial(tnn.load, backend="numpy"))
     monkeypatch.setattr(tnn.torch, "fuse", partial(tnn.torch.fuse, backend="numpy"))
     return importlib.import_module
 
@@ -60,8 +61,12 @@ def test_the_recogniser(example, name, recordings, dictionary, tmp_path):
         "chunk_size": 1,
         "valid_every": 999,
     }
-    task = speech.Task(task.variables | {"hidden": 24, "layers": 1}, task.training[:600], task.held_out[:50], recipe)
+    variables = task.variables | {"hidden": 24, "layers": 1}
+    task = speech.Task(variables, task.training[:600], task.held_out[:50], recipe, task.metadata)
     assert speech.label_error(speech.train(task, tmp_path / "run"), task.held_out) < 0.05
+    if name == "digits":
+        assert len(tnn.load(saved := tmp_path / "run/last.safetensors", backend="numpy").metadata["mean"]) == 13
+        assert speech.streamed_error(saved, task.held_out) < 0.05
 
 
 def test_the_classifier(example, recordings, tmp_path):

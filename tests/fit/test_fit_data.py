@@ -157,7 +157,7 @@ def test_a_bad_sequence_is_named_before_anything_is_written(name, kind, sequence
     good = [MadeUp(kind, 3)[number] for number in range(3)]
     data = {"train": good, "valid": good} | {name: [*good, sequence]}
     with pytest.raises(tnn.TNNError, match=rf"{name}\[3\].*{message}"):
-        tnn.fit(CONFIGS[kind], run_dir="run", **data, **SMALL)
+        tnn.fit(CONFIGS[kind], out="run", **data, **SMALL)
     assert not Path("run").exists()
 
 
@@ -181,14 +181,12 @@ def test_a_bad_sequence_is_named_before_anything_is_written(name, kind, sequence
         ({"momentum": 0.5}, 'add optimizer="sgd"'),
         ({"decay": "plateau"}, "Give valid"),
         ({"extend": 1}, "Leave extend out"),
-        ({"resume": True}, "Check run_dir, or drop resume=True"),
+        ({"resume": True}, "Check out, or drop resume=True"),
     ],
 )
 def test_refusals_write_nothing(change, message):
     with pytest.raises(tnn.TNNError, match=message):
-        tnn.fit(
-            **{"config": CONFIGS["classifier"], "train": MadeUp("classifier", 3), "run_dir": "run"} | SMALL | change
-        )
+        tnn.fit(**{"config": CONFIGS["classifier"], "train": MadeUp("classifier", 3), "out": "run"} | SMALL | change)
     assert not Path("run").exists()
 
 
@@ -246,7 +244,7 @@ class Growing(Watched):
 )
 def test_what_shows_only_later_ends_the_run_with_its_cause(change, message):
     with pytest.raises(tnn.TNNError, match=message):
-        tnn.fit(CONFIGS["classifier"], **{"train": MadeUp("classifier", 3), "run_dir": "run"} | SMALL | change)
+        tnn.fit(CONFIGS["classifier"], **{"train": MadeUp("classifier", 3), "out": "run"} | SMALL | change)
     assert tnn.load("run/last.safetensors", backend="numpy").params
 
 

@@ -61,14 +61,14 @@ def test_two_ranks_train_what_one_process_trains():
     for kind, count in {"tagger": 7, "classifier": 1, "speech": 11}.items():  # With 1, a rank has only padding.
         fit(kind, f"one-{kind}", count, **options)
         fit(kind, f"moved-{kind}", count, **options, max_steps=1)
-        runs += [options | {"kind": kind, "count": count, "run_dir": f"two-{kind}"}]
-        runs += [{"kind": kind, "count": count, "run_dir": f"moved-{kind}", "resume": True}]
+        runs += [options | {"kind": kind, "count": count, "out": f"two-{kind}"}]
+        runs += [{"kind": kind, "count": count, "out": f"moved-{kind}", "resume": True}]
     result = in_processes(*runs, launcher=[Path(sys.executable).with_name("mpiexec"), "-n", "2"])
     assert (result.returncode, result.stderr) == (0, "")
     for kind in CONFIGS:
         one = _model_file.read(f"one-{kind}/last.safetensors")
-        for run_dir in f"two-{kind}", f"moved-{kind}":
-            two = _model_file.read(f"{run_dir}/last.safetensors")
+        for out in f"two-{kind}", f"moved-{kind}":
+            two = _model_file.read(f"{out}/last.safetensors")
             assert_close(two.params, one.params)
             assert two.train_steps == one.train_steps
         for key in "train_loss", "valid_loss", "grad_norm":
@@ -78,7 +78,7 @@ def test_two_ranks_train_what_one_process_trains():
 def test_what_may_not_change_on_resume():
     fit("speech", max_steps=2)
     before, data = last(), MadeUp("speech", 23)
-    base = {"config": CONFIGS["speech"], "train": data, "run_dir": "run", "valid": MadeUp("speech", 5, 1), **SMALL}
+    base = {"config": CONFIGS["speech"], "train": data, "out": "run", "valid": MadeUp("speech", 5, 1), **SMALL}
     for change, message in [
         ({"resume": False}, "earlier run. Add resume=True"),
         ({"train": MadeUp("speech", 23, seed=2)}, "data has changed: train"),

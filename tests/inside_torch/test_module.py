@@ -158,6 +158,15 @@ def test_network_takes_what_a_network_does_and_defaults_to_the_modules_own():
     assert net.dtype == np.float64
 
 
+def test_a_network_keeps_its_metadata_and_look_ahead_through_a_module():
+    net = tnn.Network(chain({"type": "Tanh"}), lookahead=4, backend="numpy")
+    net.metadata = {"labels": ["a"]}
+    module = tnn.torch.Module(net, backend="numpy")
+    net.metadata["labels"].append("b")
+    for own in module, copy.deepcopy(module):
+        assert (own.network().metadata, own.network().lookahead) == ({"labels": ["a"]}, 4)
+
+
 def test_outputs_are_those_that_the_feed_is_enough_for():
     module, tokens = module_of(LANGUAGE_MODEL), torch.randint(7, (3, 2))
     assert list(module({"tokens": tokens})[0]) == ["scores"]

@@ -18,7 +18,7 @@ from tnn._training.run_folder import RunFolder
 def fit(
     config: PathLike | Mapping[str, Any] | Network,
     train: Sequences,
-    run_dir: PathLike,
+    out: PathLike,
     *,
     valid: Sequences | None = None,
     metric: Metric | None = None,
@@ -31,7 +31,7 @@ def fit(
     progress: bool = True,
     **settings: Any,
 ) -> Network:
-    """Train on the sequences `train`, write the run to the folder `run_dir`, and return the last weights' network.
+    """Train on the sequences `train`, write the run to the folder `out`, and return the last weights' network.
 
     `train` and `valid` are anything with a length and an index that gives dicts of arrays. They are read as needed.
     `config` is a .lua file, a shipped name or a dict; or a network, or its file, to start from a copy of its weights.
@@ -51,4 +51,4 @@ def fit(
         agree_on_values(task.run, job)
         return task
 
-    return launch(prepare, run_dir, FitSettings.spell, resume=resume, overwrite=overwrite, progress=progress).net
+    return launch(prepare, out, FitSettings.spell, resume=resume, overwrite=overwrite, progress=progress).net

@@ -12,4 +12,4 @@ def flag(name: str, value: object = None) -> str:
 
 
 def keyword(name: str, value: object = None) -> str:
-    return ("run_dir" if name == "out" else name) + ("" if value is None else f"={quoted(value)}")
+    return name + ("" if value is None else f"={quoted(value)}")

@@ -88,13 +88,15 @@ class Step:
         matrix = Matrix((band,), bool(transpose), Parts(repeats=x.width // depth))
         return value_of(compute(MatMul(matrix), source), (*others, width))
 
-    def parameter(self, name: str, shape: int | Sequence[int], init: Any = "uniform", *, fan_in: int = 0) -> Value:
+    def parameter(
+        self, name: str, shape: int | Sequence[int], init: Any = "uniform", *, fan_in: int | None = None
+    ) -> Value:
         """A learned array. `init` is a number, an array, an initialiser as in a config, or `init(random, shape)`.
 
         An initialiser with no scale draws within 1 / sqrt(fan_in), which is the last axis's length unless it is given.
         """
         shape = shapes.as_shape(f"its parameter {name}", shape)
-        fan_in = _within(f"the fan_in of {name}", fan_in or shape[-1], 1, LARGEST_SIZE)
+        fan_in = _within(f"the fan_in of {name}", shape[-1] if fan_in is None else fan_in, 1, LARGEST_SIZE)
         if isinstance(init, str | dict) or callable(init):
             role: Literal["vector", "matrix"] = "vector" if callable(init) else "matrix"
             return self._vector(Declaration(name, shape, role, fan_in, value=math.nan, init=init))

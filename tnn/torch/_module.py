@@ -19,6 +19,7 @@ from tnn._graph.type_choice import PinnedTable
 from tnn._network import Network
 from tnn._primitives.parameters import DrawMask, MatMul, Noise
 from tnn._primitives.types import INDEX, Key
+from tnn._training.checkpoints import lasting_extras
 from tnn.torch._arguments import WHOLE, check_mode, check_tensor, checked_lengths
 from tnn.torch._runner import Runner, Settings, Tensors
 
@@ -47,6 +48,8 @@ class Module(nn.Module):
         self._runner = Runner(model_of(net))
         self._draws: dict[bool, bool] = {}
         weights = given or net
+        model_of(net).extras = lasting_extras(model_of(weights).extras)
+        self._lookahead = model_of(weights).options.lookahead
         for name, owned in model_of(net).wiring.parameters.items():
             holder, key = self._place_of(name)
             if name in weights.statistics:
@@ -128,7 +131,8 @@ class Module(nn.Module):
     ) -> Network:
         """A `tnn.Network` with a copy of the present weights. The arguments are those that follow the config there.
 
-        By default it has this module's seed and, in float32, its backend and device.
+        By default it has this module's seed and, in float32, its backend and device. If the module was made from a
+        network, this has that one's look-ahead, metadata and vocabulary.
         """
         model = self._runner.model
         if backend is None and dtype in ("float32", np.float32):
@@ -141,10 +145,11 @@ class Module(nn.Module):
             backend="auto" if backend is None else backend,
             schedule=schedule,
             device=device,
-            lookahead=lookahead,
+            lookahead=self._lookahead if lookahead is None else lookahead,
             dtype=dtype,
             disable=disable,
         )
+        model_of(net).extras = lasting_extras(model.extras)
         for name, tensor in self._weights().items():
             (net.statistics if name in net.statistics else net.params)[name] = tensor.numpy(force=True)
         return net
