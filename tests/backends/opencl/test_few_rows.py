@@ -12,6 +12,7 @@ from tables import exact, one_layer, random_feed, randomise, table
 
 import tnn
 from tnn._backends.opencl import hazards, translation, wavefront
+from tnn._backends.opencl.launches import BoundKernel
 from tnn._backends.opencl.queues import Queues
 from tnn._backends.opencl.shared_memory import SharedMemoryBackend
 from tnn._engine import model_of
@@ -163,3 +164,21 @@ def test_loops_run_side_by_side_and_repeat_bit_for_bit(config, waves):
         assert any(all("round" in call.kernel for call in pair) for pair in pairs)
         assert not any(one.uses_temporaries and other.uses_temporaries for one, other in pairs)
     assert len(waves) == 2
+
+
+@pytest.mark.parametrize("rows", [1, 16], ids=["side by side", "in order"])
+def test_a_buffer_that_is_freed_amid_a_pass_does_not_end_the_wait_for_it(rows, waves, monkeypatch):
+    """The collector, or another thread, can drop one at any moment."""
+    net, feed = on_many_cores(STACKED, rows, 400), {"x": np.random.default_rng(0).normal(size=(400, rows, 5))}
+    backend, start, noted = model_of(net).backend, BoundKernel.start, []
+    net.propagate({"x": 0 * feed["x"]})
+    net.reset()
+
+    def start_after_a_drop(*arguments):
+        backend.allocate(1 << 20)
+        noted.append(backend._queues.is_busy)
+        return start(*arguments)
+
+    monkeypatch.setattr(BoundKernel, "start", start_after_a_drop)
+    assert_close(net.propagate(feed), exact(STACKED, rows, 400).propagate(feed))
+    assert set(noted) == {True}

@@ -204,7 +204,7 @@ def _finish(queues: Queues, *in_use: object) -> None:
     """Wait for the kernels that may still use something that is being dropped."""
     with contextlib.suppress(DeviceError, cl.Error):
         guard_fork()
-        queues.finish()
+        queues.drain()
 
 
 @atexit.register

@@ -49,7 +49,11 @@ class Queues:
         self._side.flush()
 
     def finish(self) -> None:
-        if self._side and self._side_is_busy:
+        self.drain()
+        self._main_is_busy = self._side_is_busy = False
+
+    def drain(self) -> None:
+        """Wait for what is queued so far. A finalizer may call this at any moment, even amid a pass's launches."""
+        if self._side:
             self._side.finish()
         self._main.finish()
-        self._main_is_busy = self._side_is_busy = False
