@@ -183,6 +183,11 @@ def _start_mpi() -> Any:
             f"The launcher started {printable(launched)} ranks, but MPI sees {MPI.COMM_WORLD.size}. "
             "Use the mpiexec that belongs to the MPI library that mpi4py loads."
         )
+    if MPI.COMM_WORLD.size == 1 and any(os.environ.get(name, "0") != "0" for name in ("PMIX_RANK", "PMI_ID")):
+        raise TNNError(
+            "The launcher started several ranks, but MPI sees only this one. "
+            "Use the mpiexec that belongs to the MPI library that mpi4py loads."
+        )
     return MPI if MPI.COMM_WORLD.size > 1 else _alone(tasks)
 
 

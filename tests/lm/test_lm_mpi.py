@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mpi_job
 import numpy as np
@@ -68,6 +69,13 @@ def test_tasks_of_srun_with_no_mpi_are_refused(cli, monkeypatch):
     assert "srun started 4 tasks with no MPI" in err
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
     assert cli(*TRAIN, "--max-steps", 1)[0] == 0
+
+
+def test_a_rank_whose_library_did_not_join_the_job_is_refused(cli, monkeypatch):
+    alone = SimpleNamespace(MPI=SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1)))
+    monkeypatch.setitem(sys.modules, "mpi4py", alone)
+    monkeypatch.setenv("PMIX_RANK", "1")
+    assert "MPI sees only this one" in cli(*TRAIN)[2]
 
 
 def test_a_folder_in_use_is_refused_once_for_all_ranks():

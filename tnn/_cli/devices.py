@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import re
+import signal
 import subprocess
 import sys
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 HELP = "List the OpenCL devices, say which is chosen, and test it."
 EXAMPLE = "tnn devices\ntnn devices --device gpu --tune"
 _SELF_TEST_SECONDS = 300
+_LASTING = re.compile(r"is off by|It crashed")  # Other faults may pass, as when a GPU's memory was full.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +39,11 @@ def run(args: argparse.Namespace) -> None:
     if args.tune:
         _tune(devices.open_device(chosen))
     passed, report = _self_test(chosen)
-    is_noted = probe.note_self_test(findings[chosen], None if passed else printable(report))
+    is_noted = probe.note_self_test(
+        findings[chosen], None if passed else printable(report), not _LASTING.search(report)
+    )
     if not passed:
-        remedy = "It is not used until it passes." if is_noted else "Choose another with TNN_DEVICE."
+        remedy = "Networks will not use it." if is_noted else "Choose another with TNN_DEVICE."
         raise DeviceError(f"Device {chosen} failed the self-test. {report}\n{remedy} Update its driver.")
     print(f"Self-test passed: {report}")
 
@@ -73,4 +78,6 @@ def _self_test(number: int) -> tuple[bool, str]:
         return False, f"It did not end in {_SELF_TEST_SECONDS} s."
     if child.returncode == 0:
         return True, child.stdout.strip()
+    if -child.returncode in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL):
+        return False, f"It crashed. {child.stderr.strip()[-1000:]}"
     return False, child.stderr.strip()[-1000:] or f"It ended with status {child.returncode}."

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -164,9 +165,19 @@ def test_a_device_that_failed_its_self_test_is_not_used_until_it_passes(monkeypa
 
     monkeypatch.setattr(devices, "probe", lambda driver, afresh: probe.probe(driver))
     description = devices.survey()[number := devices.select()[0]].description
-    monkeypatch.setattr(devices_command, "_self_test", lambda number: (False, "The loss is off."))
-    assert main(["devices"]) == 2
-    assert "It failed its self-test, which `tnn devices` runs again. The loss is off." in chosen()
+    for fault, seconds, is_used in (
+        ("No memory.", 0, False),
+        ("No memory.", 4000, True),
+        ("It is off by 1.", 4000, False),
+    ):
+        monkeypatch.setattr(devices_command, "_self_test", lambda number, fault=fault: (False, fault))
+        assert main(["devices"]) == 2
+        with monkeypatch.context() as later:
+            later.setattr(probe.time, "time", partial(float, time.time() + seconds))
+            assert (chosen() == description) == is_used
+        monkeypatch.setattr(devices, "_findings", None)
+        devices.survey(retesting=True)
+    assert f"It failed its self-test, which `tnn devices` runs again. {fault}" in chosen()
     again = python("from tnn._cli import main; main(['devices'])")
     assert "Self-test passed" in again.stdout, again.stderr
     assert chosen() == description

@@ -5,7 +5,7 @@ import re
 
 _OWN = "-cl-std=CL1.2 -cl-denorms-are-zero -w"
 # These would cancel compensated sums, and take out the tests for NaN and infinity.
-_UNSAFE = re.compile(r"-cl-(fast-relaxed-math|unsafe-math-optimizations|finite-math-only)|-ffast-math|-Ofast")
+_UNSAFE = re.compile(r"-(cl-|f).*(fast|unsafe|finite-math|associative).*|-Ofast")
 _DRIVERS_OWN = re.compile(
     r"POCL_(?!CACHE_DIR|AFFINITY|DEVICES|DEBUG|.*_COUNT).*|(AMD_OCL|CL_CONFIG|CLOVER|IGC|OCLGRIND|RUSTICL)_.*|Inject.*"
 )

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import math
 import os
 import re
 import shutil
@@ -76,21 +77,24 @@ def _lifetime(findings: list[Finding], lasted: float) -> float:
     return RETRY_SECONDS if not findings or any(finding.fault for finding in findings) else TRUST_SECONDS
 
 
-def note_self_test(finding: Finding, fault: str | None) -> bool:
+def note_self_test(finding: Finding, fault: str | None, may_pass: bool) -> bool:
     """False if the cache cannot be written."""
-    return write_entry("devices", _self_test_key(finding), {"fault": (fault or "").encode(errors="replace")})
+    verdict = [fault, time.time() + RETRY_SECONDS if may_pass else math.inf]
+    return write_entry("devices", _self_test_key(finding), {"verdict": json.dumps(verdict).encode()})
 
 
 def after_self_test(finding: Finding) -> Finding:
     """With the fault that its last self-test found, if any."""
-    if finding.fault or not (fault := read_entry("devices", _self_test_key(finding)).get("fault")):
+    fault, until = json.loads(read_entry("devices", _self_test_key(finding)).get("verdict", "[null, 0]"))
+    if finding.fault or not fault or time.time() > until:
         return finding
-    return replace(finding, fault=f"It failed its self-test, which `tnn devices` runs again. {fault.decode()}")
+    return replace(finding, fault=f"It failed its self-test, which `tnn devices` runs again. {fault}")
 
 
 def _self_test_key(finding: Finding) -> str:
-    """It holds less than `_circumstances`, so that only a new driver wipes the slate clean."""
-    return repr(("self-test", finding.description, _stamps([finding.driver]), os.environ.get("TNN_KERNELS", "")))
+    """It holds less than `_circumstances`, so that a change to the rest of the machine does not clear a fault."""
+    settings = os.environ.get("TNN_KERNELS", ""), build_options(), compiler_settings()
+    return repr(("self-test", finding.description, _stamps([finding.driver]), settings))
 
 
 def _circumstances(driver: str) -> str:
