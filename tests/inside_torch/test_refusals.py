@@ -45,6 +45,7 @@ EXPRESSIONS = [
     (lambda s, x, h: x + F.conv_transpose1d(h[:, None], s.w[:1, None, :1])[:, 0], "aten.convolution", OTHERS),
     (lambda s, x, h: x + torch.rand(x.shape, generator=torch.default_generator), "gives rand a generator", "Leave"),
     (lambda s, x, h: h * ((x > 0).byte() - 1), "aten.sub gives torch.uint8, which may wrap", r"\.float"),
+    (lambda s, x, h: x + h[:, :1].expand(-1, 10**7 + 1).softmax(1)[:, :4], "beyond TNN's limits", "Change the sizes"),
     (lambda s, x, h: (x.double() + h).float(), "gives torch.float64", "Keep to float32"),
     (lambda s, x, h: x if h.sum() > 0 else h, r"branches on a tensor's value.*__bool__", WHERE),
     (lambda s, x, h: x * s.w[0, 0].item(), r"reads it \(item\)", WHERE),
