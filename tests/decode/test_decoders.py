@@ -172,9 +172,10 @@ def test_a_search_goes_through_a_slower_rate():
     config["layers"]["slow"] = {"type": "Subsample", "every": 2}
     config["connections"].remove(("out", "<output>.logits"))
     config["connections"] += [("out", "slow"), ("slow", "<output>.logits")]
-    for use in lambda net: decode.beam_search(net, [1], 2), lambda net: lm.LanguageModel(net, LETTERS):
-        with pytest.raises(tnn.TNNError, match='"logits" does not have a step for each token'):
-            use(exact(config))
+    with pytest.raises(tnn.TNNError, match='"logits" does not have a step for each token'):
+        decode.beam_search(exact(config), [1], 2)
+    with pytest.raises(tnn.TNNError, match=r'"sub" \(Subsample\) does not run once for each token'):
+        lm.LanguageModel(exact(config), LETTERS)
 
 
 def test_a_search_on_opencl():

@@ -49,7 +49,8 @@ def test_a_hang_up_that_was_provided_for_does_not_stop_the_run(monkeypatch, hand
     assert saved_step(RUN) == 5
 
 
-def test_closing_the_terminal_under_the_bar_saves_every_step():
+def test_closing_the_terminal_under_the_bar_saves_every_step(handle):
+    handle(signal.SIGHUP, signal.SIG_DFL)  # Under nohup the command would inherit that it is ignored.
     screen, terminal = pty.openpty()
     process = subprocess.Popen([*TRAIN, "--epochs", "1000000"], stderr=terminal, env=BUFFERED | {"TERM": "xterm"})
     os.close(terminal)

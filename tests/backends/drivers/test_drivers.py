@@ -3,13 +3,13 @@
 import json
 import os
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import pytest
+from new_process import python
 
 from tnn._backends.opencl import cache, devices, drivers, probe
 from tnn._cli import devices as devices_command
@@ -30,11 +30,6 @@ cl.enqueue_copy(queue, result, buffer)
 print(result[0], describe(device))
 """
 NO_CHILD_PROCESSES = "import subprocess; subprocess.run = None\n"
-
-
-def python(script, **settings):
-    environment = os.environ | {name: str(value) for name, value in settings.items()}
-    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=300)
 
 
 def assert_works(result):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_drivers import python
+from new_process import python
 
 import tnn
 from tnn._cli import main, self_test
