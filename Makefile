@@ -10,16 +10,25 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests spend their time compiling kernels, which takes one core each; BLAS threads would only spin beside them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8
 
-SLOW := tests/backends/drivers tests/backends/gpu_compilers tests/backends/oclgrind tests/releases
+# What `make test` leaves to other targets, to stay within ten minutes on two cores.
+KERNELS := tests/backends/opencl tests/backends/test_long_sums.py
+RUNS := tests/lm/test_lm_resume.py tests/lm/test_lm_run_folder.py tests/lm/test_lm_mpi.py tests/fit/test_fit_resume.py
+TOOLS := tests/backends/drivers tests/backends/gpu_compilers tests/backends/oclgrind tests/releases
 RANDOM := tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py tests/engine/test_random_rates.py
 
-.PHONY: demo test lint bench oclgrind graphs drivers intel gpu-compilers releases gpu
+.PHONY: demo test kernels runs lint bench oclgrind graphs drivers intel gpu-compilers releases gpu
 
 demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(PYTEST) $(SLOW:%=--ignore %) $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(KERNELS) $(RUNS) $(TOOLS)) $(ARGS)
+
+kernels: $(VENV)/installed-test
+	$(PYTEST) $(KERNELS) $(ARGS)
+
+runs: $(VENV)/installed-test
+	$(PYTEST) $(RUNS) $(ARGS)
 
 lint: $(VENV)/installed-lint
 	"$(BIN)/ruff" check
@@ -43,8 +52,8 @@ drivers: $(VENV)/installed-test
 intel: export OCL_ICD_VENDORS = $(abspath $(VENV))/intel/lib/libintelocl.so
 intel: export TNN_DEVICE = Intel(R) OpenCL
 intel: $(VENV)/installed-test $(VENV)/intel/installed
-	$(PYTEST) $(RANDOM) tests/backends/opencl tests/backends/test_long_sums.py tests/backends/drivers/test_fast_math.py \
-		tests/layers tests/optimizers -k 'opencl or gpu or fast_math' $(ARGS)
+	$(PYTEST) $(RANDOM) $(KERNELS) tests/backends/drivers/test_fast_math.py tests/layers tests/optimizers \
+		-k 'opencl or gpu or fast_math' $(ARGS)
 
 gpu-compilers: $(VENV)/installed-test $(VENV)/installed-nvidia
 	@command -v clang-19 >/dev/null || { echo "First: apt install clang-19 libclc-19 rocm-device-libs" >&2; exit 1; }
@@ -57,7 +66,7 @@ releases: $(VENV)/installed-test
 gpu: export TNN_DEVICE ?= gpu
 gpu: $(VENV)/installed-test
 	"$(BIN)/tnn" devices --tune
-	$(PYTEST) $(SLOW:%=--ignore %)
+	$(PYTEST) $(addprefix --ignore ,$(TOOLS))
 	"$(BIN)/python" -m benchmarks train sweep --gpu $(ARGS)
 
 $(VENV)/bin/pip:
