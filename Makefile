@@ -12,6 +12,8 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 
 
 # What `make test` leaves to other targets, to stay within ten minutes on two cores.
 KERNELS := tests/backends/opencl tests/backends/test_long_sums.py
+CELLS := tests/inside_torch/test_cells.py tests/layers/test_layers.py::test_layers_on_opencl \
+	tests/layers/test_state_layers_against_peers.py::test_outputs_and_gradients_on_opencl
 RUNS := tests/lm/test_lm_resume.py tests/lm/test_lm_run_folder.py tests/lm/test_lm_mpi.py tests/fit/test_fit_resume.py
 TOOLS := tests/backends/drivers tests/backends/gpu_compilers tests/backends/oclgrind tests/releases
 RANDOM := tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py tests/engine/test_random_rates.py
@@ -22,10 +24,11 @@ demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(PYTEST) $(addprefix --ignore ,$(KERNELS) $(RUNS) $(TOOLS)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(KERNELS) $(RUNS) $(TOOLS)) \
+		$(addprefix --deselect ,$(CELLS) $(RANDOM:%=%::test_opencl)) $(ARGS)
 
 kernels: $(VENV)/installed-test
-	$(PYTEST) $(KERNELS) $(ARGS)
+	$(PYTEST) $(KERNELS) $(CELLS) $(ARGS)
 
 runs: $(VENV)/installed-test
 	$(PYTEST) $(RUNS) $(ARGS)
