@@ -11,27 +11,29 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8
 
 # What `make test` leaves to other targets, to stay within ten minutes on two cores.
-KERNELS := tests/backends/opencl tests/backends/test_long_sums.py
-CELLS := tests/inside_torch/test_cells.py tests/layers/test_layers.py::test_layers_on_opencl \
-	tests/layers/test_state_layers_against_peers.py::test_outputs_and_gradients_on_opencl
+KERNELS := tests/runtimes/kernels tests/runtimes/native
+CELLS := tests/inside_torch/test_cells.py tests/layers/test_layers.py::test_layers_on_kernels \
+	tests/layers/test_state_layers_against_peers.py::test_outputs_and_gradients_on_kernels
 RUNS := tests/lm/test_lm_resume.py tests/lm/test_lm_run_folder.py tests/lm/test_lm_mpi.py tests/fit/test_fit_resume.py
-TOOLS := tests/backends/drivers tests/backends/gpu_compilers tests/backends/oclgrind tests/releases
+TOOLS := $(addprefix tests/runtimes/,drivers gpu_compilers oclgrind elsewhere) tests/releases
 RANDOM := tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py tests/engine/test_random_rates.py
 
-.PHONY: demo test kernels runs lint bench oclgrind graphs drivers intel gpu-compilers releases gpu
+.PHONY: demo test kernels runs opencl lint bench oclgrind graphs processors drivers intel gpu-compilers releases gpu
 
 demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
 
 test: $(VENV)/installed-test
-	$(PYTEST) $(addprefix --ignore ,$(KERNELS) $(RUNS) $(TOOLS)) \
-		$(addprefix --deselect ,$(CELLS) $(RANDOM:%=%::test_opencl)) $(ARGS)
+	$(PYTEST) -m 'not opencl' $(addprefix --ignore ,$(KERNELS) $(RUNS) $(TOOLS)) $(addprefix --deselect ,$(CELLS)) $(ARGS)
 
 kernels: $(VENV)/installed-test
-	$(PYTEST) $(KERNELS) $(CELLS) $(ARGS)
+	$(PYTEST) -m 'not opencl' $(KERNELS) $(CELLS) $(ARGS)
 
 runs: $(VENV)/installed-test
-	$(PYTEST) $(RUNS) $(ARGS)
+	$(PYTEST) -m 'not opencl' $(RUNS) $(ARGS)
+
+opencl: $(VENV)/installed-test
+	$(PYTEST) -m opencl $(addprefix --ignore ,$(TOOLS)) $(addprefix --deselect ,$(RANDOM:%=%::test_kernels)) $(ARGS)
 
 lint: $(VENV)/installed-lint
 	"$(BIN)/ruff" check
@@ -43,24 +45,28 @@ bench: $(VENV)/installed-bench
 
 oclgrind: $(VENV)/installed-test
 	@command -v oclgrind >/dev/null || { echo "Install Oclgrind first: apt install oclgrind" >&2; exit 1; }
-	$(PYTEST) tests/backends/oclgrind $(ARGS)
+	$(PYTEST) tests/runtimes/oclgrind $(ARGS)
 
-graphs: export TNN_TEST_OPENCL_GRAPHS ?= 32
+graphs: export TNN_TEST_KERNEL_GRAPHS ?= 32
 graphs: $(VENV)/installed-test
-	$(PYTEST) $(RANDOM) tests/backends/opencl -k 'test_opencl or on_opencl' $(ARGS)
+	$(PYTEST) $(RANDOM) tests/runtimes/native tests/runtimes/opencl -k 'test_kernels or random_networks' $(ARGS)
+
+processors: $(VENV)/installed-test
+	@command -v qemu-aarch64 clang-19 >/dev/null || { echo "First: apt install qemu-user clang-19 libclang-rt-19-dev" >&2; exit 1; }
+	$(PYTEST) tests/runtimes/elsewhere $(ARGS)
 
 drivers: $(VENV)/installed-test
-	$(PYTEST) tests/backends/drivers $(ARGS)
+	$(PYTEST) tests/runtimes/drivers $(ARGS)
 
 intel: export OCL_ICD_VENDORS = $(abspath $(VENV))/intel/lib/libintelocl.so
 intel: export TNN_DEVICE = Intel(R) OpenCL
 intel: $(VENV)/installed-test $(VENV)/intel/installed
-	$(PYTEST) $(RANDOM) $(KERNELS) tests/backends/drivers/test_fast_math.py tests/layers tests/optimizers \
-		-k 'opencl or gpu or fast_math' $(ARGS)
+	$(PYTEST) $(RANDOM) $(KERNELS) tests/runtimes/opencl tests/runtimes/drivers/test_fast_math.py tests/layers tests/optimizers \
+		-k 'opencl or fast_math' $(ARGS)
 
 gpu-compilers: $(VENV)/installed-test $(VENV)/installed-nvidia
 	@command -v clang-19 >/dev/null || { echo "First: apt install clang-19 libclc-19 rocm-device-libs" >&2; exit 1; }
-	$(PYTEST) tests/backends/gpu_compilers $(ARGS)
+	$(PYTEST) tests/runtimes/gpu_compilers $(ARGS)
 
 # The release's own tests run in several processes, so these take turns.
 releases: $(VENV)/installed-test

@@ -28,7 +28,7 @@ def network(vocab, backend):
 
 
 def with_tnn(vocab):
-    net = network(vocab, "opencl")
+    net = network(vocab, "auto")
     optimizer = tnn.Adam(net, RATE, clip_norm=CLIP_NORM)
 
     def mean_loss(ids, train):

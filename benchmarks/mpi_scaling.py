@@ -22,7 +22,7 @@ from benchmarks.workloads import TRAINING
 
 WORK = TRAINING["word"]
 LOG_EVERY = 10
-ONE_CORE = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "OMP_NUM_THREADS"), "1")
+ONE_CORE = dict.fromkeys(("TNN_THREADS", "OMP_NUM_THREADS"), "1")
 
 
 def speeds(folder, ranks, steps, core=0):
@@ -32,7 +32,7 @@ def speeds(folder, ranks, steps, core=0):
         sys.exit("There is no mpiexec: pip install mpi4py mpich")
     cores, run = ",".join(map(str, sorted(os.sched_getaffinity(0))[core : core + ranks])), folder / f"run{core}"
     command = [mpiexec, "-bind-to", f"user:{cores}", "-n", ranks, sys.executable, "-m", "tnn", "train", "ptb_small"]
-    command += ["--train", folder / "text.txt", "--out", run, "--overwrite", "--backend", "opencl"]
+    command += ["--train", folder / "text.txt", "--out", run, "--overwrite", "--backend", "native"]
     command += ["--batch-size", ranks * WORK.rows, "--max-steps", LOG_EVERY + steps, "--log-every", LOG_EVERY]
     result = subprocess.run(list(map(str, command)), env=os.environ | ONE_CORE, capture_output=True, text=True)
     if result.returncode:

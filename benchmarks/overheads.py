@@ -15,7 +15,7 @@ import sys, time
 start = time.perf_counter()
 import tnn
 config = tnn.load_config("lstm_lm", vocab=65, hidden=int(sys.argv[1]))
-net = tnn.Network(config, batch_size=50, chunk_size=50, backend="opencl")
+net = tnn.Network(config, batch_size=50, chunk_size=50)
 optimizer = tnn.SGD(net, lr=0.1, clip_norm=5.0)
 net.propagate({"tokens": [[1] * 50] * 50, "targets": [[2] * 50] * 50}, train=True, outputs=["loss"])
 net.backpropagate({"loss": 1 / 50})
@@ -28,7 +28,7 @@ import sys, time
 start = time.perf_counter()
 sys.path.insert(0, "examples")
 import numpy as np, tnn, cells
-net = tnn.Network(cells.TABLES[sys.argv[1]], batch_size=8, chunk_size=64, backend="opencl")
+net = tnn.Network(cells.TABLES[sys.argv[1]], batch_size=8, chunk_size=64)
 optimizer = tnn.SGD(net, lr=0.1, clip_norm=5.0)
 net.propagate({"x": np.ones((64, 8, net.inputs["x"]))}, train=True)
 net.backpropagate({"y": 1 / 8}, wrt_inputs=True)
@@ -51,7 +51,7 @@ def timed(*arguments):
 _loop.trace = timed
 cell = getattr(torch_cells, sys.argv[1])(128, 128)
 xs = torch.randn(64, 16, 128, requires_grad=True)
-tnn.torch.fuse(cell, backend="opencl")(xs, cell.first_state(16))[0].sum().backward()
+tnn.torch.fuse(cell)(xs, cell.first_state(16))[0].sum().backward()
 print(time.perf_counter() - start - sum(tracing))
 """
 FUSED_CELLS = ["GRU", "NormalisedLSTM", "MemoryGRU", "Mamba", "GatedDeltaRule"]

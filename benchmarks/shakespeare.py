@@ -30,7 +30,7 @@ def train_tnn(folder, name, **options):
 
 def with_tnn(folder, epochs):
     started = time.perf_counter()
-    model = train_tnn(folder, "run", epochs=epochs, backend="opencl")
+    model = train_tnn(folder, "run", epochs=epochs)
     seconds = time.perf_counter() - started
     return model.evaluate(folder / "valid.txt").bits_per_token, seconds, model.network.device
 

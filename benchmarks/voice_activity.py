@@ -21,7 +21,7 @@ TOLERANCE = 1e-5
 
 
 def with_tnn():
-    stream = detector(silero_weights(), backend="opencl").stream()
+    stream = detector(silero_weights()).stream()
     return lambda frame: stream.push({"samples": frame})["speech"].item()
 
 

@@ -31,7 +31,7 @@ def with_tnn(name, path):
     with tempfile.TemporaryDirectory() as folder:
         yield
         config = tnn.load_config("speech_recogniser", **task.variables)
-        net = tnn.fit(config, task.training, folder, backend="opencl", progress=False, **task.recipe)
+        net = tnn.fit(config, task.training, folder, progress=False, **task.recipe)
         yield
     yield speech.label_error(net, task.held_out)
 

@@ -112,5 +112,5 @@ def main(backend="auto", steps=150):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=["auto", "opencl", "numpy"], default="auto")
+    parser.add_argument("--backend", choices=["auto", "native", "opencl", "numpy"], default="auto")
     main(parser.parse_args().backend)

@@ -4,18 +4,7 @@
 // columns. `chunk` points to the feed, which opens with the control integers: `FeedLayout` has the rest.
 // A site is a step and a row, numbered t * rows + b.
 
-#ifdef CAN_PREFETCH
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
-#else
-#define PREFETCH(address)
-#endif
-
-#define ENTRY __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void
-#define KERNEL ENTRY
-#define CHUNK __global const int *restrict chunk
-typedef __global const int *Chunk;  // For functions: Oclgrind cannot run inlined ones that say `restrict`.
-#define TEAM ((int)get_group_id(0))
-#define TEAMS ((int)get_num_groups(0))
+typedef __global const int *Chunk;  // Not `restrict`: Oclgrind cannot run inlined functions that say so.
 
 // Where part `part` starts, when `total` things are cut into `parts` runs.
 INLINE long cut(long total, int part, int parts) { return total * part / parts; }
@@ -24,23 +13,22 @@ INLINE long cut(long total, int part, int parts) { return total * part / parts; 
     for (long i = cut(total, TEAM, TEAMS), i##_end = cut(total, TEAM + 1, TEAMS); i < i##_end; i++)
 #define FOR_COLUMNS(j, width) for (int j = LANE * V; j < (width); j += LANES * V)
 
-// The steps that a launch covers, and how many of its teams share a product's columns.
-#define SPAN int4 span
-#define FIRST_STEP span.x
-#define STEP_COUNT span.y
-#define COLUMN_TEAMS span.z
-
 INLINE long sites(Chunk chunk) { return (long)chunk[STEPS] * chunk[ROWS]; }
 
+// Where the parts of the feed that follow its inputs begin.
+INLINE long ages_at(Chunk chunk) { return INPUTS + sites(chunk) * chunk[FEED_PITCH]; }
+INLINE long flags_at(Chunk chunk) { return ages_at(chunk) + sites(chunk); }
+INLINE long by_row_at(Chunk chunk, int which) { return flags_at(chunk) + sites(chunk) + (long)which * chunk[ROWS]; }
+
 // Steps since this row's sequence began, or -1 for padding.
-INLINE float age(Chunk chunk, long site) { return as_float(chunk[INPUTS + sites(chunk) * chunk[FEED_PITCH] + site]); }
+INLINE float age(Chunk chunk, long site) { return as_float(chunk[ages_at(chunk) + site]); }
 
 // The half of the carried state that row b starts from. The network's row r has the halves 2r and 2r + 1.
-INLINE int state_half(Chunk chunk, int b) { return chunk[INPUTS + sites(chunk) * (chunk[FEED_PITCH] + 1) + b]; }
+INLINE int state_half(Chunk chunk, int b) { return chunk[by_row_at(chunk, HALF) + b]; }
 INLINE int global_row(Chunk chunk, int b) { return chunk[FIRST_ROW] + state_half(chunk, b) / 2; }
 
 // From this step on row b is all padding, and it carries the state that it had there.
-INLINE int row_stop(Chunk chunk, int b) { return state_half(chunk, chunk[ROWS] + b); }
+INLINE int row_stop(Chunk chunk, int b) { return chunk[by_row_at(chunk, STOP) + b]; }
 INLINE int row_end(Chunk chunk, int b) { return min(row_stop(chunk, b), chunk[EMITTED]); }
 
 // Whether the step that lies `shift` before a site was fed and belongs to the same sequence.

@@ -80,14 +80,7 @@ INLINE void add_shares(
 
 // y = each sequence's loss or, with `goes_back`, the gradient of x. That keeps a row for each `segment` frames, and
 // works a segment's rows out again when it gets back to them.
-KERNEL ctc(
-    CHUNK, __global const int *fine, long every, long spans, long width, long blank, long zero_infinity, long goes_back,
-    __global const float *x, long x_origin, long x_pitch,                    // (the frames' sites, width): log scores
-    __global const float *ids, long ids_origin, long ids_pitch, long ids_every,  // (their own sites), read
-    __global const float *seed, long seed_origin, long seed_pitch,           // (sites): the loss's gradient
-    __global float *y, long y_origin, long y_pitch,                          // overwritten
-    __global float *scratch, long team_size, long segment
-) {
+KERNEL(ctc) {
     TEAM_MEMORY;
     const int rows = chunk[ROWS];
     for (long site = TEAM; site < sites(chunk); site += TEAMS) {

@@ -74,12 +74,3 @@ INLINE vec fast_erf(vec x) {
     far = far * size + 1.269898760e-04f;
     return copysign(size < 1.0f ? size * near : 1.0f - fast_exp(far), x);
 }
-
-// Sines are the driver's own. PoCL's take a path for huge angles if any lane needs it, and that ruins the small ones.
-#if V == 1
-#define BY_SIZE(function, x) function(x)
-#else
-#define IS_SMALL(x) (fabs(x) < 8388608.0f)
-#define BY_SIZE(function, x) \
-    (all(IS_SMALL(x)) ? function(x) : IS_SMALL(x) ? function(IS_SMALL(x) ? x : (vec)0.0f) : function(x))
-#endif

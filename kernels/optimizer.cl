@@ -5,11 +5,7 @@
     for (long row = (TEAM + number) % TEAMS, start = row * job.width; start < job.size; \
          row += TEAMS, start = row * job.width)
 
-KERNEL sum_squares(
-    __global const float *gradients,  // read
-    __global float *sums,             // (TEAMS), overwritten
-    __global const ParameterJob *jobs, long count
-) {
+KERNEL(sum_squares) {
     TEAM_MEMORY;
     vec total = 0.0f;
     for (int number = 0; number < count; number++) {
@@ -29,17 +25,11 @@ KERNEL sum_squares(
     if (LANE == 0) sums[TEAM] = sum;
 }
 
-// `Update` in tnn/_backends/interface.py gives the formulas. A clip_norm of 0 is no clipping.
-KERNEL update(
-    float8 settings,  // lr, weight_decay, clip_norm, decay1, 1 - decay1, 1 - decay2, correction, eps
-    float shrink,
-    __global float *parameters, __global const float *gradients,
-    __global float *first, __global float *second, long slots,  // like the parameters, if there are so many slots
-    __global float *sums,                                       // (TEAMS) read; the norm is written after them
-    __global const ParameterJob *jobs, long count
-) {
-    const float lr = settings.s0, weight_decay = settings.s1, clip_norm = settings.s2, decay = settings.s3;
-    const float rate1 = settings.s4, rate2 = settings.s5, correction = settings.s6, eps = settings.s7;
+// `Update` in tnn/_runtimes/interface.py gives the formulas. A clip_norm of 0 is no clipping.
+KERNEL(update) {
+    const float lr = settings[0], weight_decay = settings[1], clip_norm = settings[2], decay = settings[3];
+    const float rate1 = settings[4], rate2 = settings[5], correction = settings[6], eps = settings[7];
+    const float shrink = settings[8];
     float squares = 0.0f;
     for (int i = 0; i < TEAMS; i++) squares += sums[i];
     const float norm = sqrt(squares), ratio = clip_norm / (norm + 1e-6f);

@@ -1,5 +1,5 @@
 // Masks and noise are a hash of their name, the seed, the step, the row and the column.
-// tnn/_backends/numpy/chunk.py must draw the same.
+// tnn/_runtimes/numpy/chunk.py must draw the same.
 
 #define MIX_BITS(bits, more) \
     bits += more * 0x9E3779B9u; \
@@ -32,5 +32,6 @@ INLINE vec draw_uniform(uint row, ivec columns) {
 
 // By Box and Muller's method, from this column's bits and the next one's.
 INLINE vec draw_normal(uint row, ivec columns) {
-    return sqrt(-2.0f * fast_log(draw_uniform(row, columns))) * cos(6.283185307f * draw_uniform(row, columns + 1));
+    const vec angle = 6.283185307f * draw_uniform(row, columns + 1);
+    return sqrt(-2.0f * fast_log(draw_uniform(row, columns))) * COS(angle);
 }

@@ -24,11 +24,7 @@ INLINE Run run_of(Chunk chunk, long site, long every, long spans, int steps) {
 enum { FIRST, LAST, SUM, MAXIMUM };
 
 // y = each run's first step, last step, sum or maximum. An empty run gives 0.
-KERNEL pool(
-    CHUNK, __global const int *fine, long every, long spans, long mode, long width,
-    __global const float *x, long x_origin, long x_pitch,  // (the faster one's sites, width), read
-    __global float *y, long y_origin, long y_pitch         // (sites, width), overwritten
-) {
+KERNEL(pool) {
     const int rows = chunk[ROWS];
     FOR_SHARE(site, sites(chunk)) {
         const Run run = run_of(chunk, site, every, spans, fine[STEPS]);
@@ -46,11 +42,7 @@ KERNEL pool(
 }
 
 // y = x at each run's first step, its last or, for SUM, all; and 0 elsewhere.
-KERNEL unpool(
-    CHUNK, __global const int *fine, long every, long spans, long mode, long width,
-    __global const float *x, long x_origin, long x_pitch,  // (sites, width), read
-    __global float *y, long y_origin, long y_pitch         // (the faster one's sites, width), overwritten
-) {
+KERNEL(unpool) {
     const int rows = chunk[ROWS];
     FOR_SHARE(site, sites(chunk)) {
         const Run run = run_of(chunk, site, every, spans, fine[STEPS]);

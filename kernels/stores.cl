@@ -1,10 +1,7 @@
 // The small kernels round a plan's arithmetic. They serve both families.
 
 // Fill the stores' left margins from each row's half or, with `saves`, its other half from their last emitted steps.
-KERNEL carry(
-    CHUNK, __global float *stores, __global float *state, long half_size, long saves,
-    __global const CarryJob *jobs, long count
-) {
+KERNEL(carry) {
     const int rows = chunk[ROWS];
     for (int number = 0; number < count; number++) {
         const CarryJob job = jobs[number];
@@ -20,7 +17,7 @@ KERNEL carry(
 }
 
 // Zero gradients, unless they accumulate. Of an embedding's, only the rows that were seen.
-KERNEL clear(CHUNK, __global float *gradients, long always, __global const ParameterJob *jobs, long count) {
+KERNEL(clear) {
     if (!always && chunk[ACCUMULATE]) count = 0;
     for (int number = 0; number < count; number++) {
         const ParameterJob job = jobs[number];
@@ -38,14 +35,7 @@ KERNEL clear(CHUNK, __global float *gradients, long always, __global const Param
 
 // Add each site's row of `source` to the row of the embedding's gradient that its id names. One team owns an id. It
 // links that id's sites into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
-KERNEL scatter(
-    CHUNK, SPAN,
-    __global const float *source, long source_origin, long source_pitch,  // (sites, width), read
-    __global const float *ids, long ids_origin, long ids_pitch,           // (sites), read
-    __global float *gradients, long origin, long vocab, long width,       // (vocab, width), added to
-    long seen,
-    __global int *links  // (vocab + sites), temporary: each id's first site, then each site's next one or -1
-) {
+KERNEL(scatter) {
 #define IF_OWN_ID(id, site) \
     const float number = ids[ids_origin + (site) * ids_pitch]; \
     const int id = is_index(number, vocab) ? (int)number : -1; \
@@ -81,12 +71,7 @@ KERNEL scatter(
 }
 
 // Give every row the sum of the rows with input: at its own step or, with `over_steps`, at all.
-KERNEL sum_rows(
-    CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, width), read
-    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // the same, overwritten
-    long width, long over_steps, long only_emitted
-) {
+KERNEL(sum_rows) {
     const long sums = over_steps ? 1 : STEP_COUNT, terms = (long)STEP_COUNT * chunk[ROWS] / sums;
     const int across = (width + LANES * V - 1) / (LANES * V);
     FOR_SHARE(i, sums * across) {
@@ -103,10 +88,7 @@ KERNEL sum_rows(
 }
 
 // target (rows, width) = mask * source, or += with `adds`.
-KERNEL drop_weights(
-    CHUNK, __global const float *source, long source_origin, __global float *target, long target_origin,
-    long rows, long width, long name, long threshold, float gain, long adds
-) {
+KERNEL(drop_weights) {
     FOR_SHARE(row, rows) {
         const uint bits = row_bits(chunk, name, 0, row);
         __global float *to = target + target_origin + row * width;
@@ -118,6 +100,6 @@ KERNEL drop_weights(
     }
 }
 
-KERNEL assign(__global const float *from, long from_origin, __global float *to, long to_origin, long width) {
+KERNEL(assign) {
     FOR_COLUMNS(j, width) move_part(from + from_origin + j, to + to_origin + j, width - j, false);
 }

@@ -3,7 +3,6 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
-// PoCL compiles three copies of all that is inlined into a kernel, and one of the rest.
 #define OUT_OF_LINE static __attribute__((noinline))
 
 #if V == 1
@@ -28,7 +27,7 @@ typedef VECTOR(uint) uvec;
 #define as_uvec VECTOR(as_uint)
 #define to_vec VECTOR(convert_float)
 
-// PoCL splits vstoren into several stores; a pointer to this type gives one unaligned access.
+// A driver may split vstoren into several stores; a pointer to this type gives one unaligned access.
 typedef vec unaligned_vec __attribute__((aligned(4)));
 typedef union { vec all; float lane[V]; } lanes;
 

@@ -17,7 +17,8 @@ ops
 layers
 _graph
 _plan
-_backends
+_codegen
+_runtimes
 _engine
 _model_file _sequences _made_up _search
 _optimizers _mpi
@@ -48,6 +49,14 @@ def test_parts_import_only_those_below_them():
     parts = {(importer.split(".")[1], imported.split(".")[1]) for importer, imported in imports()}
     assert ("_plan", "_graph") in parts
     assert [(a, b) for a, b in sorted(parts) if a != b and LEVEL[a] <= LEVEL[b]] == []
+
+
+def test_no_runtime_knows_another_and_only_their_table_names_them():
+    own = {name: name.split(".")[2] for name in MODULES if re.match(r"tnn\._runtimes\.(native|opencl|numpy)\.", name)}
+    strangers = {
+        (a, own[b]) for a, b in imports() if b in own and a.startswith("tnn._runtimes") and own.get(a) != own[b]
+    }
+    assert {importer for importer, _ in strangers} == {"tnn._runtimes.selection"}
 
 
 def test_modules_form_no_cycle():

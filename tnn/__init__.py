@@ -1,4 +1,4 @@
-"""TNN: a scheduler for networks unrolled in time, with exact gradients and fused OpenCL kernels."""
+"""TNN: a scheduler for networks unrolled in time, with exact gradients and fused kernels."""
 
 import importlib as _importlib
 import typing as _typing

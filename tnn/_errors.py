@@ -15,7 +15,7 @@ class ConfigError(TNNError):
 
 
 class DeviceError(TNNError):
-    """No OpenCL device can do what was asked."""
+    """No device can do what was asked."""
 
 
 def printable(name: object) -> str:

@@ -12,6 +12,7 @@ from tnn._graph.type_choice import PinnedTable
 from tnn._model_file import ModelFile, read
 from tnn._model_file.reading import damaged
 from tnn._network import Network
+from tnn._runtimes.selection import FLOAT32_ONLY
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Network:
@@ -29,7 +30,7 @@ def load(path: str | os.PathLike[str], **options: Any) -> Network:
 def build(model: ModelFile, path: object, **options: Any) -> Network:
     """The network of a file that has been read already. `path` is for messages."""
     saved = {name: getattr(model, name) for name in ("batch_size", "chunk_size", "seed", "lookahead", "dtype")}
-    if options.get("backend") == "opencl":
+    if options.get("backend") in FLOAT32_ONLY:
         saved["dtype"] = "float32"
     options = saved | options
     if options["dtype"] == "float64":

@@ -11,12 +11,12 @@ import numpy as np
 
 from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, printable, require
+from tnn._runtimes import host
 
 _Result = TypeVar("_Result")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # set by MPICH's, Intel's and Open MPI's launchers
 _JOB_VARIABLES = ("PMIX_RANK", "PMI_PORT")  # set by launchers that do not say the size
 _SLURM_TASKS = "SLURM_STEP_NUM_TASKS"
-_THREAD_VARIABLES = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # the name changed in PoCL 4
 
 
 class FailedElsewhere(TNNError):
@@ -50,7 +50,7 @@ class Ranks:
         """The `device=` that gives the ranks of one host different GPUs, or None where the default serves."""
         if self.size == 1 or os.environ.get("TNN_DEVICE"):
             return None
-        from tnn._backends.opencl.devices import survey
+        from tnn._runtimes.opencl.devices import survey
 
         gpus = {
             number: found.driver for number, found in enumerate(survey()) if found.kind == "GPU" and not found.fault
@@ -82,16 +82,13 @@ class Ranks:
         return array
 
     def _share_cores(self) -> int:
-        """Limit PoCL to this rank's share of the cores it may run on, and return its number on its host."""
-        host = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
-        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        rivals = [rank for rank, cores in enumerate(host.allgather(mine)) if cores & mine]
-        rank_on_host = host.rank
-        host.Free()
-        share = len(range(rivals.index(rank_on_host), len(mine), len(rivals)))
-        chosen = next((os.environ[name] for name in _THREAD_VARIABLES if name in os.environ), str(max(share, 1)))
-        for name in _THREAD_VARIABLES:
-            os.environ.setdefault(name, chosen)
+        """Limit kernels to this rank's share of the cores it may run on, and return its number on its host."""
+        neighbours = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
+        mine = host.own_cores()
+        rivals = [rank for rank, cores in enumerate(neighbours.allgather(mine)) if cores & mine]
+        rank_on_host = neighbours.rank
+        neighbours.Free()
+        host.share_of_cores = max(len(range(rivals.index(rank_on_host), host.usable_cores(), len(rivals))), 1)
         return rank_on_host
 
 

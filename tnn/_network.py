@@ -26,12 +26,13 @@ class Network(BaseNetwork):
         batch_size: Rows, each holding its own sequences.
         chunk_size: Steps that one `propagate` emits at most. Gradients stop at a chunk's left edge.
         seed: Decides the initial parameters and the random masks.
-        backend: "opencl", "numpy", or "auto", which warns if it has to use NumPy.
+        backend: "native", "opencl", "numpy", or "auto": an OpenCL GPU if there is one, and otherwise native.
         schedule: "fused", or the slow "dfs" that defines it.
-        device: A number or part of a name from `tnn devices`. Default: TNN_DEVICE, or the best one.
+        device: "cpu", "gpu", or a number or part of a name from `tnn devices`. Default: TNN_DEVICE, or the best one.
         lookahead: Steps that a feed may hold beyond the chunk. Default: as far as the connections reach.
         dtype: "float32", or "float64" on NumPy.
         disable: Passes of "fused" to switch off, to trace a wrong answer.
+        threads: For the native runtime. Default: TNN_THREADS, or the cores that this process may use.
     """
 
     @property

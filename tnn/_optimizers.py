@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tnn import _model_file
-from tnn._backends.interface import Update
 from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import number, shaped, whole_number
 from tnn._engine.weights import DeviceArrays
 from tnn._errors import TNNError, printable, quoted
+from tnn._runtimes.interface import Update
 
 
 class Optimizer(ABC):
@@ -96,12 +96,12 @@ class Optimizer(ABC):
 
     def _set_up(self, settings: dict[str, Any]) -> None:
         """Take these settings, with moments of zero."""
-        weights, backend = self._model.weights, self._model.backend
-        buffers = {slot: backend.allocate(weights.layout.size) for slot in self._slot_names(settings)}
-        self._updater = backend.updater(weights.segments, weights.values, weights.gradients, list(buffers.values()))
+        weights, runtime = self._model.weights, self._model.runtime
+        buffers = {slot: runtime.allocate(weights.layout.size) for slot in self._slot_names(settings)}
+        self._updater = runtime.updater(weights.segments, weights.values, weights.gradients, list(buffers.values()))
         self._settings = settings
         self._slots = {
-            slot: DeviceArrays(backend, buffer, weights.layout.values, self._shapes())
+            slot: DeviceArrays(runtime, buffer, weights.layout.values, self._shapes())
             for slot, buffer in buffers.items()
         }
 

@@ -98,12 +98,10 @@ class TableBuilder:
         self.add("h", "Tanh", "sum")
         return "h.y"
 
-    def network(self, work, gpu, inputs, output, backend="opencl"):
+    def network(self, work, gpu, inputs, output, backend="auto"):
         config = {"inputs": inputs, "layers": self.layers, "connections": [*self.connections, (output, "<output>.y")]}
         device = os.environ.get("TNN_DEVICE") or ("gpu" if gpu else "cpu")
-        net = tnn.Network(
-            config, work.rows, work.steps, backend=backend, device=device if backend == "opencl" else None
-        )
+        net = tnn.Network(config, work.rows, work.steps, backend=backend, device=device if backend == "auto" else None)
         for name in net.params:
             net.params[name] = self.params[name]
         return net
@@ -131,7 +129,7 @@ def train(work, gpu):
     return step, net.device
 
 
-def recurrent_layers(work, gpu, backend="opencl"):
+def recurrent_layers(work, gpu, backend="auto"):
     builder = TableBuilder()
     output = builder.stack(work, "<input>.x", initial_weights(work)[1])
     return builder.network(work, gpu, {"x": work.width}, output, backend)

@@ -26,7 +26,7 @@ def network(work, gpu):
     connections = list(zip(["<input>.x", *layers], [*layers, "<output>.y"], strict=True))
     config = {"inputs": {"x": work.width}, "layers": layers, "connections": connections}
     device = os.environ.get("TNN_DEVICE") or ("gpu" if gpu else "cpu")
-    net, weights = tnn.Network(config, work.rows, work.steps, backend="opencl", device=device), initial_weights(work)
+    net, weights = tnn.Network(config, work.rows, work.steps, device=device), initial_weights(work)
     for name in net.params:
         net.params[name] = weights["out_proj" if name == "out.weight" else name.removeprefix("block.")]
     return net

@@ -27,7 +27,7 @@ def train(work, gpu):
     cell = getattr(torch_cells, work.cell)(work.width, work.width)
     xs, seed = torch.randn(2, work.steps, work.rows, work.width)
     if work.form == "fused":
-        loop = tnn.torch.fuse(cell, backend="opencl", device="cpu")
+        loop = tnn.torch.fuse(cell, device="cpu")
     else:
         loop = loop_over(torch.compile(cell, dynamic=False) if work.form == "compiled" else cell)
     first = next(cell.parameters())

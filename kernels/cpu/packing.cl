@@ -47,11 +47,7 @@ OUT_OF_LINE void pack_columns(
 #undef TO
 }
 
-KERNEL pack(
-    __global const float *weights,  // read
-    __global float *packed,         // overwritten where the jobs say
-    __global const PackJob *jobs, long count
-) {
+KERNEL(pack) {
     for (int i = 0; i < count; i++) {
         const PackJob job = jobs[i];
         const long last = job.first_column + job.columns, vectors = (job.columns + V - 1) / V + 1;

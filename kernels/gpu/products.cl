@@ -1,10 +1,6 @@
 // Products over many rows: each team makes one tile of the result.
 
-KERNEL pack(
-    __global const float *weights,  // read
-    __global float *packed,         // overwritten where the jobs say
-    __global const PackJob *jobs, long count
-) {
+KERNEL(pack) {
     for (int i = 0; i < count; i++) {
         const PackJob job = jobs[i];
         FOR_SHARE(k, job.depth)
@@ -15,14 +11,7 @@ KERNEL pack(
 }
 
 // x and y are cut into groups * repeats parts, and each group has its own right operand.
-KERNEL multiply(
-    CHUNK, SPAN,
-    __global const float *x, long x_origin, long x_pitch, long x_has_steps,  // (sites, parts, depth), read
-    long shift,                                                              // x's
-    __global const float *w, long w_origin, long group_size,                 // packed, read
-    __global float *y, long y_origin, long y_pitch, long y_has_steps,        // (sites, parts, width), overwritten
-    long depth, long width, long groups, long repeats
-) {
+KERNEL(multiply) {
     TILE_MEMORY;
     const int part = TEAM % (int)(groups * repeats), tile = TEAM / (int)(groups * repeats);
     const long m = (long)(tile / COLUMN_TEAMS) * TILE_M, n = tile % COLUMN_TEAMS * TILE_N;
@@ -54,15 +43,7 @@ INLINE void add_to_gradient(
 // The gradients of weights: left.T @ right. One of the two is a gradient, and the other an x that may be shifted.
 // It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 // With several `splits`, each takes a run of the sites and leaves its sums for `add_splits`.
-KERNEL multiply_transposed(
-    CHUNK, SPAN,
-    __global const float *left, long left_origin, long left_pitch, long height,    // (sites, parts, height), read
-    __global const float *right, long right_origin, long right_pitch, long width,  // (sites, parts, width), read
-    long gradient_is_left, long shift, long groups, long repeats,
-    __global float *gradients,  // (groups, rows, width) for each job, added to or overwritten
-    __global const GradientJob *jobs, long count,
-    long splits, __global float *split_sums  // (splits, groups, height, width), overwritten
-) {
+KERNEL(multiply_transposed) {
     TILE_MEMORY;
     const int split = TEAM % (int)splits, group = TEAM / (int)splits % (int)groups, tile = TEAM / (int)(splits * groups);
     const long top = (long)(tile / COLUMN_TEAMS) * TILE_M, first = tile % COLUMN_TEAMS * TILE_N;
@@ -111,10 +92,7 @@ KERNEL multiply_transposed(
 }
 
 // In a fixed order, so that a run repeats bit for bit.
-KERNEL add_splits(
-    CHUNK, SPAN, long height, long width, long groups, __global float *gradients,
-    __global const GradientJob *jobs, long count, long splits, __global const float *split_sums
-) {
+KERNEL(add_splits) {
     const int size = groups * height * width;
     for (int at = TEAM * LANES + LANE; at < size; at += TEAMS * LANES) {
         float sum = 0.0f;

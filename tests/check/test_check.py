@@ -9,8 +9,6 @@ from reference.graphs import random_table
 from tables import LIVE, exact, one_layer, running_sum, table
 
 import tnn
-from tnn._backends.numpy.executable import NumpyExecutable
-from tnn._backends.numpy.forms import FORMS
 from tnn._check.plan_order import misordered_read
 from tnn._cli import main
 from tnn._engine import plan_for
@@ -18,6 +16,8 @@ from tnn._plan import allocation, planner
 from tnn._plan.commands import Carry, Clear, Loop
 from tnn._primitives.arithmetic import Log, Maximum, Multiply, compute
 from tnn._primitives.functions import Abs, Tanh
+from tnn._runtimes.numpy.executable import NumpyExecutable
+from tnn._runtimes.numpy.forms import FORMS
 
 AFFINE = {"type": "Affine", "dim": 3}
 CELL = one_layer({"type": "LSTM", "dim": 3}, width=2)
@@ -135,21 +135,21 @@ def test_the_plan_checker_finds_each_kind_of_damage(message):
 
 
 def test_lost_state_fails_only_the_comparison_of_chunk_sizes(monkeypatch):
-    run = NumpyExecutable.run
+    run = NumpyExecutable.prepare
 
     def forgetful(self, commands, *rest):
-        run(self, [command for command in commands if not getattr(command, "saves", False)], *rest)
+        return run(self, [command for command in commands if not getattr(command, "saves", False)], *rest)
 
-    monkeypatch.setattr(NumpyExecutable, "run", forgetful)
+    monkeypatch.setattr(NumpyExecutable, "prepare", forgetful)
     report = check(running_sum())
     assert len(report.failures) == 1 and "in chunks of 1, the output y" in failure(report, "chunked against whole")
 
 
-def test_opencl_is_compared_and_a_disagreement_is_traced_to_its_layer(monkeypatch):
+def test_kernels_are_compared_and_a_disagreement_is_traced_to_its_layer(monkeypatch):
     config = chain(culprit={"type": "Abs"})
-    assert "ok       OpenCL against NumPy" in str(check(config, backend="opencl"))
+    assert "ok       kernels against NumPy" in str(check(config, backend="native"))
     monkeypatch.setitem(FORMS, Abs, lambda primitive, place, x: 1.001 * np.abs(x))
-    assert 'layer "culprit" (Abs)' in failure(check(config, backend="opencl"), "OpenCL against NumPy")
+    assert 'layer "culprit" (Abs)' in failure(check(config, backend="native"), "kernels against NumPy")
 
 
 def test_the_layer_that_makes_a_nan_is_named():

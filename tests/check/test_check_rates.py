@@ -8,11 +8,11 @@ from rate_tables import chain, classifier, every, pool, pyramid, recogniser
 from tables import END, LIVE, exact
 from test_check import AFFINE, check, failure
 
-from tnn._backends.numpy.executable import NumpyExecutable
 from tnn._made_up import made_up_feed
 from tnn._primitives.arithmetic import Multiply, compute
 from tnn._primitives.functions import Tanh
 from tnn._primitives.rates import CtcLoss, Pooled, Unpooled
+from tnn._runtimes.numpy.executable import NumpyExecutable
 
 
 @pytest.mark.parametrize(
@@ -24,12 +24,12 @@ def test_sound_networks_pass_every_check(config, chunk):
     assert report.ok and not report.warnings and str(report).count("\n  ok ") == 5, report
 
 
-def test_opencl_is_compared_too():
+def test_kernels_are_compared_too():
     config = chain(down=every("Subsample", 2), ctc={"type": "CTC"})
     config["inputs"]["labels"] = "index"
     config["connections"].append(("<input>.labels", "ctc.labels"))
-    report = check(config, backend="opencl")
-    assert report.ok and "ok       OpenCL against NumPy" in str(report), report
+    report = check(config, backend="native")
+    assert report.ok and "ok       kernels against NumPy" in str(report), report
 
 
 @pytest.mark.parametrize("config", [pyramid("RNN"), classifier("max"), recogniser()])
@@ -78,10 +78,10 @@ def test_a_derivative_that_is_slightly_wrong_is_traced_to_its_layer(config, prim
 
 
 def test_lost_state_at_a_slow_rate_is_found(monkeypatch):
-    def forgetful(self, commands, *rest, run=NumpyExecutable.run):
-        run(self, [c for c in commands if not (getattr(c, "saves", False) and c.rate > 1)], *rest)
+    def forgetful(self, commands, *rest, run=NumpyExecutable.prepare):
+        return run(self, [c for c in commands if not (getattr(c, "saves", False) and c.rate > 1)], *rest)
 
-    monkeypatch.setattr(NumpyExecutable, "run", forgetful)
+    monkeypatch.setattr(NumpyExecutable, "prepare", forgetful)
     assert "in chunks of 2, the output frames" in failure(check(classifier("last")), "chunked against whole")
 
 

@@ -53,7 +53,7 @@ def test_a_config_loads_with_no_variables_and_matches_the_reference(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((name, "numpy") for name in BUILT_IN), ("wired_lstm", "opencl"), ("wired_gru", "opencl")]
+    ("name", "backend"), [*((name, "numpy") for name in BUILT_IN), ("wired_lstm", "native"), ("wired_gru", "native")]
 )
 def test_a_wired_cell_equals_the_built_in_one_and_takes_no_more_launches(name, backend):
     rng, gates = np.random.default_rng(0), "rzn" if name == "wired_gru" else "ifgo"
@@ -71,12 +71,12 @@ def test_a_wired_cell_equals_the_built_in_one_and_takes_no_more_launches(name, b
         assert 0 < launches <= allowed
 
 
-def test_fused_launches_on_opencl_do_not_grow_with_the_chunk():
+def test_fused_launches_on_kernels_do_not_grow_with_the_chunk():
     def launches(steps, **options):
         net = tnn.Network(tnn.load_config("wired_lstm", **SMALL), 3, steps, **options)
         return training_launches(net, random_feed(net, np.random.default_rng(0), steps, 3))[1]
 
-    assert launches(6, backend="opencl") == launches(60, backend="opencl")
+    assert launches(6, backend="native") == launches(60, backend="native")
     assert launches(6, backend="numpy", schedule="dfs") < launches(12, backend="numpy", schedule="dfs")
 
 

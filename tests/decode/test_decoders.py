@@ -178,8 +178,8 @@ def test_a_search_goes_through_a_slower_rate():
         lm.LanguageModel(exact(config), LETTERS)
 
 
-def test_a_search_on_opencl():
-    plain, net = scrambled(predictor()), tnn.Network(predictor(), backend="opencl")
+def test_a_search_on_kernels():
+    plain, net = scrambled(predictor()), tnn.Network(predictor(), backend="native")
     net.params.update(plain.params)
     found, expected = (decode.beam_search(each, [1], 6, 3, end=0) for each in (net, plain))
     assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]

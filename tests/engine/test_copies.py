@@ -34,7 +34,7 @@ def train(net, optimizer, seed):
 
 
 @WAYS
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 @pytest.mark.parametrize(
     "make", [lambda net: tnn.Adam(net, 0.1, betas=(0.5, 0.6)), lambda net: tnn.SGD(net, 0.1)], ids=["Adam", "SGD"]
 )

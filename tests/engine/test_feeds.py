@@ -22,7 +22,7 @@ CONFIG = table(
 GOOD = {"x": np.ones((4, 2, 3), np.float32), "ids": np.ones((4, 2), np.int32), "label": np.ones((4, 2), np.int32)}
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_lists_wide_types_and_strided_arrays_are_accepted(backend):
     net = tnn.Network(CONFIG, 2, 4, backend=backend)
     feed = random_feed(net, np.random.default_rng(0), 4, 2)
@@ -33,7 +33,7 @@ def test_lists_wide_types_and_strided_arrays_are_accepted(backend):
         assert_close(outputs, expected, 0)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_results_and_feeds_belong_to_the_caller(backend):
     net = tnn.Network(CONFIG, 2, 4, backend=backend)
     feed = {key: array.copy() for key, array in GOOD.items()}
@@ -195,3 +195,12 @@ def test_what_only_other_state_needs_may_be_left_out_of_run_and_streams_but_not_
     assert_close(net.stream(outputs=["a"]).push({"x": [[2]]}), {"a": [[np.tanh(2)]]}, 1e-12)
     with pytest.raises(tnn.TNNError, match='lacks the input "z"'):
         net.propagate({"x": [[[2]]]}, outputs=["a"])
+
+
+@pytest.mark.parametrize("last", [1, 0], ids=["no padding", "padding"])
+def test_a_label_with_no_flag_is_ignored_behind_a_delay_and_another_layer(last):
+    layers = {"late": {"type": "Subsample", "every": 1}, "ce": {"type": "SoftmaxCE"}}
+    wires = ("<input>.x", "ce.logits"), ("<input>.label", "late", 1), ("late", "ce.label"), ("ce", "<output>.loss")
+    net = exact(table({"x": 2, "label": "index"}, layers, *wires), 1, 4)
+    loss = net.propagate({"x": np.zeros((4, 1, 2)), "label": np.ones((4, 1), int)}, [[1], [3], [3], [last]])["loss"]
+    assert_close(loss[1:3, 0, 0], [0, np.log(2)], 1e-12)

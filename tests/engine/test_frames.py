@@ -12,7 +12,7 @@ from tables import exact, one_layer, random_feed, randomise, table
 
 import tnn
 from tnn._engine import Frame, feeds, frame_of, model_of
-from tnn._engine.clocks import Draws
+from tnn._engine.feed import Draws
 from tnn._plan import Request
 from tnn._primitives.time import Carried
 
@@ -21,13 +21,13 @@ CELL = one_layer({"type": "GRU", "dim": 5, "drop_connect": 0.3}, width=3)
 
 def start(model, feed, flags, state, request, counter=0):
     rows, steps = next(iter(feed.values())).shape[1::-1]
-    arrays, sizes = feeds.input_arrays(feed, model.needs), model.sizes(rows, steps)
-    prepared = feeds.prepare(model, arrays, flags, sizes, state, draws=Draws(counter, 0, model.seed_hash))
+    sizes = model.sizes(rows, steps)
+    prepared = feeds.prepare(model, feed, flags, sizes, state, draws=Draws(counter, 0, model.seed_hash))
     frame = Frame(model, model.programs.load(request, sizes), prepared, state)
     return frame, frame.forward()
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_frames_of_any_sizes_are_alive_at_once_and_go_back_in_any_order(backend):
     rng, net = np.random.default_rng(0), tnn.Network(CELL, 3, 4, backend=backend)
     model, alive = model_of(net), []
@@ -45,7 +45,7 @@ def test_frames_of_any_sizes_are_alive_at_once_and_go_back_in_any_order(backend)
 def test_a_dropped_frame_gives_its_memory_back(monkeypatch):
     net, buffers = exact(CELL, 2, 3), []
     model, feed = model_of(net), {"x": np.ones((3, 2, 3))}
-    state, allocate = model.new_state(2), model.backend.allocate
+    state, allocate = model.new_state(2), model.runtime.allocate
 
     def noting(size, **options):
         buffers.append(weakref.ref(buffer := allocate(size, **options)))
@@ -54,7 +54,7 @@ def test_a_dropped_frame_gives_its_memory_back(monkeypatch):
     def alive():
         return sum(buffer() is not None for buffer in buffers)
 
-    monkeypatch.setattr(model.backend, "allocate", noting)
+    monkeypatch.setattr(model.runtime, "allocate", noting)
     frames = [start(model, feed, None, state, Request(True, ("y",), ("y",)))[0]]
     with_one = alive()
     frames += [start(model, feed, None, state, Request(True, ("y",), ("y",)))[0] for _ in range(3)]
@@ -107,7 +107,7 @@ def test_gradients_pass_through_the_carried_state_of_random_graphs(schedule):
             check_through_state(case.config, case.params, feed, flags, cuts, 1e-9, **options)
 
 
-def test_gradients_pass_through_the_carried_state_on_opencl():
+def test_gradients_pass_through_the_carried_state_on_kernels(kernels):
     layers = {"cell": {"type": "LSTM", "dim": 4}, "sum": {"type": "Add"}}
     config = table(
         {"x": 4}, layers, ("<input>", "sum[1]"), ("cell", "sum[2]", 3), ("sum", "cell"), ("cell", "<output>")
@@ -115,7 +115,7 @@ def test_gradients_pass_through_the_carried_state_on_opencl():
     net, rng, flags = exact(config), np.random.default_rng(0), np.full((8, 2), 3)
     flags[3, 1] |= tnn.Flag.SEQ_START
     randomise(net, rng)
-    check_through_state(config, net.params, random_feed(net, rng, 8, 2), flags, [3, 4], 1e-4, backend="opencl")
+    check_through_state(config, net.params, random_feed(net, rng, 8, 2), flags, [3, 4], 1e-4, backend=kernels)
 
 
 OWN_READS = {
@@ -133,7 +133,7 @@ EXACT = {"backend": "numpy", "dtype": "float64"}
     ("name", "options"),
     [
         *((name, EXACT | {"schedule": schedule}) for name in OWN_READS for schedule in ("fused", "dfs")),
-        ("Mamba", {"backend": "opencl"}),
+        ("Mamba", {"backend": "native"}),
     ],
 )
 def test_gradients_pass_through_a_layers_own_state_and_windows(name, options):
@@ -142,7 +142,7 @@ def test_gradients_pass_through_a_layers_own_state_and_windows(name, options):
     flags[[4, 21], [1, 2]] |= tnn.Flag.SEQ_START
     flags[1:3, 2] = flags[42:, 1] = 0
     randomise(net := exact(config), rng)
-    tolerance = 1e-4 if options["backend"] == "opencl" else 1e-9
+    tolerance = 1e-9 if options["backend"] == "numpy" else 1e-4
     check_through_state(config, net.params, random_feed(net, rng, 45, 3), flags, [3, 4, 6, 41], tolerance, **options)
 
 
@@ -162,7 +162,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("train", [True, False])
 def test_backpropagation_is_refused_after_the_weights_change(backend, change, train):

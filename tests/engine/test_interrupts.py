@@ -35,7 +35,7 @@ def interrupted(work, lines):
     return False
 
 
-@pytest.mark.parametrize(("backend", "every"), [("opencl", 1), ("numpy", 23)])
+@pytest.mark.parametrize(("backend", "every"), [("native", 1), ("opencl", 3), ("numpy", 23)])
 def test_ctrl_c_anywhere_leaves_the_weights_and_state_that_are_shown(backend, every):
     net, plain, rng = tnn.Network(CONFIG, 2, 3, backend=backend), exact(CONFIG, 2, 3), np.random.default_rng(0)
     optimizer, feed = tnn.SGD(net, 0.5, clip_norm=1), random_feed(net, rng, 3, 2)

@@ -32,7 +32,7 @@ def test_a_delayed_copy_is_learned_only_with_the_right_offset(offset, learns):
     assert loss < 0.05 if learns else loss > 0.95 * np.log(5)
 
 
-@pytest.mark.parametrize(("reverse", "backend"), [(True, "opencl"), (False, "numpy")])
+@pytest.mark.parametrize(("reverse", "backend"), [(True, "native"), (False, "numpy")])
 def test_the_tagger_needs_its_backward_direction(reverse, backend):
     example = runpy.run_path(str(EXAMPLES / "tagging.py"))
     config = example["tagger"]()

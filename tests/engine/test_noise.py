@@ -62,10 +62,10 @@ def test_the_numbers_have_their_distribution_and_are_uncorrelated(kind, train):
             assert abs(np.corrcoef(a**power, b**power)[0, 1]) < 4 / math.sqrt(a.size)
 
 
-def test_backends_and_schedules_draw_the_same():
+def test_runtimes_and_schedules_draw_the_same():
     tnn.layer("Both")(lambda step, x: tnn.ops.concat(x + step.noise("a", 37), step.noise("b", (3, 7), "uniform")[1]))
     config, feed, results = one_layer({"type": "Both"}), {"x": np.zeros((9, 5, 1))}, []
-    for options in {"dtype": "float64"}, {"schedule": "dfs"}, {"backend": "opencl"}:
+    for options in {"dtype": "float64"}, {"schedule": "dfs"}, {"backend": "native"}:
         net = tnn.Network(config, 5, 9, seed=3, **{"backend": "numpy"} | options)
         net.first_row, net.noise_counter = 7, 2**32 - 4
         outputs = [net.propagate(feed)["y"], streamed(net.stream(), feed, []), net.propagate(feed)["y"]]

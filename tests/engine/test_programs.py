@@ -6,8 +6,9 @@ from compare import assert_close
 from tables import exact, one_layer, random_feed, table
 
 import tnn
-from tnn._backends.opencl import launches
+from tnn._codegen.sources import Module
 from tnn._engine import frame_of, model_of, program
+from tnn._runtimes.native.linker import NativeLinker
 
 CELL = one_layer({"type": "GRU", "dim": 7}, width=3)
 BOTH_WAYS = table(
@@ -27,11 +28,9 @@ def planned(monkeypatch):
 
 @pytest.fixture
 def sources(monkeypatch):
-    """The generated sources that the compiler, or its cache, is asked for."""
-    asked, compiled = set(), launches.compiled
-    monkeypatch.setattr(
-        launches, "compiled", lambda *args: asked.update(args[2:] * ("generated" in args[2])) or compiled(*args)
-    )
+    """The modules of generated kernels that a runtime asks for."""
+    asked, new = set(), Module.__new__
+    monkeypatch.setattr(Module, "__new__", lambda kind, own: asked.update([own] * bool(own[0].body)) or new(kind, own))
     return asked
 
 
@@ -44,7 +43,7 @@ def train_step(net, rng):
 
 
 def test_run_on_a_bidirectional_network_plans_few_times_and_compiles_once(planned, sources):
-    net, plain, rng = tnn.Network(BOTH_WAYS, 4, 8, backend="opencl"), exact(BOTH_WAYS, 1, 130), np.random.default_rng(0)
+    net, plain, rng = tnn.Network(BOTH_WAYS, 4, 8, backend="native"), exact(BOTH_WAYS, 1, 130), np.random.default_rng(0)
     sequences = [{"x": rng.normal(size=(length, 3))} for length in range(1, 130, 3)]
     expected = plain.run(sequences)
     planned.clear()
@@ -63,10 +62,8 @@ def test_resizing_back_and_forth_plans_once_for_each_size(planned):
     assert [capacity for _, capacity in planned] == [(4, 6), (1, 24), (16, 2)]
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-def test_a_changing_batch_size_compiles_once(planned, sources, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
-    net, rng = tnn.Network(CELL, 1, 3, backend="opencl"), np.random.default_rng(0)
+def test_a_changing_batch_size_compiles_once(planned, sources, kernels):
+    net, rng = tnn.Network(CELL, 1, 3, backend=kernels), np.random.default_rng(0)
     for rows in [*range(1, 34), 5, 33, 1]:
         net.resize(rows)
         feed, found = train_step(net, rng)
@@ -90,7 +87,7 @@ def test_many_requests_in_turn_are_planned_once_though_few_hold_memory(planned):
     assert sum(bool(each.scratch) for each in programs) == 4
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_results_depend_on_neither_spare_room_nor_earlier_calls(backend):
     fresh, used = tnn.Network(CELL, 3, 4, backend=backend), tnn.Network(CELL, 40, 9, backend=backend)
     train_step(used, np.random.default_rng(1))
@@ -102,14 +99,18 @@ def test_results_depend_on_neither_spare_room_nor_earlier_calls(backend):
 
 def test_one_row_of_a_large_network_costs_what_it_does_in_a_small_one(monkeypatch):
     def cost(rows, steps, row):
-        net, moved, started = tnn.Network(CELL, rows, steps, backend="opencl"), [], []
-        backend = model_of(net).backend
-        write, read, launch = backend.write, backend.read, backend.launch
-        monkeypatch.setattr(backend, "write", lambda *args: moved.append(args[2].size) or write(*args))
-        monkeypatch.setattr(backend, "read", lambda parts: moved.append(parts[0][2]) or read(parts))
-        monkeypatch.setattr(backend, "launch", lambda own: started.extend(each[1:] for each in own) or launch(own))
-        return net.propagate({"x": np.ones((1, 1, 3))}, rows=[row])["y"].tolist(), moved, started
+        net, noted = tnn.Network(CELL, rows, steps, backend="native"), []
 
+        def noting(linker, schedule, packs, *places):
+            noted.append([launch[1:] for launch in schedule.launches] + [p.shape for own in places for p in own])
+            return record(linker, schedule, packs, *places)
+
+        monkeypatch.setattr(NativeLinker, "record", noting)
+        y = net.propagate({"x": np.ones((1, 1, 3))}, rows=[row])["y"]
+        assert noted
+        return y.tolist(), noted
+
+    record = NativeLinker.record
     assert cost(256, 50, 77) == cost(1, 1, 0)
 
 
@@ -138,7 +139,7 @@ def test_a_huge_call_gives_its_memory_back_at_the_next_small_one(planned, monkey
 
 def test_room_is_not_rounded_up_beyond_the_memory():
     net = exact(one_layer({"type": "Tanh"}, width=1000), 1, 64)
-    model_of(net).backend.largest_buffer = 8 * 1008 * 100
+    model_of(net).runtime.largest_buffer = 8 * 1008 * 100
     net.resize(1, 65)
     assert_close(net.propagate({"x": np.ones((65, 1, 1000))})["y"], np.full((65, 1, 1000), np.tanh(1)), 1e-12)
     assert frame_of(net).program.capacity == (1, 65)

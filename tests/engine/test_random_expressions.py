@@ -1,6 +1,6 @@
 """Random tensor expressions with state, against the same source run on plain PyTorch.
 
-TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is its seed. A failure prints the source.
+TNN_TEST_GRAPHS and TNN_TEST_KERNEL_GRAPHS say how many to try. A test's id is its seed. A failure prints the source.
 """
 
 import os
@@ -34,8 +34,8 @@ from tnn._primitives.axes import Window
 from tnn._primitives.reductions import SegmentSum
 
 CASES = int(os.environ.get("TNN_TEST_GRAPHS", 36))
-OPENCL_CASES = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1))
-FIRST_OPENCL_SEED = 3
+KERNEL_CASES = int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 1))
+FIRST_KERNEL_SEED = 3
 PLANNER_PASSES = [name for name in PASSES if name not in ("loop_kernels", "chain", "wavefront")]
 
 
@@ -99,13 +99,11 @@ def test_a_saved_model_runs_and_streams_in_any_chunks(seed, network, tmp_path):
     assert_close(streamed, expected[0], 1e-9, floor=FLOOR, name="stream")
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("seed", range(FIRST_OPENCL_SEED, FIRST_OPENCL_SEED + OPENCL_CASES))
-def test_opencl(seed, family, network, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+@pytest.mark.parametrize("seed", range(FIRST_KERNEL_SEED, FIRST_KERNEL_SEED + KERNEL_CASES))
+def test_kernels(seed, kernels, network):
     case = random_tensor_case(seed, steady=True)
     options = {4: {"schedule": "dfs"}, 7: {"disable": ["loop_kernels"]}}.get(seed % 10, {})
-    check_tensor_case(network(case, seed, backend="opencl", **options), case, 1e-4)
+    check_tensor_case(network(case, seed, backend=kernels, **options), case, 1e-4)
 
 
 def sweeps_of(commands):
@@ -140,5 +138,5 @@ def test_the_default_seeds_reach_the_hard_parts(network):
 
     on_numpy = [reached_by(seed, steady=False) for seed in range(1, 10, 2)]
     assert [name for name in on_numpy[0] if not any(found[name] for found in on_numpy)] == []
-    on_opencl = reached_by(FIRST_OPENCL_SEED, steady=True)
-    assert all(on_opencl[name] for name in ("a replay of several segments", "parts", "partial sums")), on_opencl
+    on_kernels = reached_by(FIRST_KERNEL_SEED, steady=True)
+    assert all(on_kernels[name] for name in ("a replay of several segments", "parts", "partial sums")), on_kernels

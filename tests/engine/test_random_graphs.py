@@ -1,6 +1,6 @@
 """Random networks against the naive reference.
 
-TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is its graph's seed.
+TNN_TEST_GRAPHS and TNN_TEST_KERNEL_GRAPHS say how many to try. A test's id is its graph's seed.
 """
 
 import os
@@ -11,7 +11,7 @@ from reference import check_case, random_case
 import tnn
 
 GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 40))
-OPENCL_GRAPHS = int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 3))
+KERNEL_GRAPHS = int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 3))
 
 
 def network(case, seed, **options):
@@ -35,10 +35,8 @@ def test_numpy(seed):
         check_case(net, case, tolerance)
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("seed", range(10_000, 10_000 + OPENCL_GRAPHS))
-def test_opencl(seed, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+@pytest.mark.parametrize("seed", range(10_000, 10_000 + KERNEL_GRAPHS))
+def test_kernels(seed, kernels):
     case = random_case(seed, steady=seed % 4 != 3)
     schedule = "dfs" if seed % 5 == 2 else "fused"
-    check_case(network(case, seed, backend="opencl", schedule=schedule), case, 1e-4)
+    check_case(network(case, seed, backend=kernels, schedule=schedule), case, 1e-4)

@@ -1,6 +1,6 @@
 """Random networks with rates and pools against the naive reference.
 
-TNN_TEST_GRAPHS and TNN_TEST_OPENCL_GRAPHS say how many to try. A test's id is its graph's seed.
+TNN_TEST_GRAPHS and TNN_TEST_KERNEL_GRAPHS say how many to try. A test's id is its graph's seed.
 """
 
 import copy
@@ -24,7 +24,7 @@ from tnn._engine import frame_of
 from tnn._plan import PASSES
 
 GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 6))
-OPENCL_GRAPHS = -(-int(os.environ.get("TNN_TEST_OPENCL_GRAPHS", 1)) // 8)  # These have many more kernels.
+KERNEL_GRAPHS = -(-int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 1)) // 8)  # These have many more kernels.
 
 
 def network(case, seed, **options):
@@ -159,22 +159,18 @@ def test_gradients_pass_through_the_carried_state_in_pytorch(seed):
     assert_close({key: tensor.detach().numpy() for key, tensor in found.items()}, expected, floor=FLOOR)
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.parametrize("seed", range(10_000, 10_000 + OPENCL_GRAPHS))
-def test_opencl(seed, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+@pytest.mark.parametrize("seed", range(10_000, 10_000 + KERNEL_GRAPHS))
+def test_kernels(seed, kernels):
     case = random_rated_case(seed, steady=True)
     options = [{}, {"disable": ["loop_kernels"]}, {}, {"schedule": "dfs"}][seed % 4]
-    check_rated_case(network(case, seed, backend="opencl", **options), case, 1e-4)
+    check_rated_case(network(case, seed, backend=kernels, **options), case, 1e-4)
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-def test_masks_at_each_rate_are_those_of_numpy(family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+def test_masks_at_each_rate_are_those_of_numpy(kernels):
     layers = {"down": {"type": "Subsample", "every": 3}, "slow": {"type": "Dropout"}}
     layers |= {"pool": {"type": "Pool", "mode": "mean"}, "pooled": {"type": "Dropout"}}
     config = table({"x": 20}, layers, *itertools.pairwise(["<input>.x", *layers, "<output>.y"]))
-    nets, flags = [tnn.Network(config, 2, 12, backend=name) for name in ("opencl", "numpy")], np.full((12, 2), LIVE)
+    nets, flags = [tnn.Network(config, 2, 12, backend=name) for name in (kernels, "numpy")], np.full((12, 2), LIVE)
     flags[5::6] |= END
     for _ in range(2):
         assert_close(*(net.propagate({"x": np.ones((12, 2, 20))}, flags, train=True) for net in nets))

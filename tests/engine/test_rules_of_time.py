@@ -180,7 +180,7 @@ def test_backward_repeats_overwrites_and_accumulates(make):
     assert_close(net.grads, {name: grad * name.startswith("used") for name, grad in once.items()}, 1e-12)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_padding_and_unused_margin_steps_cause_no_nan(backend):
     """The log of the padding's 0 is infinite, and so is the log of the last step's read past the feed."""
     layers = {"scale": {"type": "Scale", "init": 1}, "log": {"type": "Log"}, "out": {"type": "Affine", "dim": 1}}
@@ -193,7 +193,7 @@ def test_padding_and_unused_margin_steps_cause_no_nan(backend):
     assert_close(net.grads, {"scale.weight": [2], "out.weight": [[np.log(8)]], "out.bias": [2]})
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_batch_norm_takes_each_steps_statistics_from_the_rows_with_input(backend):
     net = tnn.Network(one_layer({"type": "BatchNorm"}), 3, backend=backend)
     x = np.array([[1, 3, NAN], [NAN, 9, NAN], [0, 6, 12]])[..., None]
@@ -213,7 +213,7 @@ def test_batch_norm_over_the_chunk_is_refused_in_a_loop():
         exact(config)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_a_chunk_of_padding_changes_nothing(backend):
     layers = {"pooled": {"type": "BatchNorm", "over": "chunk"}, "norm": {"type": "BatchNorm"}}
     layers |= {"rnn": {"type": "RNN", "dim": 4}, "ce": {"type": "SoftmaxCE"}}

@@ -9,9 +9,7 @@ from tnn._engine import plan_for
 from tnn._plan.commands import ScanLoop
 
 
-def test_a_broadcast_over_an_axis_that_the_parts_cut(monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", "cpu")
-
+def test_a_broadcast_over_an_axis_that_the_parts_cut():
     @tnn.layer("GroupedDecay")
     def grouped_decay(step, x):
         k, v = (step.linear(x, name, 128).reshape(2, 2, 32) for name in "kv")
@@ -20,7 +18,7 @@ def test_a_broadcast_over_an_axis_that_the_parts_cut(monkeypatch):
         return memory @ step.linear(x, "q", 32)
 
     config = one_layer({"type": "GroupedDecay"}, width=3)
-    net, plain = tnn.Network(config, 2, 3, backend="opencl"), exact(config, 2, 3, schedule="dfs")
+    net, plain = tnn.Network(config, 2, 3, backend="native"), exact(config, 2, 3, schedule="dfs")
     assert [command.parts for command in plan_for(net, True).forward if isinstance(command, ScanLoop)] == [4]
     feed = random_feed(net, np.random.default_rng(0), 3, 2)
     assert_close(net.propagate(feed, train=True), plain.propagate(feed, train=True))

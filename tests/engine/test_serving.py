@@ -16,7 +16,7 @@ CONFIG = table(
 )
 
 
-@pytest.fixture(params=["numpy", "opencl"])
+@pytest.fixture(params=["numpy", "native", "opencl"])
 def net(request):
     return tnn.Network(CONFIG, 3, 4, backend=request.param)
 

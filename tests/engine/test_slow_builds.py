@@ -11,8 +11,9 @@ import pytest
 from tables import exact, one_layer
 
 import tnn
-from tnn._engine import model_of, slow_builds
+from tnn._engine import slow_builds
 from tnn._plan import Planner
+from tnn._runtimes.native.linker import NativeLinker
 
 CONFIG, FEED = one_layer({"type": "Affine", "dim": 2}), {"x": np.ones((2, 1, 1))}
 
@@ -51,25 +52,22 @@ def test_slow_planning_says_so_once_while_it_goes_on(monkeypatch):
     assert listener.lines() == ["TNN is still planning the network, after 0 s."] and not watchers()
 
 
-def test_the_first_forward_and_backward_pass_say_that_they_compile_and_later_ones_start_no_thread(monkeypatch):
-    net = tnn.Network(CONFIG, 1, 2, backend="opencl")
-    backend, listener = model_of(net).backend, listen(monkeypatch)
-    read, is_cold = backend.read, True
+def test_slow_compiling_says_so_and_later_calls_start_no_thread(monkeypatch):
+    net, add = tnn.Network(CONFIG, 1, 2, backend="native"), NativeLinker.add
+    listener = listen(monkeypatch)
 
-    def slow_driver(parts):
-        """PoCL compiles while the host waits for the queue."""
-        while is_cold and "compiling" not in listener.getvalue():
+    def slow_compiler(*arguments):
+        while "still compiling" not in listener.getvalue():
             listener.wait()
-        return read(parts)
+        return add(*arguments)
 
-    monkeypatch.setattr(backend, "read", slow_driver)
+    monkeypatch.setattr(NativeLinker, "add", slow_compiler)
     for work in lambda: net.propagate(FEED, train=True), lambda: net.backpropagate({"y": 1}):
         work()
-        assert sum("compiling" in line for line in listener.lines()) == 1 and not watchers()
+        assert sum("still compiling" in line for line in listener.lines()) == 1 and not watchers()
         listener.seek(0), listener.truncate()
-    is_cold = False
     monkeypatch.setattr(threading, "Thread", None)
-    net.propagate({"x": FEED["x"][:1]}, train=True)
+    net.propagate(FEED, train=True)
     net.backpropagate({"y": 1})
     assert not listener.lines()
 

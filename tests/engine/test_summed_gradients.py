@@ -42,7 +42,7 @@ def sum_gradients(nets):
         return max(threads.map(run, nets))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_only_the_rows_seen_are_sent_and_all_are_updated(backend):
     nets, whole, rng = (
         [tnn.Network(CONFIG, 1, 4, backend=backend) for _ in "12"],

@@ -1,4 +1,4 @@
-"""`tnn explain`: its text, pictures and profile. Names are data in all of them, and in generated OpenCL."""
+"""`tnn explain`: its text, pictures and profile. Names are data in all of them, and in generated source."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from compare import assert_close
 from tables import exact, one_layer, table
 
 import tnn
-from tnn._backends.opencl import launches
 from tnn._cli import main
+from tnn._codegen.sources import Module
 from tnn._engine import model_of
 from tnn._errors import printable
 from tnn._explain import pictures
@@ -71,7 +71,9 @@ def test_ties_the_plan_and_inference(capsys):
     assert "backward" not in text and max(map(len, text.splitlines())) <= 100
 
 
-@pytest.mark.parametrize(("backend", "schedule"), [("numpy", "fused"), ("numpy", "dfs"), ("opencl", "fused")])
+@pytest.mark.parametrize(
+    ("backend", "schedule"), [("numpy", "fused"), ("numpy", "dfs"), ("native", "fused"), ("opencl", "fused")]
+)
 def test_the_profile_accounts_for_every_launch_and_product(backend, schedule):
     net = tnn.Network(one_layer({"type": "LSTM", "dim": 5}, 3), 2, 6, backend=backend, schedule=schedule)
     params = dict(net.params)
@@ -132,9 +134,9 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
         assert "\\x1b" in text and all(line.isprintable() for line in text.split("\n"))
 
 
-def test_names_never_reach_generated_opencl(monkeypatch):
-    sources, build = [], launches.compile_source
-    monkeypatch.setattr(launches, "compile_source", lambda *given: sources.append(given[1]) or build(*given))
+def test_names_never_reach_generated_source(monkeypatch):
+    sources, build = [], Module.source
+    monkeypatch.setattr(Module, "source", lambda *given: sources.append(build(*given)) or sources[-1])
 
     def run(backend):
         config = named(*HOSTILE)
@@ -143,6 +145,6 @@ def test_names_never_reach_generated_opencl(monkeypatch):
         outputs = net.propagate({HOSTILE[0]: np.ones((4, 2, 2))}, train=True)
         return outputs | net.backpropagate({HOSTILE[-1]: 1}, wrt_inputs=True) | dict(net.grads)
 
-    assert_close(run("opencl"), run("numpy"))
+    assert_close(run("native"), run("numpy"))
     assert sources and all(source.isascii() for source in sources)
     assert not [part for source in sources for part in ("color=red", "#error", "&lt;", "$(x)") if part in source]

@@ -82,7 +82,7 @@ def error_rate(kind, net, data):
     return wrong / len(sequences)
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("classifier", "numpy"), ("speech", "opencl")])
+@pytest.mark.parametrize(("kind", "backend"), [("classifier", "numpy"), ("speech", "native")])
 def test_it_learns_and_keeps_the_model_that_the_metric_likes_best(kind, backend):
     valid, options = MadeUp(kind, 30, seed=1), {"batch_size": 4, "chunk_size": 8, "lr": 0.03, "epochs": 5}
     options |= {"valid": valid, "metric": lambda net: error_rate(kind, net, valid), "valid_every": 3}

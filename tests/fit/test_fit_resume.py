@@ -25,7 +25,7 @@ def in_processes(*runs, launcher=()):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("tagger", "numpy"), ("speech", "opencl")])
+@pytest.mark.parametrize(("kind", "backend"), [("tagger", "numpy"), ("speech", "native")])
 def test_a_killed_run_resumes_bit_for_bit(kind, backend):
     options = RECIPE | {"checkpoint_seconds": 0, "backend": backend, "metadata": {"name": kind}}
     result = in_processes(options | {"kind": kind, "die_in_step": 13})

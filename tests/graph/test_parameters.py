@@ -60,7 +60,7 @@ def test_parameters_are_read_as_copies_and_assigned_whole():
         net.params["layer.wieght"] = [1]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_frozen_layers_stay_and_lr_scale_scales_the_step(backend):
     config = chain("plain", "frozen", "slow", frozen={"frozen": True}, slow={"lr_scale": 0.25})
     net = tnn.Network(config, backend=backend)
@@ -75,7 +75,7 @@ def test_frozen_layers_stay_and_lr_scale_scales_the_step(backend):
         assert_close(net.params[name], value - rate * (grads[name] + 0.1 * value), 1e-6, name=name)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_blend_moves_towards_another_network(backend):
     net, other = tnn.Network(chain("a"), backend=backend), exact(chain("a"), 5, seed=1)
     mine, theirs = dict(net.params), dict(other.params)
@@ -103,7 +103,7 @@ def stepped(config, backend):
     return dict(net.grads), {name: before[name] - net.params[name] for name in before}
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_frozen_and_lr_scale_name_single_parameters(backend):
     """The mLSTM's weights share an input, so frozen and learned ones lie in one merged product."""
     cell = {"type": "mLSTM", "dim": 4, "heads": 2}

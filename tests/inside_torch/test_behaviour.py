@@ -67,7 +67,7 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_many_passes_forward_and_back_in_any_order(backend):
     def story(model):
         (xs, first), losses = leaves(arguments(9)), []
@@ -137,7 +137,7 @@ def test_a_parameter_that_only_an_unused_state_reaches_gets_no_gradient():
     assert_same_story(story, cell=cell)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_stale_weights_are_never_used(backend):
     def through_data(model):
         for parameter in model.parameters():
@@ -230,7 +230,7 @@ def test_changing_sizes_trace_once_and_plan_a_few_times(monkeypatch):
 def test_a_frame_lives_as_long_as_its_graph(monkeypatch):
     fused, frames, forward = pair()[0], weakref.WeakSet(), Frame.forward
     fused(*arguments())
-    monkeypatch.setattr(Frame, "forward", lambda frame: frames.add(frame) or forward(frame))
+    monkeypatch.setattr(Frame, "forward", lambda frame, views: frames.add(frame) or forward(frame, views))
     gc.disable()
     try:
         losses = [fused(*arguments())[0].sum() for _ in range(3)]
@@ -271,7 +271,7 @@ def test_a_loader_with_workers_after_the_device_is_open():
             model(xs, torch.zeros(2, 4))[0].sum().backward()
         return ()
 
-    assert_same_story(story, "opencl")
+    assert_same_story(story, "native")
 
 
 def test_inside_a_compiled_model():

@@ -52,7 +52,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("schedule", ["fused", "dfs"])
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_lstm_over_three_chunks_with_carried_state(backend, schedule):
     module = torch.nn.LSTM(WIDTH, DIM).double()
     net = tnn.Network(one_layer({"type": "LSTM", "dim": DIM}, WIDTH), ROWS, 7, backend=backend, schedule=schedule)
@@ -69,7 +69,7 @@ def test_lstm_over_three_chunks_with_carried_state(backend, schedule):
     ("spec", "options", "backend"),
     [
         ({"type": "GRU"}, {}, "numpy"),
-        ({"type": "GRU"}, {}, "opencl"),
+        ({"type": "GRU"}, {}, "native"),
         ({"type": "RNN"}, {}, "numpy"),
         ({"type": "RNN", "activation": "relu"}, {"nonlinearity": "relu"}, "numpy"),
         ({"type": "LSTM", "projection": 11}, {"proj_size": 11}, "numpy"),
@@ -81,7 +81,7 @@ def test_cell_on_packed_sequences(spec, options, backend):
     compare_packed(net, module, peers_of(module, "layer"))
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_bidirectional_lstm_on_packed_sequences(backend):
     module = torch.nn.LSTM(WIDTH, DIM, bidirectional=True).double()
     cell = {"type": "LSTM", "dim": DIM}

@@ -12,8 +12,9 @@ CLASSES = 6
 WAYS = {
     "numpy": ({"backend": "numpy", "dtype": "float64"}, 1e-10),
     "dfs": ({"backend": "numpy", "dtype": "float64", "schedule": "dfs"}, 1e-10),
-    "cpu": ({"backend": "opencl"}, 1e-4),
-    "gpu": ({"backend": "opencl"}, 1e-4),
+    "native": ({"backend": "native"}, 1e-4),
+    "opencl-cpu": ({"backend": "opencl"}, 1e-4),
+    "opencl-gpu": ({"backend": "opencl"}, 1e-4),
 }
 
 
@@ -25,8 +26,7 @@ def config(every=1, **options):
 
 @pytest.fixture(params=WAYS)
 def way(request, monkeypatch):
-    if request.param in ("cpu", "gpu"):
-        monkeypatch.setenv("TNN_KERNELS", request.param)
+    monkeypatch.setenv("TNN_KERNELS", request.param.partition("opencl-")[2])
     return WAYS[request.param]
 
 

@@ -16,7 +16,13 @@ from tnn._cli import main
 from tnn._engine import plan_for
 
 VOCAB = 19
-ENGINES = [("numpy", "fused", "cpu"), ("numpy", "dfs", "cpu"), ("opencl", "fused", "cpu"), ("opencl", "fused", "gpu")]
+ENGINES = [
+    ("numpy", "fused", ""),
+    ("numpy", "dfs", ""),
+    ("native", "fused", ""),
+    ("opencl", "fused", "cpu"),
+    ("opencl", "fused", "gpu"),
+]
 
 
 @pytest.fixture(params=ENGINES, ids="-".join)
@@ -186,20 +192,21 @@ def test_generating_goes_on_across_chunks(chunk, schedule):
     assert_same(in_chunks(net, feed, flags), plain_loop(net, feed, flags)[0])
 
 
-@pytest.mark.parametrize(("pick", "family"), [("Argmax", "cpu"), ("Sample", "cpu"), ("Argmax", "gpu")])
-def test_a_network_generates_inside_one_loop_kernel(pick, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
-    net, plain = (made(generator(pick), 3, 40, backend=backend) for backend in ("opencl", "numpy"))
+@pytest.mark.parametrize(
+    ("pick", "kernels"), [("Argmax", "native"), ("Sample", "native"), ("Argmax", "opencl-gpu")], indirect=["kernels"]
+)
+def test_a_network_generates_inside_one_loop_kernel(pick, kernels):
+    net, plain = (made(generator(pick), 3, 40, backend=backend) for backend in (kernels, "numpy"))
     counts = []
     for steps in 2, 2, 40:
         before, feed = net.launches, {"tokens": prompts(steps, 3, given=0.1)["tokens"]}
         assert_same(net.propagate(feed, outputs=["picked"]), plain.propagate(feed, outputs=["picked"]))
         counts.append(net.launches - before)
-    assert counts[1] == counts[2] <= 5
+    assert counts[1] == counts[2] <= 6
 
 
-def test_depth_first_on_opencl():
-    net, feed = made(generator(), 2, 3, backend="opencl", schedule="dfs"), prompts(6, 2)
+def test_depth_first_on_kernels():
+    net, feed = made(generator(), 2, 3, backend="native", schedule="dfs"), prompts(6, 2)
     assert_same(in_chunks(net, feed), plain_loop(net, feed)[0])
 
 

@@ -92,17 +92,14 @@ def test_layers_on_numpy(name, schedule):
     check_case(exact(TABLES[name], **case(name).options, schedule=schedule), case(name), 1e-9)
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", TABLES)
-def test_layers_on_opencl(name, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+def test_layers_on_kernels(name, kernels):
     steady = case(name, steady=True)
-    check_case(tnn.Network(TABLES[name], **steady.options, backend="opencl"), steady, 1e-4)
+    check_case(tnn.Network(TABLES[name], **steady.options, backend=kernels), steady, 1e-4)
 
 
-@pytest.mark.parametrize(("backend", "family"), [("numpy", "cpu"), ("opencl", "cpu"), ("opencl", "gpu")])
-def test_huge_inputs_give_the_limits(backend, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+@pytest.mark.parametrize("kernels", ["numpy", "native", "opencl-cpu", "opencl-gpu"], indirect=True)
+def test_huge_inputs_give_the_limits(kernels):
     config = side_by_side(
         **{kind: (kind, {}, X) for kind in ("Sigmoid", "Tanh", "Softplus", "SELU", "Softmax")},
         softmax_ce=("SoftmaxCE", {}, X, "<input>.label"),
@@ -111,7 +108,7 @@ def test_huge_inputs_give_the_limits(backend, family, monkeypatch):
     )
     x = np.resize([1e4, -1e4], (1, 1, WIDTH))
     high, half = x > 0, WIDTH // 2
-    net = tnn.Network(config, 1, 1, backend=backend)
+    net = tnn.Network(config, 1, 1, backend=kernels)
     out = net.propagate({"x": x, "target": ~high * 1.0, "label": [[1]]}, train=True)
     selu_scale, selu_floor = 1.0507009873554805, -1.7580993408473766
     expected = {

@@ -109,14 +109,10 @@ def test_a_cells_drop_connect_masks_only_the_recurrent_weight(kind):
     assert net.grads["layer.weight_ih"].all()
 
 
-@pytest.mark.parametrize(
-    ("backend", "schedule", "family"),
-    [("numpy", "fused", "cpu"), ("opencl", "fused", "cpu"), ("opencl", "fused", "gpu")],
-)
-def test_every_backend_and_schedule_draws_the_same_masks(backend, schedule, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+@pytest.mark.parametrize("kernels", ["numpy", "native", "opencl-cpu", "opencl-gpu"], indirect=True)
+def test_every_backend_and_schedule_draws_the_same_masks(kernels):
     rng = np.random.default_rng(0)
-    net = tnn.Network(EVERY_MASK, 3, 5, seed=7, backend=backend, schedule=schedule)
+    net = tnn.Network(EVERY_MASK, 3, 5, seed=7, backend=kernels)
     plain = exact(EVERY_MASK, 3, 5, seed=7, schedule="dfs")
     net.first_row = plain.first_row = 2
     for _ in range(3):
@@ -127,11 +123,10 @@ def test_every_backend_and_schedule_draws_the_same_masks(backend, schedule, fami
         assert_close(net.grads, plain.grads)
 
 
-@pytest.mark.parametrize(("backend", "family"), [("numpy", "cpu"), ("opencl", "cpu"), ("opencl", "gpu")])
-def test_a_gradient_has_the_dropped_weights_of_a_product_that_was_not_computed(backend, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+@pytest.mark.parametrize("kernels", ["numpy", "native", "opencl-cpu", "opencl-gpu"], indirect=True)
+def test_a_gradient_has_the_dropped_weights_of_a_product_that_was_not_computed(kernels):
     rng = np.random.default_rng(0)
-    net, plain = tnn.Network(EVERY_MASK, 3, 5, backend=backend), exact(EVERY_MASK, 3, 5, schedule="dfs")
+    net, plain = tnn.Network(EVERY_MASK, 3, 5, backend=kernels), exact(EVERY_MASK, 3, 5, schedule="dfs")
     for _ in range(2):
         feed, seeds = random_feed(net, rng, 6, 3), {"y": rng.normal(size=(5, 3, 3))}
         net.propagate(feed, train=True, outputs=[])

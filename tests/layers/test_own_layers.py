@@ -45,7 +45,7 @@ def my_lstm(step, x, h_prev, c_prev):
     return ops.sigmoid(o) * ops.tanh(c), c
 
 
-@pytest.mark.parametrize(("backend", "reverse"), [("numpy", False), ("numpy", True), ("opencl", False)])
+@pytest.mark.parametrize(("backend", "reverse"), [("numpy", False), ("numpy", True), ("native", False)])
 def test_a_written_lstm_equals_the_built_in_one_and_is_fused_like_it(backend, reverse):
     tnn.layer("MyLSTM", outputs=["h", "c"])(my_lstm)
 

@@ -24,7 +24,7 @@ def losses(**options):
     return table({"x": CLASSES, "label": "index"}, layers, *(wire for own in wires for wire in own))
 
 
-@pytest.mark.parametrize(("backend", "dtype", "tolerance"), [("numpy", "float64", 1e-12), ("opencl", "float32", 1e-5)])
+@pytest.mark.parametrize(("backend", "dtype", "tolerance"), [("numpy", "float64", 1e-12), ("native", "float32", 1e-5)])
 def test_losses_and_gradients_are_pytorchs(backend, dtype, tolerance):
     net, rng = tnn.Network(losses(**OPTIONS), 3, 7, backend=backend, dtype=dtype), np.random.default_rng(0)
     x = torch.tensor(

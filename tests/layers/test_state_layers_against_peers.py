@@ -174,11 +174,15 @@ def test_outputs_and_gradients_in_float64(group, schedule):
 
 
 @pytest.mark.parametrize(
-    ("group", "family"), [("scans", "cpu"), ("one scan", "gpu"), ("others", "cpu"), ("others", "gpu")]
+    ("group", "kernels"),
+    [
+        *((group, kernels) for group in ("scans", "others") for kernels in ("native", "opencl-cpu")),
+        *((group, "opencl-gpu") for group in ("one scan", "others")),
+    ],
+    indirect=["kernels"],
 )
-def test_outputs_and_gradients_on_opencl(group, family, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
-    assert_agrees(side_by_side(GROUPS[group][0], backend="opencl"), expected(group), 1e-4)
+def test_outputs_and_gradients_on_kernels(group, kernels):
+    assert_agrees(side_by_side(GROUPS[group][0], backend=kernels), expected(group), 1e-4)
 
 
 @pytest.mark.parametrize("cell", ["mamba", "mlstm", "delta"])

@@ -39,7 +39,7 @@ def test_a_wav_file_streams_as_in_pytorch(tmp_path, monkeypatch):
         with wave.open(str(tmp_path / f"{rate}.wav"), "wb") as file:
             file.setparams((1, 2, rate, 0, "NONE", ""))
             file.writeframes(samples.tobytes())
-    stream = example.detector(weights, backend="opencl").stream()
+    stream = example.detector(weights, backend="native").stream()
     found = [stream.push({"samples": frame})["speech"].item() for frame in example.frames(tmp_path / "16000.wav")]
     assert_close(found, list(in_pytorch(weights, samples / 32768)), 1e-5)
     assert np.ptp(found) > 0.05

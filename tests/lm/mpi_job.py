@@ -41,13 +41,17 @@ def drive_a_network():
 
 
 def share_a_host():
-    from tnn._backends.opencl import devices
-    from tnn._backends.opencl.probe import Finding
+    from tnn._engine import model_of
+    from tnn._runtimes.opencl import devices
+    from tnn._runtimes.opencl.probe import Finding
 
     cards = [("a", "GPU", "broken"), ("a", "GPU", None), ("a", "GPU", None), ("b", "GPU", None), ("c", "CPU", None)]
     devices.survey = lambda: [Finding(driver, "a card", kind, [], fault) for driver, kind, fault in cards]
     with tnn.data_parallel() as ranks:
-        share = {"device": ranks.device(), "threads": int(os.environ["POCL_MAX_PTHREAD_COUNT"])}
+        share = {
+            "device": ranks.device(),
+            "threads": model_of(tnn.Network("bidirectional_tagger", backend="native")).runtime.cores,
+        }
         Path(f"share{ranks.rank}.json").write_text(json.dumps(share))
 
 

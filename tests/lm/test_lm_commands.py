@@ -146,7 +146,7 @@ def test_the_demo(cli):
     train, valid = (set(text.split("\n\n")) - {""} for text in reference_text())
     assert len(valid) > 50
     assert not train & valid
-    status, out, err = cli("demo", "--max-steps", 30, "--backend", "opencl", "--out", "demo")
+    status, out, err = cli("demo", "--max-steps", 30, "--backend", "native", "--out", "demo")
     assert status == 0
     assert all(part in err for part in ("Device: ", "validation perplexity", "tokens/s"))
     assert len(out.partition("A sample:")[2]) > 500

@@ -24,7 +24,7 @@ TRAIN = ["train", "lstm_lm", "--train", "train.txt", "--out", "run", *SMALL_FLAG
 def test_ranks_train_what_one_process_trains(ranks):
     mpi_job.train("one-", 14)
     mpi_job.train("moved-", 4)
-    env = {name: value for name, value in ONE_THREAD.items() if not name.startswith(("POCL_", "TNN_DEVICE"))}
+    env = {name: value for name, value in ONE_THREAD.items() if not name.startswith(("TNN_THREADS", "TNN_DEVICE"))}
     result = run(MPIEXEC, "-n", ranks, *JOB, "train", env=env)
     assert result.returncode == 0, result.stderr
     mpi_job.train("handed-", 14, resume=True)

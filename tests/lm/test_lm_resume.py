@@ -32,7 +32,7 @@ def saved_step():
     return _model_file.read(LAST).extras.metadata["run"]["position"]["step"]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_a_new_process_resumes_mid_epoch_bit_for_bit(backend):
     Path("train.txt").write_text(sentences(12), encoding="utf-8")
     lm.train("lstm_lm", "train.txt", RUN, epochs=2, max_steps=5, **OPTIONS | {"backend": backend})

@@ -58,7 +58,7 @@ def trained(**options):
     return net, optimizer
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [("numpy", "float32"), ("numpy", "float64"), ("opencl", "float32")])
+@pytest.mark.parametrize(("backend", "dtype"), [("numpy", "float32"), ("numpy", "float64"), ("native", "float32")])
 def test_training_goes_on_bit_for_bit(backend, dtype, tmp_path):
     net, optimizer = trained(backend=backend, dtype=dtype)
     net.save(tmp_path / "model", optimizer)
@@ -76,7 +76,7 @@ def test_training_goes_on_bit_for_bit(backend, dtype, tmp_path):
         ({}, {"chunk_size": 8}),
         ({}, {"schedule": "dfs"}),
         ({}, {"dtype": "float64"}),
-        ({"dtype": "float64", "schedule": "dfs"}, {"backend": "opencl"}),
+        ({"dtype": "float64", "schedule": "dfs"}, {"backend": "native"}),
     ],
 )
 def test_carried_state_survives_other_settings(saved, options, tmp_path):

@@ -24,7 +24,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 @pytest.mark.parametrize(("kind", "options", "clip_norm"), SETTINGS)
 def test_training_follows_pytorch(kind, options, clip_norm, backend):
     rng = np.random.default_rng(0)
@@ -51,7 +51,7 @@ def test_training_follows_pytorch(kind, options, clip_norm, backend):
     assert ours.steps == 6
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_a_step_uses_assigned_gradients(backend):
     net = tnn.Network(CONFIG, 2, 3, backend=backend)
     optimizer, before = tnn.SGD(net, lr=0.5), dict(net.params)
@@ -127,7 +127,7 @@ def test_adam_and_adamw_do_not_load_each_other(tmp_path):
             other(exact(CONFIG)).load(tmp_path / "model")
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
 def test_adamw_shrinks_each_parameter_at_its_own_rate_and_no_frozen_one(backend):
     layers = CONFIG["layers"]
     layers = {"embed": layers["embed"] | {"lr_scale": 0.5}, "out": layers["out"] | {"frozen": {"bias": True}}}

@@ -184,10 +184,8 @@ def test_the_answers_do_not_depend_on_the_passes(name, disable):
     assert_close(answers(disable=disable), answers(schedule="dfs"), 1e-12)
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-def test_loop_kernels_save_launches_and_change_no_answer(family, monkeypatch):
-    assert set(PASSES) - set(COSTS) == {"loop_kernels", "chain", "wavefront"}  # They act on OpenCL alone.
-    monkeypatch.setenv("TNN_KERNELS", family)
+def test_loop_kernels_save_launches_and_change_no_answer(kernels):
+    assert set(PASSES) - set(COSTS) == {"loop_kernels", "chain", "wavefront"}  # They act on kernels alone.
     config, x = one_layer({"type": "GRU", "dim": 5}, width=3), np.random.default_rng(0).normal(size=(6, 2, 3))
 
     def run(net, steps):
@@ -198,7 +196,7 @@ def test_loop_kernels_save_launches_and_change_no_answer(family, monkeypatch):
 
     growth = []
     for disable in [], ["loop_kernels"]:
-        net = tnn.Network(config, 2, 6, backend="opencl", disable=disable)
+        net = tnn.Network(config, 2, 6, backend=kernels, disable=disable)
         assert_close(run(net, 6)[1], run(exact(config, 2, 6), 6)[1])
         growth.append(run(net, 6)[0] - run(net, 5)[0])
     assert growth[0] == 0 and growth[1] >= 2

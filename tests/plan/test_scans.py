@@ -8,9 +8,9 @@ from tables import exact, one_layer, table
 
 import tnn
 from tnn import ops
-from tnn._backends.opencl.families import CpuFamily, Family, GpuFamily
-from tnn._backends.opencl.tiles import CpuTiles, GpuTiles
-from tnn._backends.opencl.translation import Translation
+from tnn._codegen.families import CpuFamily, Family, GpuFamily
+from tnn._codegen.tiles import CpuTiles, GpuTiles
+from tnn._codegen.translation import Translation
 from tnn._engine import plan_for
 from tnn._plan.commands import Loop, OuterProducts, Product, ScanLoop, stages_of
 from tnn._plan.layout import Extent
@@ -101,7 +101,7 @@ def test_a_large_state_keeps_two_steps_to_infer_and_checkpoints_to_train(spec, w
     for family in FAMILIES:
         translation = Translation(plan, ["forward", "backward"], family)
         for scan in forward, backward:
-            ((call, rounds),) = translation.launches(scan, 1, Extent(STEPS))
+            ((call, rounds, *_),) = translation.launches(scan, 1, Extent(STEPS))
             assert call.grid(1, len(rounds)).teams == 4  # One row, on every core.
 
 
@@ -178,7 +178,7 @@ def test_plans_and_source_do_not_grow_with_heads_or_windows(small, large):
     def sizes(spec):
         plan = plan_of(spec)
         translations = (Translation(plan, list(plan.phases), family) for family in FAMILIES)
-        sources = ([call.kernel for call in each.calls(1, Extent(STEPS)) if call.generated] for each in translations)
+        sources = ([call.kernel.body for call in each.calls(1, Extent(STEPS))] for each in translations)
         return np.array([len(stages(plan)), len(plan.stores), *("\n".join(own).count("\n") for own in sources)])
 
     assert (sizes(small | large) <= 1.1 * sizes(small)).all()
@@ -209,6 +209,6 @@ def test_what_random_expressions_leave_out(define, monkeypatch):
     tnn.layer("Mine", indices=["ids"])(define)
     wires = ("<input>.x", "it.x"), ("<input>.ids", "it.ids"), ("it", "<output>.y")
     config = table({"x": 4, "ids": "index"}, {"it": {"type": "Mine"}}, *wires)
-    report = tnn.check(config, batch_size=2, chunk_size=35, backend="opencl")
+    report = tnn.check(config, batch_size=2, chunk_size=35, backend="native")
     assert report.ok, report
     assert len(scans(plan_for(exact(config), True).backward)) == 1

@@ -5,14 +5,14 @@ import dataclasses
 import pytest
 
 from tnn import ConfigError
-from tnn._backends.numpy import executable as numpy_executable
-from tnn._backends.numpy import forms as numpy_forms
-from tnn._backends.opencl import sweep_source, translation
+from tnn._codegen import sweep_source, translation
 from tnn._plan import commands
 from tnn._primitives import arithmetic, by_row, functions, node, parameters
 from tnn._primitives.node import PRIMITIVES, Axis, Builder, Primitive, Work
 from tnn._primitives.time import Input
 from tnn._primitives.types import Type
+from tnn._runtimes.numpy import executable as numpy_executable
+from tnn._runtimes.numpy import forms as numpy_forms
 from tnn.interop._onnx_writer import forms as onnx_forms
 
 IN_SWEEPS = {primitive for primitive in PRIMITIVES if primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)}
@@ -52,7 +52,7 @@ def test_a_primitive_that_lacks_a_rule_cannot_be_defined(base, rules, lacking):
         type("New", (base,), rules)
 
 
-@pytest.mark.parametrize(("forms", "stages"), BACKENDS, ids=["numpy", "opencl"])
+@pytest.mark.parametrize(("forms", "stages"), BACKENDS, ids=["numpy", "kernels"])
 def test_a_backend_that_lacks_a_form_cannot_be_imported(forms, stages):
     commands.require_complete("It", forms, stages)
     with pytest.raises(NotImplementedError, match="no form of the stage ColumnSums"):

@@ -29,7 +29,7 @@ def outputs_on(backend, define, x, folder):
     return onnxruntime.InferenceSession(folder / "it.onnx").run(None, {"x": x})[0]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl", "onnx"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl", "onnx"])
 def test_all_six_comparisons_are_numpys(backend, tmp_path):
     numbers = np.array([0, -0.0, 1, -1, np.inf, np.nan], np.float32)
     x = np.concatenate([numbers.repeat(6), np.tile(numbers, 6)]).reshape(1, 1, 72)
@@ -41,7 +41,7 @@ def test_all_six_comparisons_are_numpys(backend, tmp_path):
     assert_close(found, np.concatenate(compare_all(x[..., :36], x[..., 36:]), -1), 0)
 
 
-@pytest.mark.parametrize("backend", ["opencl", "onnx"])
+@pytest.mark.parametrize("backend", ["native", "opencl", "onnx"])
 def test_sin_and_cos_hold_for_small_and_large_angles(backend, tmp_path):
     x = np.float32(np.geomspace(1e-6, 1e6, 37) * (-1) ** np.arange(37)).reshape(1, 1, -1)
     found = outputs_on(backend, lambda step, x: ops.concat(ops.sin(x), ops.cos(x)), x, tmp_path)
@@ -50,11 +50,9 @@ def test_sin_and_cos_hold_for_small_and_large_angles(backend, tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
-def test_a_huge_angle_does_not_spoil_its_neighbours(family, tmp_path, monkeypatch):
-    monkeypatch.setenv("TNN_KERNELS", family)
+def test_a_huge_angle_does_not_spoil_its_neighbours(kernels, tmp_path):
     x = np.float32([[[1e-6, 0.001, 2, odd] * 4] for odd in (2**23, -1e30, np.nan)])
-    found = outputs_on("opencl", lambda step, x: ops.concat(ops.sin(x), ops.cos(x)), x, tmp_path)
+    found = outputs_on(kernels, lambda step, x: ops.concat(ops.sin(x), ops.cos(x)), x, tmp_path)
     with np.errstate(invalid="ignore"):
         exact = np.concatenate([function(np.float64(x)) for function in (np.sin, np.cos)], -1)
     assert (np.isnan(found) == np.isnan(exact)).all()
@@ -162,7 +160,7 @@ def test_a_vector_can_start_at_a_number_for_each_column(kind, init):
     assert exact(one_layer({"type": "It", "init": init})).params["layer.v"].tolist() == [0, 0.5, -2]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "opencl", "onnx"])
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl", "onnx"])
 def test_logsumexp_of_infinities_is_pytorchs(backend, tmp_path):
     x = np.array([[[-np.inf] * 3], [[-np.inf, 1, 2]], [[np.inf, 0, -np.inf]]], np.float32)
     found = outputs_on(backend, lambda step, x: ops.logsumexp(x), x, tmp_path)

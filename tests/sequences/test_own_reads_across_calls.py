@@ -87,8 +87,8 @@ def test_rows_are_parked_moved_reset_and_resized(spec, schedule):
 
 
 @pytest.mark.parametrize("name", ["own ahead", "Mamba"])
-def test_rows_are_parked_moved_reset_and_resized_on_opencl(name):
-    check_serving(LAYERS[name], 1e-4, backend="opencl", dtype="float32")
+def test_rows_are_parked_moved_reset_and_resized_on_kernels(name):
+    check_serving(LAYERS[name], 1e-4, backend="native", dtype="float32")
 
 
 def test_the_state_names_each_read_and_holds_nothing_of_an_earlier_sequence():
@@ -215,7 +215,7 @@ def test_an_own_read_that_cannot_fit_is_named(spec, sizes, cause):
 
 def test_a_state_that_fits_only_outside_training_is_named():
     net, feed = network({"type": "DeltaNet", "dim": 100, "heads": 1}, 1, 256), {"x": data(256, 1)}
-    model_of(net).backend.largest_buffer = 1_000_000
+    model_of(net).runtime.largest_buffer = 1_000_000
     net.propagate(feed)
     with pytest.raises(tnn.TNNError, match=r"does not fit in memory.*state memory has shape \(1, 100, 100\)"):
         net.propagate(feed, train=True)

@@ -90,13 +90,19 @@ def arrays(tensors):
 
 @pytest.mark.parametrize(
     ("mode", "way"),
-    [*((mode, way) for mode in ("last", "mean", "max") for way in ("fused", "dfs")), ("max", "cpu"), ("mean", "gpu")],
+    [
+        *((mode, way) for mode in ("last", "mean", "max") for way in ("fused", "dfs")),
+        ("max", "native"),
+        ("max", "opencl-cpu"),
+        ("mean", "opencl-gpu"),
+    ],
 )
 def test_outputs_and_gradients_are_those_of_each_sequence_alone(mode, way, monkeypatch):
     rng = np.random.default_rng(0)
-    if way in ("cpu", "gpu"):
-        monkeypatch.setenv("TNN_KERNELS", way)
-        net, tolerance = tnn.Network(model(mode), 3, 35, backend="opencl"), 1e-4
+    if way not in ("fused", "dfs"):
+        backend, _, family = way.partition("-")
+        monkeypatch.setenv("TNN_KERNELS", family)
+        net, tolerance = tnn.Network(model(mode), 3, 35, backend=backend), 1e-4
     else:
         net, tolerance = exact(model(mode), 3, 35, schedule=way), 1e-10
     assert (net.period, net.chunk_size, net.lookahead) == (6, 36, 6)

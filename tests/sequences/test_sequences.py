@@ -55,12 +55,12 @@ def test_run_gives_what_each_sequence_gives_alone(name, rows):
         assert_close(outputs, alone(config, sequence, lookahead), 1e-12)
 
 
-def test_run_and_stream_on_opencl():
-    net = tnn.Network(TAGGER, 3, 4, backend="opencl")
+def test_run_and_stream_on_kernels():
+    net = tnn.Network(TAGGER, 3, 4, backend="native")
     sequences = sequences_for(net)
     for outputs, sequence in zip(net.run(sequences), sequences, strict=True):
         assert_close(outputs, alone(TAGGER, sequence))
-    stream = tnn.Network(TDNN, 1, 4, backend="opencl").stream()
+    stream = tnn.Network(TDNN, 1, 4, backend="native").stream()
     pieces = [stream.push({key: array[t : t + 1] for key, array in sequences[2].items()}) for t in range(23)]
     assert_close(joined([*pieces, stream.flush()]), alone(TDNN, sequences[2]))
 

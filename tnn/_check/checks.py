@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tnn._backends.selection import BACKENDS, open_backend
 from tnn._check import comparisons
 from tnn._check.gradients import wrong_gradients
 from tnn._check.plan_order import misordered_read
@@ -23,6 +22,8 @@ from tnn._made_up import made_up_feed, whole_sequences
 from tnn._plan import PASSES, GradientRequest
 from tnn._primitives.dataflow import ends
 from tnn._primitives.types import PER_SEQUENCE
+from tnn._runtimes.interface import Runtime
+from tnn._runtimes.selection import BACKENDS, FLOAT32_ONLY, open_runtime
 from tnn._text_table import counted, listing
 
 # From a subject and the passes to switch off, to what is wrong.
@@ -54,11 +55,11 @@ def check(
         batch_size: Rows of made-up data. Default: 4.
         chunk_size: Steps of made-up data. Default: 16 periods more than twice the longest offset, up to 256.
         seed: Decides the made-up data, the masks and a table's initial parameters.
-        backend: "numpy" leaves OpenCL out, "opencl" insists on it, and "auto" uses it if there is a device.
-        device: The OpenCL device, as for `Network`.
+        backend: Whose kernels to compare with NumPy, as for `Network`. "numpy" leaves that out.
+        device: The same.
     """
     net = config if isinstance(config, BaseNetwork) else BaseNetwork(config, 1, 1, seed=seed, backend="numpy")
-    found = open_backend(checks.choice("backend", backend, BACKENDS), device, np.dtype("float32"))
+    found = open_runtime(checks.choice("backend", backend, BACKENDS), device)
     arrays = {**net.params, **net.statistics}
     if feed is None:
         if flags is not None:
@@ -76,14 +77,14 @@ def check(
 
     steps, rows = subject.flags.shape
     report = CheckReport(f"Checks on {counted(rows, 'row')} x {counted(steps, 'step')} of {data}")
-    _run_checks(report, subject, survey, found.description if found.name == "opencl" else None, device)
+    _run_checks(report, subject, survey, found, device)
     report.warnings += survey.warnings()
     report._sections = [survey.ranges(), *([] if survey.not_finite() else [survey.reach()])]
     return report
 
 
 def _run_checks(
-    report: CheckReport, subject: Subject, survey: Survey, opencl: str | None, device: str | int | None
+    report: CheckReport, subject: Subject, survey: Survey, runtime: Runtime, device: str | int | None
 ) -> None:
     not_finite = survey.not_finite()
     report._add("outputs and gradients are finite", not_finite, [])
@@ -92,15 +93,16 @@ def _run_checks(
     if set(survey.wiring.output_rates.values()) == {PER_SEQUENCE}:
         by_design = "every output needs whole sequences"
     too_steep: list[str] = []
+    has_kernels = runtime.name in FLOAT32_ONLY
     tests: list[tuple[str, Test, str | None]] = [
         ("every read in the plans follows its write", _misordered, None),
         ("gradients against finite differences", partial(wrong_gradients, too_steep=too_steep), no_numbers),
         ("fused against dfs", comparisons.fused_against_dfs, no_numbers),
         ("chunked against whole", comparisons.chunked_against_whole, no_numbers or by_design),
         (
-            "OpenCL against NumPy" + f", on {opencl}" * bool(opencl),
-            partial(comparisons.opencl_against_numpy, device=device),
-            no_numbers or (None if opencl else "OpenCL is not in use"),
+            "kernels against NumPy" + f", on {runtime.description}" * has_kernels,
+            partial(comparisons.kernels_against_numpy, backend=runtime.name, device=device),
+            no_numbers or (None if has_kernels else "the backend is NumPy"),
         ),
     ]
     for name, test, reason_to_skip in tests:

@@ -21,12 +21,14 @@ def fused_against_dfs(subject: Subject, disable: tuple[str, ...] = ()) -> Iterat
     return _differences(fused, dfs, _FLOAT64)
 
 
-def opencl_against_numpy(subject: Subject, disable: tuple[str, ...] = (), device: str | int | None = None) -> list[str]:
+def kernels_against_numpy(
+    subject: Subject, disable: tuple[str, ...], backend: str, device: str | int | None
+) -> list[str]:
     """Allows for what float32 itself loses on this network, and tries again in case rounding crossed a kink."""
     for trial in subject, subject.nudged():
         exact, single = (_exercise(trial.build(dtype=dtype), trial) for dtype in ("float64", "float32"))
         slack = {name: 10 * np.abs(single[name] - exact[name]).max() for name in exact}
-        net = trial.build(backend="opencl", dtype="float32", device=device, disable=disable)
+        net = trial.build(backend=backend, dtype="float32", device=device, disable=disable)
         if not (found := list(_differences(_exercise(net, trial), exact, _FLOAT32, slack))):
             break
     return found

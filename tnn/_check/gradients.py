@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tnn._backends.numpy import NumpyBackend
-from tnn._backends.numpy.forms import Place, evaluate
 from tnn._check.subject import Subject
 from tnn._engine import model_of
 from tnn._primitives import arithmetic, axes, functions, reductions
 from tnn._primitives.node import Node
 from tnn._primitives.types import Key
+from tnn._runtimes.numpy import NumpyRuntime
+from tnn._runtimes.numpy.forms import Place, evaluate
 
 TOLERANCE = 1e-6
 _STEP_SIZES = 1e-5, 1e-7, 1e-9, 1e-3  # No one size suits both a sharp curve and a faint slope.
@@ -82,9 +82,9 @@ def wrong_gradients(subject: Subject, disable: tuple[str, ...], too_steep: list[
     seeds = subject.seeds(outputs(subject.feed))
     of_inputs = net.backpropagate(seeds, wrt_inputs=True) or {}
     model = model_of(net)
-    assert isinstance(model.backend, NumpyBackend)
+    assert isinstance(model.runtime, NumpyRuntime)
     holding = _Holding()
-    model.backend.evaluate, model.backend.largest = holding, holding.largest
+    model.runtime.evaluate, model.runtime.largest = holding, holding.largest
     size = sum(np.abs(seeds[key] * output).sum() for key, output in outputs(subject.feed).items() if key in seeds)
     noise = _ROUNDING * size / _STEP_SIZES[0]
 

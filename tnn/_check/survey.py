@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tnn._backends.numpy import NumpyBackend
-from tnn._backends.numpy.forms import Place, evaluate
 from tnn._check.subject import Subject
 from tnn._engine import frame_of, model_of
 from tnn._graph.wiring import Port
@@ -16,6 +14,8 @@ from tnn._primitives.arithmetic import Constant, Maximum, Where
 from tnn._primitives.functions import Sigmoid, Softplus, Tanh
 from tnn._primitives.node import Node
 from tnn._primitives.types import INDEX, PER_SEQUENCE
+from tnn._runtimes.numpy import NumpyRuntime
+from tnn._runtimes.numpy.forms import Place, evaluate
 from tnn._text_table import counted, listing, paragraph, table
 
 _FAINT = 1e-12  # Of the largest gradient: rounding, not a gradient.
@@ -54,15 +54,15 @@ class Survey:
     def __init__(self, subject: Subject) -> None:
         net = self._net = subject.build(schedule="dfs")
         model, watching = model_of(net), _Watching()
-        assert isinstance(model.backend, NumpyBackend)
+        assert isinstance(model.runtime, NumpyRuntime)
         self.wiring = model.wiring
-        model.backend.evaluate = watching
+        model.runtime.evaluate = watching
         self.outputs = net.propagate(subject.feed, subject.flags, train=True)
-        model.backend.evaluate = evaluate
+        model.runtime.evaluate = evaluate
         self._seen: dict[str, dict[Node, np.ndarray]] = defaultdict(dict)
         for node, pieces in watching.seen.items():
             self._seen[node.owner][node] = np.concatenate(list(pieces.values()))
-        self._clocks = frame_of(net).feed.clocks
+        self._feed = frame_of(net).feed
         views = frame_of(net).plan.ports
         self._ports = self._read(views)
         self.ports = {name: self._at_full_rate(self._ports[name], view.store.rate) for name, view in views.items()}
@@ -110,7 +110,7 @@ class Survey:
             flat = [found.ravel() for node, found in self._seen[layer.name].items() if type(node.primitive) in _FLAT]
             share = f"{np.concatenate(flat).mean():.1%}" if flat and not layer.type.loss else ""
             for port in (Port(layer.name, key) for key in layer.outputs):
-                values = self._ports[str(port)][self._clocks[self.wiring.rate(port)].ages >= 0]
+                values = self._ports[str(port)][self._feed.ages(self.wiring.rate(port)) >= 0]
                 if self.wiring.widths[port] != INDEX and values.size:
                     with np.errstate(all="ignore"):
                         numbers = values.min(), values.max(), np.sqrt(np.mean(values * values))
@@ -146,14 +146,14 @@ class Survey:
         return lines
 
     def _read(self, views: dict[str, View]) -> dict[str, np.ndarray]:
-        return dict(zip(views, frame_of(self._net).read(views.values(), self._clocks[1].steps), strict=True))
+        return dict(zip(views, frame_of(self._net).read(views.values(), self._feed.steps), strict=True))
 
     def _at_full_rate(self, values: np.ndarray, rate: int) -> np.ndarray:
         """Each step's values, or each sequence's, at all the steps that it stands for."""
         if rate != PER_SEQUENCE:
-            return values.repeat(rate, 0)[: self._clocks[1].steps]
-        counts = (self._clocks[rate].ages >= 0).sum(0)
-        places = np.minimum((self._clocks[1].ages == 0).cumsum(0), counts) - 1
+            return values.repeat(rate, 0)[: self._feed.steps]
+        counts = (self._feed.ages(rate) >= 0).sum(0)
+        places = np.minimum((self._feed.ages() == 0).cumsum(0), counts) - 1
         return values[places.clip(0), np.arange(len(counts))]
 
     def _finite(self, ports: list[Port], offset: int) -> np.ndarray:

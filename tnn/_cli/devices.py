@@ -1,4 +1,4 @@
-"""`tnn devices`: the OpenCL devices, which one is used, and whether it computes correctly."""
+"""`tnn devices`: this processor and the OpenCL devices, which one is used, and whether it computes correctly."""
 
 import argparse
 import os
@@ -8,12 +8,16 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
+from tnn._cli.tuning import tune
 from tnn._errors import DeviceError, printable
+from tnn._runtimes.cache import cache_folder
+from tnn._runtimes.opencl import devices, probe
+from tnn._runtimes.selection import automatic, open_runtime
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-HELP = "List the OpenCL devices, say which is chosen, and test it."
+HELP = "List this processor and the OpenCL devices, say which is chosen, and test it."
 EXAMPLE = "tnn devices\ntnn devices --device gpu --tune"
 _SELF_TEST_SECONDS = 300
 _LASTING = re.compile(r"is off by|It crashed")  # Other faults may pass, as when a GPU's memory was full.
@@ -25,27 +29,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tnn._backends.opencl import devices, probe  # not at the top: `tnn --help` should not wait for pyopencl
-
     findings = devices.survey(afresh=True, retesting=True)
-    chosen, reason = devices.select(args.device)  # a refusal lists the devices itself
+    backend, chosen = automatic(args.device), None
+    if backend == "opencl":
+        chosen, reason = devices.select(args.device)  # a refusal lists the devices itself
+    else:
+        reason = "it is asked for" if devices.wanted_by(args.device)[0] else "no GPU works"
+    print(f"{'*' if chosen is None else ' '} cpu: {_native(is_needed=chosen is None)}")
     for number, finding in enumerate(findings):
         print(f"{'*' if number == chosen else ' '} {number}: {printable(finding.description)}")
         fault = finding.fault if number == chosen else probe.after_self_test(finding).fault
         lines = [f"Not usable. {fault}"] if fault else _limits(devices.open_device(number))
         print("\n".join(f"     {line}" for line in lines))
-    print(f"\nDevice {chosen} is chosen: {reason}. Set TNN_DEVICE or --device to choose another.")
-    print(f"Cache: {printable(devices.cache_folder() or 'none; set TNN_CACHE_DIR')}", flush=True)
+    called = "The native runtime" if chosen is None else f"Device {chosen}"
+    print(f"\n{called} is chosen: {reason}. Set TNN_DEVICE or --device to choose another.")
+    print(f"Cache: {printable(cache_folder() or 'none; set TNN_CACHE_DIR')}", flush=True)
     if args.tune:
-        _tune(devices.open_device(chosen))
+        _tune(backend, chosen)
     passed, report = _self_test(chosen)
-    is_noted = probe.note_self_test(
-        findings[chosen], None if passed else printable(report), not _LASTING.search(report)
-    )
+    fault, may_pass = None if passed else printable(report), not _LASTING.search(report)
+    is_noted = chosen is not None and probe.note_self_test(findings[chosen], fault, may_pass)
     if not passed:
         remedy = "Networks will not use it." if is_noted else "Choose another with TNN_DEVICE."
-        raise DeviceError(f"Device {chosen} failed the self-test. {report}\n{remedy} Update its driver.")
+        update = "Reinstall the package ziglang." if chosen is None else "Update its driver."
+        raise DeviceError(f"{called} failed the self-test. {report}\n{remedy} {update}")
     print(f"Self-test passed: {report}")
+
+
+def _native(is_needed: bool) -> str:
+    try:
+        runtime = open_runtime("native", None)
+    except DeviceError as error:
+        if is_needed:
+            raise
+        return f"Not usable. {error}"
+    return f"{runtime.description}\n     {runtime.memory >> 20:,} MiB of memory; it needs no driver"
 
 
 def _limits(device: "cl.Device") -> list[str]:
@@ -57,18 +75,19 @@ def _limits(device: "cl.Device") -> list[str]:
     ]
 
 
-def _tune(device: "cl.Device") -> None:
-    from tnn._backends.opencl.tuning import tune
-
+def _tune(backend: str, number: int | None) -> None:
     print("Timing the candidate tiles...", file=sys.stderr, flush=True)
-    for trial in tune(device):
+    for trial in tune(backend, number):
         speed = "does not fit, or is wrong" if trial.gflops is None else f"{trial.gflops:.1f} GFLOP/s"
         print(f"{'*' if trial.chosen else ' '} {trial}: {speed}")
 
 
-def _self_test(number: int) -> tuple[bool, str]:
-    """Whether it passed, and a report. A child process runs it, since real kernels can still crash a driver."""
-    command = [sys.executable, "-P", "-m", "tnn._cli.self_test", str(number)]
+def _self_test(number: int | None) -> tuple[bool, str]:
+    """Of an OpenCL device, or else the native runtime: whether it passed, and a report.
+
+    A child process runs it, since real kernels can still crash a driver.
+    """
+    command = [sys.executable, "-P", "-m", "tnn._cli.self_test", *([] if number is None else [str(number)])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         child = subprocess.run(

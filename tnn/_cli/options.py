@@ -6,6 +6,7 @@ from contextlib import suppress
 from tnn._cli.plugins import add_plugin_argument
 from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
+from tnn._runtimes.selection import BACKENDS
 
 
 def add_config_arguments(
@@ -31,8 +32,8 @@ def config_from(args: argparse.Namespace, **default_vars: object) -> Table:
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     """Add --backend and --device."""
-    parser.add_argument("--backend", choices=["auto", "opencl", "numpy"], default="auto", help="default: auto")
-    parser.add_argument("--device", help="an OpenCL device, by its number or part of its name in `tnn devices`")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
+    parser.add_argument("--device", help="cpu, gpu, or a number or part of a name from `tnn devices`")
 
 
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:

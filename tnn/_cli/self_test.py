@@ -4,10 +4,10 @@ import sys
 
 import numpy as np
 
-from tnn._backends.opencl.devices import survey
 from tnn._engine import BaseNetwork
 from tnn._errors import DeviceError, TNNError
 from tnn._optimizers import SGD
+from tnn._runtimes.opencl.devices import survey
 
 TOLERANCE = 1e-4  # of an array's largest value
 _VOCAB, _WIDTH, _ROWS, _STEPS = 23, 37, 5, 7
@@ -51,8 +51,9 @@ def largest_error(found: dict[str, np.ndarray], expected: dict[str, np.ndarray])
 
 if __name__ == "__main__":
     try:
-        survey(retesting=True)
-        worst = largest_error(results("opencl", int(sys.argv[1])), results("numpy"))
+        if number := sys.argv[1:]:
+            survey(retesting=True)
+        worst = largest_error(results("opencl", int(number[0])) if number else results("native"), results("numpy"))
     except TNNError as refusal:
         sys.exit(str(refusal))
     print(f"an LSTM's loss, gradients and update are within {worst:.0e} of NumPy's.")

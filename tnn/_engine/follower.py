@@ -22,13 +22,11 @@ class Follower:
         self._net, self._outputs = net, outputs
         self._front = beside(net, net.batch_size, net.chunk_size, noise_counter)
 
-    def again(self, feed: Any) -> dict[Key, np.ndarray] | None:
-        """The next chunk's outputs, if it is just like the last one."""
-        front, frame = self._front, self._front._frame
-        if frame is None or front._sizes != self._net._sizes:
-            return None
-        front._first_row, self._net._frame = self._net._first_row, None
-        return front._again(feed, None, False, self._outputs, ALL, frame.feed.sizes)
+    def push(self, feed: Any) -> dict[Key, np.ndarray]:
+        """Emit all the steps of a feed that is no longer than the network's chunk."""
+        front, net = self._front, self._net
+        front._sizes, front._first_row, net._frame = net._sizes, net._first_row, None
+        return front._propagate(feed, None, False, self._outputs, ALL, net._sizes)
 
     def propagate(self, feed: dict[Key, np.ndarray], steps: int, chunk_size: int) -> dict[Key, np.ndarray]:
         """Emit so many steps, with the plan for that chunk size. Any others that are fed are their look-ahead."""

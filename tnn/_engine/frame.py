@@ -1,26 +1,26 @@
 """A frame is one call: its feed, what it keeps for a backward pass, and the state that it started from."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._backends.interface import Buffer
-from tnn._engine.clocks import Draws
-from tnn._engine.feeds import Feed, by_row
+from tnn._engine.checks import viewable
+from tnn._engine.feed import Feed, control_place
 from tnn._engine.model import Model
-from tnn._engine.program import Memory, Program, Runnable
-from tnn._engine.repeat import Repeat, view_of
-from tnn._engine.slow_builds import COMPILING
-from tnn._engine.state import ChosenRows, State, within_sequence
+from tnn._engine.program import Pass, Program
+from tnn._engine.state import State, within_sequence
 from tnn._errors import TNNError
 from tnn._plan import GradientRequest, Request
 from tnn._plan.commands import Command, Plan
-from tnn._plan.stores import CONTEXTS, FEED, GRADIENTS, PARAMETERS, SEEDS, STATE, STATE_SEEDS, View, feed_at
+from tnn._plan.stores import CONTEXTS, STATE_SEEDS, Place, View, feed_at
 from tnn._primitives.axes import Window
 from tnn._primitives.node import Node
 from tnn._primitives.time import Carried, PortCopy, SeedKey, Shift
 from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, columns
+from tnn._runtimes.host import view_of
+from tnn._runtimes.interface import Replay
 
 
 class Gradients(NamedTuple):
@@ -31,57 +31,64 @@ class Gradients(NamedTuple):
     contexts: dict[str, np.ndarray]  # (rows, width)
 
 
+class Views(NamedTuple):
+    """More of the caller's arrays for a pass to read and to write, such as weights and state."""
+
+    reads: tuple[Place, ...] = ()
+    writes: tuple[Place, ...] = ()
+    read: Sequence[np.ndarray] = ()
+    written: Sequence[np.ndarray] = ()
+
+
+class _Result(NamedTuple):
+    key: Key
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    rate: int
+
+
+NO_VIEWS = Views()
+_INDEX = np.dtype(np.int64)
+
+
 class Frame:
     """Any number can be alive at once. One's memory is free again when it is dropped."""
 
-    program: Program
-    _last: Runnable
-    _memory: Memory
-    _accumulates: bool | None  # What the feed on the device says.
+    next_marks: np.ndarray  # Those that the forward pass left.
 
     def __init__(self, model: Model, program: Program, feed: Feed, state: State) -> None:
-        self.model = model
-        self.feed = feed
-        self._state = state
-        self._weights: tuple[int, int] | None = self._weights_now(program.request.train)
+        self.model, self.program, self.feed, self._state = model, program, feed, state
+        self._last, self._memory = program.forward(), program.memory_for(self)
+        self._weights = self._weights_now()
         self._is_complete = True
-        self._repeat: Repeat | None = None
-        self._start(program)
 
-    def forward(self) -> dict[Key, np.ndarray]:
+    def forward(self, more: Views = NO_VIEWS) -> dict[Key, np.ndarray]:
         """Run the chunk, once, and move the state on. Returns the outputs."""
-        feed = self.feed
-        self._count_chunk()
-        self._run(self._last, self._last.commands)
-        self._state.move_on(feed.chosen, feed.next_ages, feed.halves)
-        self._repeat = Repeat.of(self.model, self._last, feed, self._buffers())
-        outputs = self._last.plan.outputs
-        found = dict(zip(outputs, self.read(outputs.values(), feed.emitted), strict=True))
-        for key, view in outputs.items():
-            if is_index := key in self.model.index_outputs:
-                found[key] = found[key][:, :, 0].astype(np.int64)
-                if (padding := feed.clocks[view.store.rate].padding) is not None:
-                    found[key][padding[: len(found[key])]] = -1
-            if feed.whole and view.store.rate == PER_SEQUENCE:
-                found[key] = feed.whole.on_time_axis(found[key], feed.emitted, -1 if is_index else 0)
-        return found
-
-    def again(self, given: Any, flags: Any, chosen: ChosenRows, draws: Draws | None) -> dict[Key, np.ndarray] | None:
-        """Run the next chunk in this frame, if its feed is just like the last. Otherwise do nothing."""
-        feed, state, repeat = self.feed, self._state, self._repeat
-        if not repeat or (halves := repeat.halves_if_alike(given, flags, state, chosen)) is None:
-            return None
-        self._weights = self._repeat = None  # In case of an interrupt.
-        self._last, feed.chosen, feed.halves = repeat.forward, chosen, halves
-        if draws:
-            for rate, clock in feed.clocks.items():
-                clock.draws = draws.at(rate)
-            self._write_control(accumulate=False)
-        self._count_chunk()
-        results = repeat.run(given, halves)
-        state.move_on(chosen, feed.next_ages, halves)
-        self._weights, self._repeat = self._weights_now(self.program.request.train), repeat
-        return results
+        model, feed, state, own = self.model, self.feed, self._state, self._last
+        size = feed.rows, feed.steps, feed.emitted, feed.whole and feed.whole.most_in_a_row, more.reads, more.writes
+        if (known := own.replays.get(size)) is None:
+            places, results = self._results(own.plan.outputs, feed.emitted, model.index_outputs)
+            reads, writes = (
+                [*feed.places(model), *more.reads],
+                [feed.next_marks_place(model.layout), *places, *more.writes],
+            )
+            known = own.prepare(own.commands, feed.rows, feed.extent, reads, writes), results
+            own.replays[size] = known
+        replay, results = known
+        self.next_marks = np.empty((2, feed.rows), _INDEX)
+        outputs = {key: np.empty(shape, dtype) for key, shape, dtype, _ in results}
+        if self.program.request.train and model.weights.statistics:
+            model.weights.statistics_version.advance()
+        self._chunk = state.chunks = state.chunks + 1
+        self._run(replay, [*feed.arrays(model.layout), *more.read, self.next_marks, *outputs.values(), *more.written])
+        state.move_on(feed.chosen, self.next_marks)
+        if feed.padding is not None or feed.whole:
+            for key, _, dtype, rate in results:
+                blank = -1 if dtype is _INDEX else 0
+                self._blank_padding(outputs[key], rate, blank)
+                if feed.whole and rate == PER_SEQUENCE:
+                    outputs[key] = feed.whole.on_time_axis(outputs[key], feed.emitted, blank)
+        return outputs
 
     def backward(
         self,
@@ -91,10 +98,11 @@ class Frame:
         wrt_inputs: bool = False,
         wrt_state: bool = False,
         wrt_contexts: bool = False,
+        more: Views = NO_VIEWS,
     ) -> Gradients:
         """Put the parameters' gradients in the model. A seed is for an output, or for a port of the state left."""
-        if self._weights != self._weights_now(self.program.request.train):
-            self.model.backend.wait()  # If the device is out of reach, as after a fork, that is the thing to say.
+        if self._weights != self._weights_now():
+            self.model.runtime.wait()  # If the device is out of reach, as after a fork, that is the thing to say.
             raise TNNError(
                 "The weights have changed since this chunk was propagated, so its gradient would be that of neither "
                 "the old nor the new ones. Call backpropagate before optimizer.step(), or propagate again."
@@ -104,15 +112,21 @@ class Frame:
         self._prepare_for(outputs, through_state=wrt_state or len(outputs) < len(seeds))
         self.model.programs.note_use(self.program)
         through_state = self.program.request.through_state  # Its gradient costs too little to have a plan without.
-        self._last = self.program.backward(GradientRequest(tuple(seeds), wrt_inputs, through_state, wrt_contexts))
-        self._write_seeds(seeds)
-        if accumulate != self._accumulates:
-            self._write_control(accumulate)
-        if self._repeat and not self._repeat.uses(self.program.scratch):
-            self._repeat = None  # It would keep the old scratch alive.
-        self._run(self._last, self._last.commands)
+        gradients = GradientRequest(tuple(seeds), wrt_inputs, through_state, wrt_contexts)
+        feed, feeds, own = self.feed, self.model.layout.feeds, self.program.backward(gradients)
+        self._last, key = own, (feed.rows, feed.extent, more.reads, more.writes)
+        if (known := own.replays.get(key)) is None:
+            places, results = self._results(own.plan.input_gradients, feed.steps)
+            reads = [*map(control_place, feeds), *map(self._place_of_seed, seeds), *more.reads]
+            known = own.prepare(own.commands, feed.rows, feed.extent, reads, [*places, *more.writes]), results
+            own.replays[key] = known
+        replay, results = known
+        read = [feed.control(rate, layout.pitch, accumulate) for rate, layout in feeds.items()]
+        read += (self._seed(key, seed) for key, seed in seeds.items())
+        inputs = {key: np.empty(shape, dtype) for key, shape, dtype, _ in results}
+        self._run(replay, [*read, *more.read, *inputs.values(), *more.written])
         return Gradients(
-            self._input_gradients() if wrt_inputs else {},
+            self._with_all_inputs(inputs) if wrt_inputs else {},
             self._state_gradients(seeds) if wrt_state else {},
             self._context_gradients() if wrt_contexts else {},
         )
@@ -124,42 +138,46 @@ class Frame:
 
     def run_alone(self, command: Command) -> None:
         """Run one command of the plan again, to time it."""
-        self._run(self._last if command in self.plan.backward else self.program.forward(), (command,))
+        self._run_just(self._last if command in self.plan.backward else self.program.forward(), (command,))
 
     def read(self, views: Iterable[View], steps: int) -> list[np.ndarray]:
         """What they hold for the first steps fed, as (their own steps, rows, width), with zeros at padding.
 
         Scratch lasts only until the next pass.
         """
-        feed, buffers, extent = self.feed, self._buffers(), self.feed.extent._replace(steps=steps)
-        counted = [(view, extent.at(view.store.rate)) for view in views]
-        parts = [
-            (buffers[view.store.space], view.origin, (count * feed.rows - 1) * view.store.pitch + view.width)
-            for view, count in counted
-        ]
-        arrays = []
-        for (view, count), flat in zip(counted, self.model.backend.peek(parts), strict=True):
-            array = view_of(flat, view, count, feed.rows)
-            arrays.append(np.ascontiguousarray(array) if flat.flags.owndata else array.copy())
-            if (padding := feed.clocks[view.store.rate].padding) is not None:
-                arrays[-1][padding[:count]] = 0
+        buffers = self.program.buffers(self._memory, self._state.buffer, self.model.weights)
+        places, results = self._results(dict(enumerate(views)), steps)
+        flats = self.model.runtime.read([(buffers[p.space], p.origin, p.end - p.origin) for p in places])
+        arrays = [np.empty(result.shape, result.dtype) for result in results]
+        for place, flat, array, result in zip(places, flats, arrays, results, strict=True):
+            array[...] = view_of(flat, place, array)
+            self._blank_padding(array, result.rate, 0)
         return arrays
 
-    def _start(self, program: Program, fed: np.ndarray | None = None) -> None:
-        """`fed` is the inputs' block, if that has been laid out before."""
-        feed, backend, forward = self.feed, self.model.backend, program.forward()
-        memory = program.memory_for(self)
-        for rate, clock in feed.clocks.items():
-            layout = self.model.layout.feeds[rate]
-            with backend.filling(memory[feed_at(rate)], layout.size(feed.rows, clock.steps)) as block:
-                if rate == 1 and fed is not None:
-                    block[:] = fed
-                else:
-                    clock.lay_out(layout, feed.halves, block)
-        if feed.contexts is not None:
-            backend.write(memory[CONTEXTS], 0, feed.contexts)
-        self.program, self._last, self._memory = program, forward, memory
-        self._accumulates = False if fed is None else None
+    def _run(self, replay: Replay, arrays: list[np.ndarray]) -> None:
+        weights = self.model.weights
+        replay(self.program.buffers(self._memory, self._state.buffer, weights), arrays, weights.version.number)
+
+    def _run_just(self, own: Pass, commands: tuple[Command, ...]) -> None:
+        """On the feed that is there."""
+        if (replay := own.replays.get(key := (commands, self.feed.rows, self.feed.extent))) is None:
+            replay = own.prepare(*key, (), ())
+            own.replays[key] = replay
+        self._run(replay, [])
+
+    def _results(
+        self, views: Mapping[Key, View], steps: int, indices: Collection[Key] = ()
+    ) -> tuple[list[Place], list[_Result]]:
+        extent, places, results = self.feed.extent._replace(steps=steps), [], []
+        for key, view in views.items():
+            places.append(place := Place.of(view, extent.at(view.store.rate), self.feed.rows))
+            shape, dtype = (place.shape[:2], _INDEX) if key in indices else (place.shape, self.model.runtime.dtype)
+            results.append(_Result(key, shape, dtype, view.store.rate))
+        return places, results
+
+    def _blank_padding(self, array: np.ndarray, rate: int, blank: int) -> None:
+        if (padding := self.feed.padding_at(rate)) is not None:
+            array[padding[: len(array)]] = blank
 
     def _prepare_for(self, outputs: list[Key], through_state: bool) -> None:
         """If the forward pass did not keep what these gradients need, run it again with a program that does."""
@@ -171,74 +189,56 @@ class Frame:
         seedable = self.model.output_keys([*old.seedable, *outputs])
         request = Request(old.train, (), seedable, old.through_state or through_state)
         program = self.model.programs.load(request, self.feed.sizes)
-        size = self.model.layout.feed.size(self.feed.rows, self.feed.steps)
-        (fed,) = self.model.backend.read([(self._memory[FEED], 0, size)])  # The caller may have changed its arrays.
-        self._is_complete, self._repeat = False, None  # The first in case of an interrupt.
-        self._start(program, fed)
-        self._run(self._last, tuple(self.plan.forward))
+        forward, memory, runtime, layout = (
+            program.forward(),
+            program.memory_for(self),
+            self.model.runtime,
+            self.model.layout,
+        )
+        rows, extent = self.feed.rows, self.feed.extent
+        sizes = {feed_at(rate): feed.size(rows, extent.at(rate)) for rate, feed in layout.feeds.items()}
+        sizes |= {CONTEXTS: rows * layout.contexts.pitch} if CONTEXTS in memory else {}
+        for space, size in sizes.items():  # The caller may have changed its arrays.
+            runtime.write(memory[space], 0, *runtime.read([(self._memory[space], 0, size)]))
+        self._is_complete = False  # In case of an interrupt.
+        self.program, self._last, self._memory = program, forward, memory
+        self._run_just(forward, tuple(self.plan.forward))
         self._is_complete = True
 
-    def _weights_now(self, train: bool) -> tuple[int, int]:
+    def _weights_now(self) -> tuple[int, int]:
         """Training reads the running statistics only to move them on."""
-        parameters, statistics = self.model.weights.versions
-        return parameters, 0 if train else statistics
-
-    def _buffers(self) -> dict[str, Buffer]:
         weights = self.model.weights
-        shared = {PARAMETERS: weights.values, GRADIENTS: weights.gradients, STATE: self._state.buffer}
-        return shared | self._memory | self.program.scratch
+        return weights.version.number, 0 if self.program.request.train else weights.statistics_version.number
 
-    def _run(self, loaded: Runnable, commands: tuple[Command, ...]) -> None:
-        feed, backend = self.feed, self.model.backend
-        arguments = commands, self._buffers(), feed.rows, feed.extent, self.model.weights.version.number
-        if feed.rows in loaded.compiled_for or backend.name == "numpy":
-            loaded.executable.run(*arguments)
-            return
-        with self.program.clock.watching(COMPILING):
-            loaded.executable.run(*arguments)
-            backend.wait()  # A driver may compile a kernel only as it starts it.
-        loaded.compiled_for.add(feed.rows)
+    def _place_of_seed(self, key: SeedKey) -> Place:
+        feed, state = self.feed, self.model.layout.state
+        if isinstance(key, Carried):
+            store, origin = state.stores[key.tap], state.seeds.views[key.tap].origin
+            return Place(STATE_SEEDS, origin, (store.steps, feed.rows, store.width), (store.width, state.seeds.pitch))
+        assert self.plan.seeds
+        return Place.of(self.plan.seeds.views[key], feed.extent.at(self.model.rate_of(key)), feed.rows)
 
-    def _count_chunk(self) -> None:
-        if self.program.request.train and self.model.weights.statistics:
-            self.model.weights.statistics_version.advance()
-        self._chunk = self._state.chunks = self._state.chunks + 1
+    def _seed(self, key: SeedKey, seed: np.ndarray) -> np.ndarray:
+        """With zeros for padding and for the look-ahead."""
+        feed, seed = self.feed, viewable("A gradient", seed)
+        if isinstance(key, Carried):
+            return within_sequence(seed, self.next_marks[0], self.model.layout.state.stores[key.tap].rate)
+        steps = feed.extent.at(rate := self.model.rate_of(key))
+        if feed.whole and rate == PER_SEQUENCE:
+            return feed.whole.from_time_axis(seed, steps)
+        if feed.padding is None and len(seed) == steps:
+            return seed
+        whole = np.empty((steps, *seed.shape[1:]), self.model.runtime.dtype)
+        whole[: len(seed)], whole[len(seed) :] = seed, 0
+        self._blank_padding(whole, rate, 0)
+        return whole
 
-    def _write_control(self, accumulate: bool) -> None:
-        self._accumulates = None  # In case of an interrupt.
-        for rate, clock in self.feed.clocks.items():
-            control = clock.control(self.model.layout.feeds[rate], self.model.backend.dtype, accumulate)
-            self.model.backend.write(self._memory[feed_at(rate)], 0, control)
-        self._accumulates = accumulate
-
-    def _write_seeds(self, seeds: Mapping[SeedKey, np.ndarray]) -> None:
-        feed, layout, backend = self.feed, self.plan.seeds, self.model.backend
-        assert layout
-        stores = self.model.layout.state.stores
-        of_state = {
-            key.tap: within_sequence(seed, feed.next_ages, stores[key.tap].rate).swapaxes(0, 1)
-            for key, seed in seeds.items()
-            if isinstance(key, Carried)
-        }
-        with backend.filling(self.program.scratch[SEEDS], feed.steps * feed.rows * layout.pitch) as flat:
-            block = flat.reshape(feed.steps, feed.rows, layout.pitch)
-            for key, place in layout.columns.items():
-                rate, seed = self.model.rate_of(key), seeds[key]
-                clock, own = feed.clocks[rate], block[: feed.clocks[rate].steps, :, place]
-                if feed.whole and rate == PER_SEQUENCE:
-                    seed = feed.whole.from_time_axis(seed, clock.steps)
-                own[: clock.emitted], own[clock.emitted :] = seed, 0
-                if clock.padding is not None:
-                    own[clock.padding] = 0
-        if of_state:
-            block = by_row(self.model.layout.state.seeds, of_state, feed.rows, backend.dtype)
-            backend.write(self.program.scratch[STATE_SEEDS], 0, block)
-
-    def _input_gradients(self) -> dict[Key, np.ndarray]:
-        feed, reached, model = self.feed, self.plan.input_gradients, self.model
-        found = dict(zip(reached, self.read(reached.values(), feed.steps), strict=True))
+    def _with_all_inputs(self, found: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        feed, model = self.feed, self.model
+        for gradient in found.values():
+            self._blank_padding(gradient, 1, 0)
         return {
-            key: found[key] if key in found else np.zeros((feed.steps, feed.rows, columns(width)), model.backend.dtype)
+            key: found[key] if key in found else np.zeros((feed.steps, feed.rows, columns(width)), model.runtime.dtype)
             for key, width in model.wiring.inputs.items()
             if width != INDEX
         }
@@ -246,7 +246,7 @@ class Frame:
     def _context_gradients(self) -> dict[str, np.ndarray]:
         model, found = self.model, self.plan.context_gradients
         gradients = {
-            key: np.zeros((self.feed.rows, n), model.backend.dtype) for key, n in model.wiring.contexts.items()
+            key: np.zeros((self.feed.rows, n), model.runtime.dtype) for key, n in model.wiring.contexts.items()
         }
         for (context, _), part in zip(found, self.read((view for _, view in found), 1), strict=True):
             gradients[context.key][:, context.start : context.start + context.width] += part[0]
@@ -254,9 +254,10 @@ class Frame:
 
     def _state_gradients(self, seeds: Mapping[SeedKey, np.ndarray]) -> dict[str, np.ndarray]:
         """A delay of k reads the state in the chunk's first k steps. A short chunk also hands some of it on."""
-        feed, layout, dtype = self.feed, self.model.layout.state, self.model.backend.dtype
+        feed, layout, dtype = self.feed, self.model.layout.state, self.model.runtime.dtype
         stores = {port: layout.stores[port] for port in layout.ports}
         gradients = {port: np.zeros((store.steps, feed.rows, store.width), dtype) for port, store in stores.items()}
+        ages = cache(feed.ages)
         for read, view in self.plan.delay_gradients:
             if (tap := _tap_of(read)) not in gradients:
                 continue
@@ -264,7 +265,7 @@ class Frame:
             (early,) = self.read([view], min(feed.steps, read.primitive.offsets[-1] * rate))
             for offset, places, columns_read in _reads_by_offset(read):
                 count = min(offset, len(early))
-                found = np.where(feed.clocks[rate].ages[:count, :, None] >= offset, early[:count, :, places], 0)
+                found = np.where(ages(rate)[:count, :, None] >= offset, early[:count, :, places], 0)
                 if columns_read is None:
                     gradients[tap][-offset:][:count] += found
                 else:
@@ -272,9 +273,9 @@ class Frame:
         for key, seed in seeds.items():
             if isinstance(key, Carried):
                 rate = stores[key.tap].rate
-                ends = feed.clocks[rate].ends
+                ends = feed.ends(rate)
                 for row in np.flatnonzero(ends < len(seed)):
-                    end, own = ends[row], within_sequence(seed[:, [row]], feed.next_ages[[row]], rate)
+                    end, own = ends[row], within_sequence(seed[:, [row]], self.next_marks[0, [row]], rate)
                     gradients[key.tap][end:, row] += own[: len(seed) - end, 0]
         return gradients
 

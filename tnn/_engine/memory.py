@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-from tnn._backends.interface import Backend
 from tnn._errors import printable, quoted
 from tnn._graph.wiring import Connection, Layer, Wiring
 from tnn._plan.commands import Plan
 from tnn._plan.layout import Capacity, Extent, Layout
 from tnn._plan.stores import Store
 from tnn._primitives.types import columns
+from tnn._runtimes.interface import Runtime
 from tnn.layers._own_reads import OwnRead
 
 _STATE = "the carried state"
@@ -36,7 +36,7 @@ def show_bytes(count: float) -> str:
 
 
 def memory_problem(
-    wiring: Wiring, layout: Layout, sizes: Sizes, backend: Backend, plan: Plan | None = None
+    wiring: Wiring, layout: Layout, sizes: Sizes, runtime: Runtime, plan: Plan | None = None
 ) -> str | None:
     """What to say if the network does not fit. Without a plan, the largest port stands in for its stores."""
     parameters, (rows, steps) = layout.parameters, plan.capacity if plan else sizes.capacity
@@ -48,8 +48,8 @@ def memory_problem(
     working = sum(plan.spaces.values()) if plan else ports.get(name, 0)
     total = parameters.size + parameters.gradients_size + sum(shared.values()) + working
 
-    largest, itemsize = max(stores[name], parameters.gradients_size), backend.dtype.itemsize
-    if largest * itemsize <= backend.largest_buffer and total * itemsize <= backend.memory:
+    largest, itemsize = max(stores[name], parameters.gradients_size), runtime.dtype.itemsize
+    if largest * itemsize <= runtime.largest_buffer and total * itemsize <= runtime.memory:
         return None
 
     def reach(connection: Connection) -> int:
@@ -70,8 +70,8 @@ def memory_problem(
             remedy += " chunk_size is rounded up to the period, so lower the options `every` to reduce that."
     return (
         f"The network does not fit in memory: it needs {show_bytes(total * itemsize)} or more, with "
-        f"{show_bytes(largest * itemsize)} for {name}. {printable(backend.description)} has "
-        f"{show_bytes(backend.memory)}, and at most {show_bytes(backend.largest_buffer)} in one buffer. {remedy}"
+        f"{show_bytes(largest * itemsize)} for {name}. {printable(runtime.description)} has "
+        f"{show_bytes(runtime.memory)}, and at most {show_bytes(runtime.largest_buffer)} in one buffer. {remedy}"
     )
 
 

@@ -1,4 +1,4 @@
-"""A model: the wiring and the weights, on a backend. It knows nothing of any one call."""
+"""A model: the wiring and the weights, on a runtime. It knows nothing of any one call."""
 
 import copy
 from collections.abc import Collection, Iterable
@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._backends.interface import hash_name
-from tnn._backends.selection import open_backend
 from tnn._engine import checks
 from tnn._engine.memory import Sizes, memory_problem
 from tnn._engine.needs import InputNeeds
@@ -23,9 +21,10 @@ from tnn._graph.type_choice import PinnedTable, pins_of
 from tnn._graph.wiring import Wiring
 from tnn._plan import PlannerOptions, Request
 from tnn._plan.layout import Layout
-from tnn._primitives.parameters import Noise
+from tnn._primitives.parameters import Noise, hash_name
 from tnn._primitives.time import COUNTED
 from tnn._primitives.types import LARGEST_SIZE, PER_SEQUENCE, Key
+from tnn._runtimes.selection import open_runtime
 
 
 @dataclass
@@ -47,6 +46,7 @@ class ModelOptions(NamedTuple):
     device: str | int | None
     dtype: np.dtype
     planner: PlannerOptions
+    threads: int | None = None
 
 
 class Model:
@@ -67,10 +67,10 @@ class Model:
         self.needs_whole_sequences = wiring.has_backward_loop and options.lookahead is None
         self.wants_whole_sequences = self.needs_whole_sequences or bool(self.per_sequence)
         self.seed_hash = hash_name(options.seed)
-        self.backend = open_backend(options.backend, options.device, options.dtype)
+        self.runtime = open_runtime(options.backend, options.device, options.threads, options.dtype)
         self.usual_sizes = self.sizes(options.batch_size, options.chunk_size)
-        self.weights = Weights(wiring, self.layout.parameters, self.backend, options.seed)
-        self.programs = Programs(wiring, self.layout, self.backend, options.planner, self.usual_sizes)
+        self.weights = Weights(wiring, self.layout.parameters, self.runtime, options.seed)
+        self.programs = Programs(wiring, self.layout, self.runtime, options.planner, self.usual_sizes)
         self.extras = Extras()
 
     @cached_property
@@ -83,7 +83,7 @@ class Model:
         rows = checks.whole_number("batch_size", batch_size, 1, LARGEST_SIZE)
         chunk = self.whole_periods(checks.whole_number("chunk_size", chunk_size, 1, LARGEST_SIZE))
         sizes = Sizes(rows, chunk, self.lookahead)
-        if problem := memory_problem(self.wiring, self.layout, sizes, self.backend):
+        if problem := memory_problem(self.wiring, self.layout, sizes, self.runtime):
             raise TNNError(problem)
         return sizes
 
@@ -91,7 +91,7 @@ class Model:
         return -(-steps // self.period) * self.period
 
     def new_state(self, rows: int) -> State:
-        return State(self.layout.state, self.backend, rows)
+        return State(self.layout.state, self.runtime, rows)
 
     def output_keys(self, keys: Iterable[Key] | None) -> tuple[Key, ...]:
         """Those named, or all, in the config's order."""

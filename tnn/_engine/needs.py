@@ -32,6 +32,12 @@ class IndexLimits(NamedTuple):
         return self.always == Limit() != self.labelled
 
 
+class Input(NamedTuple):
+    key: Key
+    shape: tuple[int, ...]  # Of one site.
+    limit: int  # On an index where it has a label, or else 0.
+
+
 class InputNeeds:
     def __init__(self, wiring: Wiring) -> None:
         self.wiring = wiring
@@ -41,6 +47,13 @@ class InputNeeds:
         self._label_ports = {Port(layer.name, layer.inputs[-1]) for layer in wiring.layers.values() if layer.type.loss}
         self._of_outputs: dict[tuple[Key, ...], list[Key]] = {}
         self.limits = self._index_limits()
+        self.inputs = [
+            Input(key, (), self.limits[key].labelled.size) if width == INDEX else Input(key, (int(width),), 0)
+            for key, width in wiring.inputs.items()
+        ]
+        self.only_labels = {
+            n: key for n, (key, _, limit) in enumerate(self.inputs) if limit and self.limits[key].is_only_a_label
+        }
         self.ctc_layers: dict[Key, list[Layer]] = {}  # For each input that is their labels.
         for layer in wiring.layers.values():
             if layer.is_a("CTC") and (key := self._labels_of(layer)) is not None:
@@ -82,7 +95,7 @@ class InputNeeds:
         return of_state + (self._of_statistics if train else [])
 
     def has_labels(self, fed: Collection[Key]) -> bool:
-        return all(key in fed for key in self._carried_labels)
+        return not self._carried_labels or all(key in fed for key in self._carried_labels)
 
     def _labels_of(self, layer: Layer) -> Key | None:
         """The input that a loss gets unchanged as its labels."""

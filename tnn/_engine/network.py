@@ -1,7 +1,7 @@
 """The part of `tnn.Network` that propagates and backpropagates: a front for a model, which keeps the last frame."""
 
 import copy
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -9,10 +9,9 @@ import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tnn._backends.selection import BACKENDS
 from tnn._config.plain import Config, plain_table
 from tnn._engine import checks, feeds, noise
-from tnn._engine.clocks import Draws
+from tnn._engine.feed import Draws
 from tnn._engine.frame import Frame
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model, ModelOptions
@@ -21,10 +20,11 @@ from tnn._engine.state import ChosenRows
 from tnn._errors import TNNError, quoted
 from tnn._graph import wire
 from tnn._graph.type_choice import PinnedTable, is_overridden, pins_of
-from tnn._plan import PASSES, GradientRequest, PlannerOptions
+from tnn._plan import PASSES, GradientRequest, PlannerOptions, Request
 from tnn._plan.commands import Plan
 from tnn._primitives.time import SeedKey
 from tnn._primitives.types import LARGEST_SIZE, Key
+from tnn._runtimes.selection import BACKENDS
 
 RowNumbers = int | Iterable[int] | None
 
@@ -43,6 +43,7 @@ class BaseNetwork:
         lookahead: int | None = None,
         dtype: DTypeLike = "float32",
         disable: Iterable[str] = (),
+        threads: int | None = None,
     ) -> None:
         options = ModelOptions(
             batch_size,
@@ -56,6 +57,7 @@ class BaseNetwork:
                 checks.choice("schedule", schedule, ["fused", "dfs"]),
                 frozenset(checks.choice("pass", name, PASSES) for name in checks.listed(disable)),
             ),
+            checks.threads(threads),
         )
         table, origin = plain_table(config)
         with BuildClock().watching(WIRING):
@@ -68,6 +70,7 @@ class BaseNetwork:
         self._carried = model.new_state(sizes.rows)
         self._frame: Frame | None = None
         self._outputs_may_change = outputs_may_change  # Then all the state must stay right, not only these outputs'.
+        self._requests: dict[tuple[Any, ...], Request] = {}
         self._train_steps = self._noise_counter = self._first_row = 0
 
     @property
@@ -131,7 +134,7 @@ class BaseNetwork:
 
     @property
     def dtype(self) -> np.dtype:
-        return self._model.backend.dtype
+        return self._model.runtime.dtype
 
     @property
     def schedule(self) -> str:
@@ -139,17 +142,17 @@ class BaseNetwork:
 
     @property
     def backend(self) -> str:
-        """What it runs on: "opencl" or "numpy"."""
-        return self._model.backend.name
+        """What it runs on: "native", "opencl" or "numpy"."""
+        return self._model.runtime.name
 
     @property
     def device(self) -> str:
-        return self._model.backend.description
+        return self._model.runtime.description
 
     @property
     def launches(self) -> int:
         """Kernels launched, or on NumPy stages run, so far."""
-        return self._model.backend.launches
+        return self._model.runtime.launches
 
     @property
     def train_steps(self) -> int:
@@ -203,38 +206,34 @@ class BaseNetwork:
     def _propagate(
         self, feed: Any, flags: Any, train: bool, keys: tuple[Key, ...], chosen: ChosenRows, sizes: Sizes
     ) -> dict[Key, np.ndarray]:
-        if (results := self._again(feed, flags, train, keys, chosen, sizes)) is not None:
-            return results
         model = self._model
-        arrays = feeds.input_arrays(feed, model.needs)
-        later = model.needs.of_later_chunks(train, arrays) if self._outputs_may_change else []
-        for key in (*model.needs.of_outputs(keys), *later):
-            if key not in arrays:
-                raise TNNError(
-                    f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
-                )
-        prepared = feeds.prepare(model, arrays, flags, sizes, self._carried, chosen, self._draws(train), outputs=keys)
-        program = model.programs.load(model.request(train, keys, arrays), self._sizes)
+        if type(feed) is not dict and not isinstance(feed, Mapping):
+            raise TNNError(
+                f"The feed is a {type(feed).__name__}. Give a dict with the keys {quoted(list(self.inputs))}."
+            )
+        request = self._requests.get((train, keys, *feed)) or self._request(train, keys, feed)
+        draws = self._draws(train) if train or model.draws_noise else feeds.NO_DRAWS
+        prepared = feeds.prepare(model, feed, flags, sizes, self._carried, chosen, draws, keys)
+        program = model.programs.load(request, self._sizes)
         self._frame = None  # The new one can then take over its memory.
         frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
-        self._count_draws(train, prepared.emitted)
+        if draws is not feeds.NO_DRAWS:
+            self._count_draws(train, prepared.emitted)
         self._frame = frame
         return results
 
-    def _again(
-        self, feed: Any, flags: Any, train: bool, keys: tuple[Key, ...], chosen: ChosenRows, sizes: Sizes
-    ) -> dict[Key, np.ndarray] | None:
-        """The outputs, if the call is just like the last one."""
-        if not (frame := self._frame) or frame.feed.sizes != sizes:
-            return None
-        if frame.program.request.train != train or frame.program.request.outputs != keys:
-            return None
-        draws = self._draws(train) if train or self._model.draws_noise else None
-        results = frame.again(feed, flags, chosen, draws)
-        if draws and results is not None:
-            self._count_draws(train, frame.feed.emitted)
-        return results
+    def _request(self, train: bool, keys: tuple[Key, ...], fed: Collection[Key]) -> Request:
+        needs = self._model.needs
+        for key in fed:
+            checks.choice("input", key, self.inputs)
+        later = needs.of_later_chunks(train, fed) if self._outputs_may_change else []
+        for key in (*needs.of_outputs(keys), *later):
+            if key not in fed:
+                raise TNNError(
+                    f"The feed lacks the input {quoted(key)}. Add it, or ask only for outputs that do without."
+                )
+        return self._requests.setdefault((train, keys, *fed), self._model.request(train, keys, fed))
 
     def _draws(self, train: bool) -> Draws:
         counter, seed_hash = self._train_steps if train else self._noise_counter, self._model.seed_hash
@@ -243,7 +242,7 @@ class BaseNetwork:
     def _count_draws(self, train: bool, steps: int) -> None:
         if train:
             self._train_steps += self._model.whole_periods(steps)
-        elif self._model.draws_noise:
+        else:
             self._noise_counter = noise.after(self._noise_counter, self._model.whole_periods(steps))
 
     def backpropagate(
@@ -322,7 +321,7 @@ class BaseNetwork:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has all but the last chunk."""
-        return vars(self) | {"_carried": self.get_state(), "_frame": None}
+        return vars(self) | {"_carried": self.get_state(), "_frame": None, "_requests": {}}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)

@@ -4,7 +4,7 @@ Its low 32 bits count steps, and the rest number a *series*, which is added to t
 such as a stream, takes over the rest of the present series. So its noise depends on nothing that happens meanwhile.
 """
 
-from tnn._backends.interface import hash_name
+from tnn._primitives.parameters import hash_name
 
 SERIES = 2**32
 COUNTERS = 2**63

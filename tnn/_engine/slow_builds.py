@@ -12,7 +12,7 @@ PATIENCE = 10.0  # seconds
 
 WIRING = "tracing the network's layers"
 PLANNING = "planning the network"
-COMPILING = "compiling the network's kernels and running them for the first time"
+COMPILING = "compiling the network's kernels"
 
 
 class BuildClock:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._backends.interface import Backend
-from tnn._engine.checks import numbers
+from tnn._engine.checks import viewable
 from tnn._errors import TNNError, quoted
 from tnn._plan.layout import StateLayout
+from tnn._plan.stores import STATE, Place
+from tnn._runtimes.interface import Runtime
 
 AGE = "<age>"
 
@@ -25,11 +26,11 @@ class StateSnapshot(NamedTuple):
 class State:
     """For some rows, the last steps of each delayed port, and how many of them belong to the row's sequence."""
 
-    def __init__(self, layout: StateLayout, backend: Backend, rows: int) -> None:
-        self.layout = layout
-        self.buffer = backend.allocate(2 * rows * layout.half_size)
+    def __init__(self, layout: StateLayout, runtime: Runtime, rows: int) -> None:
+        self.layout, self.rows = layout, rows
+        self.buffer = runtime.allocate(2 * rows * layout.half_size)
         self.chunks = 0  # How many have been started from it.
-        self._backend = backend
+        self._runtime = runtime
         # Each row's age and half. One assignment changes both, so an interrupt cannot part them.
         self._marks = np.zeros((2, rows), np.int64)
         self._marks[1] = 2 * np.arange(rows)
@@ -38,49 +39,67 @@ class State:
         """A copy of these rows' ages and halves."""
         return self._marks[:, rows].copy()
 
-    def move_on(self, rows: ChosenRows, ages: np.ndarray, halves: np.ndarray) -> None:
-        """A chunk that started from these halves has written the others."""
-        self._marks[:, rows] = ages, halves ^ 1
+    def move_on(self, rows: ChosenRows, marks: np.ndarray) -> None:
+        """To those that a chunk has left."""
+        self._marks[:, rows] = marks
 
-    def capped(self, ages: np.ndarray) -> np.ndarray:
-        """Ages as they are kept."""
-        return np.minimum(ages, self.layout.oldest + ages % self.layout.period)
+    def restart(self, state: Any) -> list[np.ndarray]:
+        """Start all rows from their first halves. Returns a given state's arrays, for a pass to read into those."""
+        rows = self.rows
+        arrays = self._checked(state, rows) if state else {}
+        self._marks[:] = arrays.pop(AGE).reshape(-1) if arrays else np.zeros(rows), 2 * np.arange(rows)
+        return list(arrays.values())
+
+    def places(self, half: int) -> list[Place]:
+        """Of each port, in every row's first half or in its second."""
+        rows, size = self.rows, self.layout.half_size
+        return [
+            Place(STATE, half * size + store.offset, (store.steps, rows, store.width), (store.width, 2 * size))
+            for store in self.layout.stores.values()
+        ]
 
     def reset(self, rows: ChosenRows) -> None:
         self._marks[0, rows] = 0
 
     def snapshot(self) -> StateSnapshot:
-        size = self._marks.shape[1] * 2 * self.layout.half_size
-        return StateSnapshot(self._backend.read([(self.buffer, 0, size)])[0], self._marks.copy())
+        size = self.rows * 2 * self.layout.half_size
+        return StateSnapshot(self._runtime.read([(self.buffer, 0, size)])[0], self._marks.copy())
 
     def put_back(self, snapshot: StateSnapshot) -> None:
-        self._backend.write(self.buffer, 0, snapshot.memory)
+        self._runtime.write(self.buffer, 0, snapshot.memory)
         self._marks = snapshot.marks.copy()
 
     def get(self, rows: ChosenRows) -> dict[str, np.ndarray]:
         ages, halves = self.marks(rows)
         chosen = self._read(halves)[halves - halves.min()]
-        state = {AGE: ages[None, :, None].astype(self._backend.dtype)}
-        for name, store in self.layout.stores.items():
-            history = chosen[:, store.offset : store.offset + store.size].reshape(-1, store.steps, store.width)
-            state[name] = within_sequence(history.swapaxes(0, 1), ages, store.rate)
+        stores = self.layout.stores.values()
+        by_row = (
+            chosen[:, store.offset : store.offset + store.size].reshape(-1, store.steps, store.width)
+            for store in stores
+        )
+        return self.shown(ages, [np.ascontiguousarray(history.swapaxes(0, 1)) for history in by_row])
+
+    def shown(self, ages: np.ndarray, histories: list[np.ndarray]) -> dict[str, np.ndarray]:
+        """As `get` gives it, from what lies in each port's place."""
+        state = {AGE: ages[None, :, None].astype(self._runtime.dtype)}
+        for (name, store), history in zip(self.layout.stores.items(), histories, strict=True):
+            state[name] = within_sequence(history, ages, store.rate)
         return state
 
     def set(self, state: Any, rows: ChosenRows) -> None:
         halves = self.marks(rows)[1]
         arrays = self._checked(state, len(halves))
-        is_new = not self.chunks and len(halves) == self._marks.shape[1]  # Then no other half holds anything.
-        span = np.zeros((2 * len(halves), self.layout.half_size), self._backend.dtype) if is_new else self._read(halves)
+        span = self._read(halves)
         for name, store in self.layout.stores.items():
             by_row = arrays[name].swapaxes(0, 1).reshape(len(halves), -1)
             span[halves - halves.min(), store.offset : store.offset + store.size] = by_row
-        self._backend.write(self.buffer, int(halves.min()) * self.layout.half_size, span)
+        self._runtime.write(self.buffer, int(halves.min()) * self.layout.half_size, span)
         self._marks[0, rows] = arrays[AGE].reshape(-1)
 
     def _read(self, halves: np.ndarray) -> np.ndarray:
         """All halves from the first of these to the last."""
         first, count, size = int(halves.min()), int(np.ptp(halves)) + 1, self.layout.half_size
-        return self._backend.read([(self.buffer, first * size, count * size)])[0].reshape(count, size)
+        return self._runtime.read([(self.buffer, first * size, count * size)])[0].reshape(count, size)
 
     def _checked(self, state: Any, rows: int) -> dict[str, np.ndarray]:
         shapes = {AGE: (1, rows, 1)} | {name: (s.steps, rows, s.width) for name, s in self.layout.stores.items()}
@@ -90,7 +109,7 @@ class State:
                 f"The state holds {quoted(found)}, but this network's holds {quoted(list(shapes))}. "
                 "Give what get_state returned for a network of the same config."
             )
-        arrays = {name: numbers(f"The state {quoted(name)}", state[name]) for name in shapes}
+        arrays = {name: viewable(f"The state {quoted(name)}", state[name]) for name in shapes}
         for name, array in arrays.items():
             if array.shape != shapes[name]:
                 raise TNNError(
@@ -105,5 +124,7 @@ class State:
 
 def within_sequence(history: np.ndarray, ages: np.ndarray, rate: int) -> np.ndarray:
     """A port's last steps, (steps, rows, width), with zeros for those before each row's sequence began."""
+    if -(-ages.min() // rate) >= len(history):
+        return history
     steps_back = np.arange(len(history), 0, -1)[:, None, None]
     return np.ascontiguousarray(np.where(steps_back <= -(-ages[None, :, None] // rate), history, 0))

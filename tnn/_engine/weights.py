@@ -1,22 +1,22 @@
-"""A model's parameters, gradients and running statistics, on the backend."""
+"""A model's parameters, gradients and running statistics, on the runtime."""
 
 import itertools
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tnn._backends.interface import Backend, Buffer, Segment
 from tnn._engine.checks import shaped
 from tnn._errors import TNNError, quoted, suggest
 from tnn._graph.wiring import Wiring
 from tnn._plan.layout import ParameterLayout
 from tnn._plan.stores import Store
+from tnn._runtimes.interface import Buffer, Runtime, Segment
 
-_versions = itertools.count(1)  # No number is used twice, even after a snapshot has been put back.
+_versions = itertools.count(1)  # No number is used twice, even after an old one has been put back.
 
 
 class UnknownName(TNNError, KeyError):
@@ -33,18 +33,11 @@ class Version:
         self.number = next(_versions)
 
 
-class Snapshot(NamedTuple):
-    """All the values at one time, and the versions that they had."""
-
-    values: np.ndarray
-    versions: tuple[int, int]
-
-
 @dataclass(eq=False, repr=False)
 class DeviceArrays(MutableMapping[str, np.ndarray]):
-    """Named arrays that live on the backend. Reading gives a copy; assign it back to change one."""
+    """Named arrays that live on the runtime. Reading gives a copy; assign it back to change one."""
 
-    _backend: Backend
+    _runtime: Runtime
     _buffer: Buffer
     _stores: dict[str, Store]
     _shapes: dict[str, tuple[int, ...]]
@@ -53,14 +46,14 @@ class DeviceArrays(MutableMapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         store = self._store(name)
-        return self._backend.read([(self._buffer, store.offset, store.size)])[0].reshape(self._shapes[name])
+        return self._runtime.read([(self._buffer, store.offset, store.size)])[0].reshape(self._shapes[name])
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         store = self._store(name)
         array = shaped(f"The value for {quoted(name)}", value, self._shapes[name])
         if self._before_change:
             self._before_change(name)
-        self._backend.write(self._buffer, store.offset, np.array(array, self._backend.dtype, order="C"))
+        self._runtime.write(self._buffer, store.offset, np.array(array, self._runtime.dtype, order="C"))
 
     def __delitem__(self, name: str) -> None:
         raise TNNError(f"{quoted(name)} cannot be removed: the config decides what a network has.")
@@ -90,15 +83,15 @@ class DeviceArrays(MutableMapping[str, np.ndarray]):
 
 
 class Weights:
-    def __init__(self, wiring: Wiring, layout: ParameterLayout, backend: Backend, seed: int) -> None:
+    def __init__(self, wiring: Wiring, layout: ParameterLayout, runtime: Runtime, seed: int) -> None:
         self.layout = layout
-        self.values = backend.allocate(layout.size)
-        self.gradients = backend.allocate(layout.gradients_size)
+        self.values = runtime.allocate(layout.size)
+        self.gradients = runtime.allocate(layout.gradients_size)
         self.version, self.statistics_version = Version(), Version()
-        self._backend = backend
+        self._runtime = runtime
         for name, owned in wiring.parameters.items():
             value = owned.initializer.draw(owned.declaration, name, seed)
-            backend.write(self.values, layout.values[name].offset, value.astype(backend.dtype, copy=False))
+            runtime.write(self.values, layout.values[name].offset, value.astype(runtime.dtype, copy=False))
         self.segments = [
             Segment(layout.values[name], wiring.parameters[name].lr_scale, layout.seen.get(name))
             for name in layout.learned
@@ -112,11 +105,11 @@ class Weights:
         shapes = {name: owned.parameter.shape for name, owned in wiring.parameters.items()}
         running = {name: shapes.pop(name) for name, o in wiring.parameters.items() if o.declaration.role == "statistic"}
         # The callbacks hold no reference to this object, so dropping a network frees its buffers at once.
-        mark_dense = partial(_mark_dense, backend, self.gradients, layout.seen)
-        self.params = DeviceArrays(backend, self.values, layout.values, shapes, ties, self.version.advance)
-        self.grads = DeviceArrays(backend, self.gradients, layout.gradients, shapes, ties, mark_dense)
+        mark_dense = partial(_mark_dense, runtime, self.gradients, layout.seen)
+        self.params = DeviceArrays(runtime, self.values, layout.values, shapes, ties, self.version.advance)
+        self.grads = DeviceArrays(runtime, self.gradients, layout.gradients, shapes, ties, mark_dense)
         self.statistics = DeviceArrays(
-            backend, self.values, layout.values, running, {}, self.statistics_version.advance
+            runtime, self.values, layout.values, running, {}, self.statistics_version.advance
         )
 
     @property
@@ -124,22 +117,10 @@ class Weights:
         """Of the parameters, and of the running statistics."""
         return self.version.number, self.statistics_version.number
 
-    def replace(self, values: np.ndarray) -> Snapshot:
-        """Set all the values from one flat array, which the caller leaves unchanged from now on."""
-        self.version.advance()
-        self._backend.write(self.values, 0, values)
-        return Snapshot(values, self.versions)
-
-    def put_back(self, snapshot: Snapshot) -> None:
-        """So that a frame which ran on those values can go backward."""
-        if snapshot.versions != self.versions:
-            self.replace(snapshot.values)
-            self.version.number, self.statistics_version.number = snapshot.versions
-
     def sum_gradients(self, sum_in_place: Callable[[np.ndarray], object]) -> None:
         """With other copies of the model, which all call this. Of an embedding, only the rows that any has seen."""
         layout, start = self.layout, 0
-        with self._backend.mapped(self.gradients, layout.gradients_size) as flat:
+        with self._runtime.mapped(self.gradients, layout.gradients_size) as flat:
             if layout.seen:
                 sum_in_place(flat[layout.size :])
             for name in sorted(layout.seen, key=lambda name: layout.values[name].offset):
@@ -153,7 +134,7 @@ class Weights:
             sum_in_place(flat[start : layout.size])
 
 
-def _mark_dense(backend: Backend, gradients: Buffer, seen: dict[str, Store], name: str) -> None:
+def _mark_dense(runtime: Runtime, gradients: Buffer, seen: dict[str, Store], name: str) -> None:
     """Once a gradient is written from outside, any of an embedding's rows may hold something."""
     if name in seen:
-        backend.write(gradients, seen[name].offset, np.ones(seen[name].size, backend.dtype))
+        runtime.write(gradients, seen[name].offset, np.ones(seen[name].size, runtime.dtype))

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tnn._engine.clocks import places_of
 from tnn._errors import TNNError, quoted
 from tnn._graph.wiring import Layer
 from tnn._primitives.types import Key
@@ -16,7 +15,7 @@ class WholeSequences(NamedTuple):
     problem: str | None  # What is wrong with the first emitted sequence that is not among them.
 
     @staticmethod
-    def of(ages: np.ndarray, ends: np.ndarray, labelled: np.ndarray | None, emitted: int) -> "WholeSequences":
+    def of(ages: np.ndarray, ends: np.ndarray, labelled: np.ndarray, emitted: int) -> "WholeSequences":
         """`ends` marks the steps that have SEQ_END."""
         ages, ends = ages[:emitted], ends[:emitted]
         is_last = ages >= 0
@@ -27,8 +26,26 @@ class WholeSequences(NamedTuple):
         for bad in np.flatnonzero(~(has_begun & has_ended))[:1]:
             fault = f"has no SEQ_END at step {last[bad]}" if has_begun[bad] else "began in an earlier feed"
             problem = f"a sequence in row {row[bad]} {fault}"
-        counted, are_whole = np.ones(len(row), bool) if labelled is None else labelled[last, row], has_begun & has_ended
+        counted, are_whole = labelled[last, row], has_begun & has_ended
         return WholeSequences(np.stack([row, last + 1 - length, length])[:, are_whole], counted[are_whole], problem)
+
+    @property
+    def most_in_a_row(self) -> int:
+        return int(places_of(self.spans[0]).max(initial=0)) + 1
+
+    def ages(self, rows: int) -> np.ndarray:
+        """At their own rate, whose step n is each row's nth sequence: 0, or -1 where there is none."""
+        ages = np.full((self.most_in_a_row, rows), -1)
+        ages[places_of(self.spans[0]), self.spans[0]] = 0
+        return ages
+
+    def at_their_rate(self, rows: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Those ages, each one's first step and length, and whether it counts. Where there is none, it is at `end`."""
+        ages, places = self.ages(rows), (places_of(self.spans[0]), self.spans[0])
+        spans, counted = np.zeros((*ages.shape, 2)), np.zeros(ages.shape)
+        spans[:, :, 0] = end
+        spans[places], counted[places] = self.spans[1:].T, self.counted
+        return ages, spans, counted
 
     def require(self, key: Key, chunk: int) -> None:
         if self.problem:
@@ -63,6 +80,11 @@ class WholeSequences(NamedTuple):
             if found := label_problem(ids[self.counted_sites()], np.cumsum(length) - length, length, layer):
                 number, problem = found
                 raise TNNError(f"The input {quoted(key)}, from step {first[number]} of row {row[number]}, {problem}")
+
+
+def places_of(rows: np.ndarray) -> np.ndarray:
+    """From the sorted rows of some sequences, each one's number within its row."""
+    return np.arange(len(rows)) - np.searchsorted(rows, rows)
 
 
 def label_problem(ids: np.ndarray, starts: np.ndarray, steps: np.ndarray, layer: Layer) -> tuple[int, str] | None:

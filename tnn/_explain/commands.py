@@ -78,6 +78,8 @@ def _summary(command: Command, brief: bool) -> str:
             return f"drop-connect: {_written(command)}"
         case plan.Clear():
             return f"clear gradients: {_written(command)}"
+        case plan.Ages():
+            return str(command)
         case plan.Carry():
             return (
                 f"{'save' if command.saves else 'restore'} state: {listing(store.name for store, _ in command.pairs)}"

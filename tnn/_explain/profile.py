@@ -102,7 +102,7 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
     whole = Timing("", "the whole step, as a program calls it", sum(timing.operations for timing in parts))
     work.append((whole, whole_step))
 
-    model.backend.wait()
+    model.runtime.wait()
     for _ in range(repeats):
         for timing in (*parts, whole):
             timing.launches = 0
@@ -110,7 +110,7 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
         for timing, run in work:
             launches, start = net.launches, perf_counter()
             run()
-            model.backend.wait()
+            model.runtime.wait()
             timing.samples[-1] += perf_counter() - start
             timing.launches += net.launches - launches
     return Profile(parts, whole)

@@ -19,6 +19,7 @@ from tnn._model_file.atomic import PathLike
 from tnn._model_file.user_metadata import plain_metadata
 from tnn._mpi import Job
 from tnn._network import Network
+from tnn._runtimes.selection import FLOAT32_ONLY
 from tnn._sequences.packing import refuse_extending
 from tnn._training.checkpoints import get_weights, lasting_extras, set_weights
 from tnn._training.networks import check_same_network, is_model_file, network_options, table_of
@@ -128,7 +129,10 @@ def _options(arguments: Arguments, settings: FitSettings, job: Job, dtype: str) 
         backend, device = arguments.config.backend, model_of(arguments.config).options.device
     if backend is None:
         backend = "numpy" if dtype == "float64" else "auto"
-    return network_options(settings, job, backend, device) | {"dtype": "float32" if backend == "opencl" else dtype}
+    options = network_options(settings, job, backend, device)
+    if backend in ("auto", "native") and isinstance(arguments.config, Network):
+        options["threads"] = model_of(arguments.config).options.threads
+    return options | {"dtype": "float32" if backend in FLOAT32_ONLY else dtype}
 
 
 def _add_metadata(arguments: Arguments, net: Network) -> None:

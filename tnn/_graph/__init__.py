@@ -4,7 +4,6 @@ from typing import Any
 
 from tnn._config.plain import Origin
 from tnn._errors import ConfigError
-from tnn._graph.garbage import without_collections
 from tnn._graph.indices import check_bounds
 from tnn._graph.loops import check_loops, refuse_sums_over_time
 from tnn._graph.own_loops import check_own_reads
@@ -16,7 +15,6 @@ from tnn._graph.widths import infer_widths
 from tnn._graph.wiring import Wiring
 
 
-@without_collections()
 def wire(table: dict[str, Any], origin: Origin | None = None, pins: PinnedTable | None = None) -> Wiring:
     """Check a plain table and work out all that follows from it."""
     try:

@@ -71,6 +71,17 @@ class Stage:
 
 
 @dataclass(eq=False)
+class Ages(Stage):
+    """Complete a feed from its flags: each site's age and label, blanks at padding, and each row's next age and half.
+
+    A slower rate takes its ages and labels from the full rate's.
+    """
+
+    def __str__(self) -> str:
+        return "ages from the flags"
+
+
+@dataclass(eq=False)
 class Sweeps(Stage):
     """Sweeps run one after another on each row."""
 
@@ -427,18 +438,18 @@ def unrolled(command: Command, extent: Extent) -> Iterator[tuple[Stage, range]]:
         yield command, range(extent.at(command.rate))
 
 
-def require_complete(backend: str, forms: Collection[type], stages: Collection[type]) -> None:
-    """A backend needs a form of each primitive that sweeps compute, and of each kind of stage."""
+def require_complete(runtime: str, forms: Collection[type], stages: Collection[type]) -> None:
+    """A runtime needs a form of each primitive that sweeps compute, and of each kind of stage."""
 
     def in_sweeps(primitive: type[Primitive]) -> bool:
         return primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)
 
-    require_forms(backend, forms, in_sweeps)
+    require_forms(runtime, forms, in_sweeps)
     kinds = Stage.__subclasses__()
     for kind in kinds:
         kinds += kind.__subclasses__()
         if kind not in stages and kind is not OverRuns:
-            raise NotImplementedError(f"{backend} has no form of the stage {kind.__name__}. Add it to the table.")
+            raise NotImplementedError(f"{runtime} has no form of the stage {kind.__name__}. Add it to the table.")
 
 
 @dataclass(eq=False)
@@ -447,8 +458,9 @@ class Plan:
 
     layout: Layout
     capacity: Capacity
+    intake: list[Command] = field(default_factory=list)  # What completes the feed. A second run leaves it out.
     forward: list[Command] = field(default_factory=list)
-    commit: list[Command] = field(default_factory=list)  # What moves the network on. A second run leaves it out.
+    commit: list[Command] = field(default_factory=list)  # What moves the network on. It leaves this out too.
     backward: list[Command] = field(default_factory=list)
     outputs: dict[Key, View] = field(default_factory=dict)
     seeds: SideBySide[Key] | None = None
@@ -465,7 +477,7 @@ class Plan:
 
     @property
     def phases(self) -> dict[str, list[Command]]:
-        return {"forward": self.forward, "commit": self.commit, "backward": self.backward}
+        return {"intake": self.intake, "forward": self.forward, "commit": self.commit, "backward": self.backward}
 
     @property
     def extent(self) -> Extent:

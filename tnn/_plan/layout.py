@@ -5,6 +5,8 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from tnn._graph.wiring import Margin, Wiring
 from tnn._plan.stores import (
     ALIGNMENT,
@@ -20,7 +22,7 @@ from tnn._plan.stores import (
     feed_at,
 )
 from tnn._primitives.time import LABELLED, SPAN, labelled_tap
-from tnn._primitives.types import PER_SEQUENCE, Key, columns
+from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, columns
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -56,6 +58,17 @@ class Control(IntEnum):
     ACCUMULATE = 5
     ROWS = 6
     FEED_PITCH = 7
+    HAS_LABELS = 8  # If not, no site counts as labelled.
+
+
+class OfRow(IntEnum):
+    """The 32-bit integers that close the feed, one of each for each row. An age and a half are a row's *marks*."""
+
+    AGE = 0
+    HALF = 1
+    STOP = 2
+    NEXT_AGE = 3
+    NEXT_HALF = 4
 
 
 INPUTS = aligned(len(Control))  # Where the feed's inputs begin.
@@ -88,11 +101,11 @@ class ByRowLayout:
 
 
 class FeedLayout(SideBySide[Key]):
-    """After the control integers come the inputs, then each site's age, and then each row's half and stop, as integers.
+    """After the control integers come the inputs, then each site's age, each site's flags, and the rows' integers.
 
     An age is the steps since the sequence began, or -1 for padding. It decides which shifted reads find something.
     From its stop on a row is all padding, and it carries the state that it had there.
-    Each other rate has a feed of the same form, with no inputs but the flags'.
+    Each other rate has a feed of the same form, with no inputs and no flags.
     """
 
     def __init__(self, wiring: Wiring, rate: int) -> None:
@@ -102,15 +115,25 @@ class FeedLayout(SideBySide[Key]):
         super().__init__(feed_at(rate), widths | ({SPAN: 2} if rate == PER_SEQUENCE else {}), INPUTS)
         for view in self.views.values():
             view.store.rate = rate
+        self._indices = [self.columns[key].start for key in widths if wiring.inputs.get(key) == INDEX]
+
+    def blank(self) -> np.ndarray:
+        """What a site of padding holds."""
+        site = np.zeros(self.pitch, np.float32)
+        site[self._indices] = -1
+        return site
 
     def ages(self, rows: int, steps: int) -> int:
         return INPUTS + steps * rows * self.pitch
 
-    def halves(self, rows: int, steps: int) -> int:
+    def flags(self, rows: int, steps: int) -> int:
         return self.ages(rows, steps) + steps * rows
 
+    def of_rows(self, rows: int, steps: int, which: int) -> int:
+        return self.flags(rows, steps) + (steps + which) * rows
+
     def size(self, rows: int, steps: int) -> int:
-        return self.halves(rows, steps) + 2 * rows
+        return self.of_rows(rows, steps, len(OfRow))
 
 
 class StateLayout:

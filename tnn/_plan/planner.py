@@ -4,11 +4,10 @@ from collections.abc import Collection, Container, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tnn._graph.garbage import without_collections
 from tnn._graph.lowering import lower
 from tnn._graph.wiring import Wiring
 from tnn._plan import allocation
-from tnn._plan.commands import Assign, Carry, Clear, Command, DropWeights, OuterProducts, Plan, Scatter, Stage
+from tnn._plan.commands import Ages, Assign, Carry, Clear, Command, DropWeights, OuterProducts, Plan, Scatter, Stage
 from tnn._plan.dfs import DepthFirst, Visit
 from tnn._plan.fused import schedule_fused
 from tnn._plan.layout import Capacity, Layout, SideBySide
@@ -22,7 +21,7 @@ from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.time import COUNTED, Carried, SeedKey
-from tnn._primitives.types import Key
+from tnn._primitives.types import PER_SEQUENCE, Key
 
 PASSES = {
     "push_slices": "add a cell's gates up where they are used",
@@ -30,9 +29,9 @@ PASSES = {
     "fuse_pointwise": "keep chains of arithmetic in registers",
     "shrink_stores": "one step of memory for what a loop uses at once",
     "share_stores": "one place for stores whose lifetimes do not overlap",
-    "loop_kernels": "one OpenCL launch for a whole loop",
-    "chain": "one OpenCL launch for a whole small call",
-    "wavefront": "on a CPU with more cores than rows, run commands side by side",
+    "loop_kernels": "one launch for a whole loop",
+    "chain": "on the native runtime, run a small call in the caller's thread alone",
+    "wavefront": "on the native runtime, with more threads than rows, run commands side by side",
     "recompute": "work cheap values out again, and store only the dear ones",
     "scan": "keep only the last steps of a large state, and replay it for the backward pass",
 }
@@ -71,7 +70,6 @@ class GradientRequest(NamedTuple):
 class Planner:
     """Plans one request's forward pass as it is made, and each backward pass when that is first asked for."""
 
-    @without_collections()
     def __init__(
         self,
         wiring: Wiring,
@@ -175,6 +173,7 @@ class Planner:
         self._kept = {node: stager.view(node) for node in in_order(kept)}
 
         plan = Plan(layout, self._capacity, stored=list(choices.stored), recomputed=list(choices.recomputed))
+        plan.intake = [Ages(rate=rate) for rate in layout.feeds if rate != PER_SEQUENCE]
         plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._request.outputs}
         plan.ports = {name: stager.view(node) for name, node in dataflow.ports.items() if self._is_dfs}
         pairs = [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]
@@ -194,7 +193,6 @@ class Planner:
         self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
         return plan
 
-    @without_collections()
     def _plan_backward(self, gradients: GradientRequest) -> Plan:
         backward, scans = self._differentiate(gradients), self._scans
         if scans:

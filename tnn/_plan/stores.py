@@ -88,6 +88,31 @@ class View(NamedTuple):
         return self.store.name + columns + (f"(t{-self.shift:+})" if self.shift else "")
 
 
+class Place(NamedTuple):
+    """Where an array of the caller's goes to, or comes from. The array may lack last axes of size 1, or all axes."""
+
+    space: str
+    origin: int
+    shape: tuple[int, int, int]
+    strides: tuple[int, int]  # Of the first two axes. The last one's is 1.
+    is_whole: bool = False  # It holds 32-bit integers, not floats.
+
+    @staticmethod
+    def of(view: View, steps: int, rows: int) -> Place:
+        store = view.store
+        return Place(store.space, view.origin, (steps, rows, view.width), (rows * store.pitch, store.pitch))
+
+    @staticmethod
+    def dense(space: str, origin: int, *sizes: int, is_whole: bool = False) -> Place:
+        first, second, third = (*sizes, 1, 1)[:3]
+        return Place(space, origin, (first, second, third), (second * third, third), is_whole)
+
+    @property
+    def end(self) -> int:
+        (first, second, third), (outer, inner) = self.shape, self.strides
+        return self.origin + (first - 1) * outer + (second - 1) * inner + third
+
+
 class Space:
     """Lays stores out one after another."""
 

@@ -49,7 +49,7 @@ SAME_STEP = range(1)
 class Primitive:  # Not an ABC, whose isinstance is slow enough to show in planning.
     """Each subclass is a frozen dataclass. One that leaves out a rule is refused as it is defined.
 
-    `listed=False` is for base classes, and for stand-ins that no backend will meet.
+    `listed=False` is for base classes, and for stand-ins that no runtime will meet.
     """
 
     crosses: ClassVar[Axis]  # The axes along which a result depends on other places than its own.
@@ -119,10 +119,10 @@ class NoDerivative(Primitive, listed=False):
         raise AssertionError(f"{self.name} has no derivative")
 
 
-def require_forms(backend: str, table: Collection[type], needs: Callable[[type[Primitive]], bool]) -> None:
-    """Each backend calls this as it is imported, so that a gap in its table never waits for a user to find it."""
+def require_forms(runtime: str, table: Collection[type], needs: Callable[[type[Primitive]], bool]) -> None:
+    """Each runtime calls this as it is imported, so that a gap in its table never waits for a user to find it."""
     if lacking := [primitive.__name__ for primitive in PRIMITIVES if needs(primitive) and primitive not in table]:
-        raise NotImplementedError(f"{backend} has no form of {', '.join(lacking)}. Add it to the table.")
+        raise NotImplementedError(f"{runtime} has no form of {', '.join(lacking)}. Add it to the table.")
 
 
 def _type_of(primitive: Primitive, *args: Type) -> Type:

@@ -1,5 +1,6 @@
 """Primitives that read parameters, indices and random masks, and those that give parameters their gradients."""
 
+import hashlib
 import math
 from abc import abstractmethod
 from typing import NamedTuple
@@ -17,6 +18,11 @@ class Parameter(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def hash_name(name: object) -> int:
+    """31 bits that stand for a seed or a mask's name."""
+    return int.from_bytes(hashlib.sha256(str(name).encode(errors="surrogatepass")).digest()[:4]) >> 1
 
 
 class Mask(NamedTuple):

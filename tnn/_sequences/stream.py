@@ -63,6 +63,7 @@ class Stream:
             )
         self._rows = net.batch_size
         self._has_batch_axis = True
+        self._period = 0 if net.lookahead or borders_matter(net) else net.period  # After which all outputs are final.
         self._position = _Position(take_noise(net))
 
     def push(self, feed: Given) -> Arrays:
@@ -71,9 +72,9 @@ class Stream:
         With a `batch_size` of 1 the batch axis may be left out, and then the outputs have none either.
         """
         old = self._position
-        if old.follower and not old.steps and not old.start and (alike := self._again(old.follower, feed)) is not None:
-            return alike
         self._check_rows()
+        if old.follower and not (old.steps or old.start) and (final := self._straight_through(old, feed)) is not None:
+            return final
         arrays, has_batch_axis = checked_feed(self._net, feed)
         if old.held and arrays.keys() != old.held.arrays.keys():
             raise TNNError(
@@ -98,14 +99,21 @@ class Stream:
         start = position.start or (position.follower.bookmark() if position.follower else None)
         return vars(self) | {"_position": position._replace(follower=None, start=start)}
 
-    def _again(self, follower: Follower, feed: Given) -> Arrays | None:
-        """With nothing held, a push that is like the last is a chunk that is like the last."""
-        if self._has_batch_axis:
-            return follower.again(feed)
-        if type(feed) is not dict or not all(type(array) is np.ndarray and array.ndim for array in feed.values()):
+    def _straight_through(self, position: _Position, feed: Given) -> Arrays | None:
+        """With nothing held and nothing to wait for, a push of whole periods is one chunk. None if this is not."""
+        assert position.follower and position.held
+        if not self._period or type(feed) is not dict or feed.keys() != position.held.arrays.keys():
             return None
-        outputs = follower.again({key: array[:, None] for key, array in feed.items()})
-        return outputs and {key: array[:, 0] for key, array in outputs.items()}
+        for array in feed.values():
+            if type(array) is not np.ndarray or not array.ndim or len(array) % self._period:
+                return None
+        try:
+            if self._has_batch_axis:
+                return position.follower.push(feed)
+            outputs = position.follower.push({key: array[:, None] for key, array in feed.items()})
+        except TNNError:  # Nothing has changed. It may only be too long, or else has the stream's own words coming.
+            return None
+        return {key: array[:, 0] for key, array in outputs.items()}
 
     def _check_rows(self) -> None:
         if self._net.batch_size != self._rows:

@@ -50,7 +50,7 @@ def network_options(settings: Settings, job: Job, backend: str, device: str | in
         "batch_size": rows.stop - rows.start,
         "chunk_size": settings.chunk_size,
         "backend": backend,
-        "device": device if device is not None or backend == "numpy" else job.device(),
+        "device": device if device is not None or backend not in ("auto", "opencl") else job.device(),
     }
 
 

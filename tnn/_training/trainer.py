@@ -51,8 +51,6 @@ class Trainer:
                     f"This run is finished. To train further, raise {spell('epochs')} or {spell('max_steps')}."
                 )
                 return 0
-            if self._net.backend == "opencl":
-                self._progress.say("The first step takes a while if this network's kernels are not compiled yet.")
             while not self._signal:
                 if position.validation_due:
                     self._validate()

@@ -99,7 +99,7 @@ def check_tensor(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = (torc
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         raise TNNError(
             f"{what} is a {tensor.layout} tensor on the device {quoted(str(tensor.device))}. tnn.torch takes dense "
-            "tensors on the CPU, whichever OpenCL device it runs on: use .cpu() or .to_dense()."
+            "tensors on the CPU, whichever device it runs on: use .cpu() or .to_dense()."
         )
     if tensor.dtype not in dtypes:
         raise TNNError(

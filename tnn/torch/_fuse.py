@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from tnn._backends.selection import BACKENDS
 from tnn._engine import checks
 from tnn._errors import TNNError, quoted
+from tnn._runtimes.selection import BACKENDS
 from tnn.torch._arguments import Arguments, checked_lengths
 from tnn.torch._compiled import Order
 from tnn.torch._loop import Loop
@@ -24,6 +24,7 @@ def fuse(
     reverse: bool = False,
     backend: str = "auto",
     device: str | int | None = None,
+    threads: int | None = None,
 ) -> nn.Module:
     """A module that gives what a Python loop over the cell does, with the same gradients, from fused kernels.
 
@@ -39,6 +40,7 @@ def fuse(
         reverse: Each row runs from its last real step to its first.
         backend: As for `tnn.Network`.
         device: The same. The tensors stay on the CPU.
+        threads: For the native runtime. Default: TNN_THREADS, or `torch.get_num_threads()` at each call.
     """
     if not isinstance(cell, nn.Module) or isinstance(cell, Wrapper | torch.jit.ScriptModule):
         raise TNNError(
@@ -46,13 +48,14 @@ def fuse(
             "Make a function the forward of a module."
         )
     checks.choice("backend", backend, BACKENDS)
+    threads = checks.threads(threads)
     if not isinstance(cell, nn.RNNBase):
-        return FusedCell(cell, bool(batch_first), bool(reverse), Loop(cell, backend, device))
+        return FusedCell(cell, bool(batch_first), bool(reverse), Loop(cell, backend, device, threads))
     if reverse or (batch_first and not cell.batch_first):
         raise TNNError(
             f"A fused {type(cell).__name__} is called as it was. Give batch_first or bidirectional to it, not to fuse."
         )
-    return FusedRecurrent(cell, backend, device)
+    return FusedRecurrent(cell, backend, device, threads)
 
 
 class FusedCell(Wrapper):

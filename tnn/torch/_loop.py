@@ -43,13 +43,13 @@ class _Built:
 class Loop:
     """A copy or a pickle has the cell, and builds again."""
 
-    def __init__(self, cell: nn.Module, backend: str, device: str | int | None) -> None:
-        self.cell, self._backend, self._device = cell, backend, device
+    def __init__(self, cell: nn.Module, backend: str, device: str | int | None, threads: int | None = None) -> None:
+        self.cell, self._backend, self._device, self._threads = cell, backend, device, threads
         self.built: dict[Hashable, _Built] = {}  # By last use.
         self._reasons: Counter[str] = Counter()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loop, (self.cell, self._backend, self._device)
+        return Loop, (self.cell, self._backend, self._device, self._threads)
 
     def __call__(self, arguments: Arguments, order: Order) -> tuple[Any, Any]:
         check_mode()
@@ -78,7 +78,15 @@ class Loop:
             traced = trace(self.cell, attributes, arguments, OPERATORS)
             prelude, dtype = Prelude(traced, attributes), np.dtype(np.float32)
             options = ModelOptions(
-                arguments.rows, arguments.steps, None, 0, self._backend, self._device, dtype, PlannerOptions()
+                arguments.rows,
+                arguments.steps,
+                None,
+                0,
+                self._backend,
+                self._device,
+                dtype,
+                PlannerOptions(),
+                self._threads,
             )
             return _Built(attributes, traced, prelude, Compiled(traced, prelude, attributes.tensors, options))
 

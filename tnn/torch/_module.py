@@ -37,14 +37,22 @@ class Module(nn.Module):
         seed: Decides the initial parameters. Masks and noise are seeded from PyTorch's generator.
         backend: As for `tnn.Network`.
         device: The same. The tensors stay on the CPU.
+        threads: As for `tnn.torch.fuse`.
     """
 
     def __init__(
-        self, config: Config | Network, seed: int = 0, *, backend: str = "auto", device: str | int | None = None
+        self,
+        config: Config | Network,
+        seed: int = 0,
+        *,
+        backend: str = "auto",
+        device: str | int | None = None,
+        threads: int | None = None,
     ) -> None:
         super().__init__()
         given = config if isinstance(config, Network) else None
-        net = Network(_table(model_of(given)) if given else config, seed=seed, backend=backend, device=device)  # type: ignore[arg-type]
+        table: Any = _table(model_of(given)) if given else config
+        net = Network(table, seed=seed, backend=backend, device=device, threads=threads)
         self._runner = Runner(model_of(net))
         self._draws: dict[bool, bool] = {}
         weights = given or net
@@ -128,15 +136,17 @@ class Module(nn.Module):
         lookahead: int | None = None,
         dtype: DTypeLike = "float32",
         disable: Iterable[str] = (),
+        threads: int | None = None,
     ) -> Network:
         """A `tnn.Network` with a copy of the present weights. The arguments are those that follow the config there.
 
-        By default it has this module's seed and, in float32, its backend and device. If the module was made from a
-        network, this has that one's look-ahead, metadata and vocabulary.
+        By default it has this module's seed and, in float32, its backend, device and threads. If the module was made
+        from a network, this has that one's look-ahead, metadata and vocabulary.
         """
         model = self._runner.model
         if backend is None and dtype in ("float32", np.float32):
             backend, device = model.options.backend, model.options.device if device is None else device
+            threads = threads or model.options.threads
         net = Network(
             _table(model),
             batch_size,
@@ -148,6 +158,7 @@ class Module(nn.Module):
             lookahead=self._lookahead if lookahead is None else lookahead,
             dtype=dtype,
             disable=disable,
+            threads=threads,
         )
         model_of(net).extras = lasting_extras(model.extras)
         for name, tensor in self._weights().items():

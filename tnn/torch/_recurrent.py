@@ -58,7 +58,7 @@ class FusedRecurrent(Wrapper):
     _wrapped: nn.RNNBase
     _loops: list[list[Loop]] = ()  # type: ignore[assignment]
 
-    def __init__(self, module: nn.RNNBase, backend: str, device: str | int | None) -> None:
+    def __init__(self, module: nn.RNNBase, backend: str, device: str | int | None, threads: int | None) -> None:
         if module.forward.__func__ not in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):  # type: ignore[attr-defined]
             raise TNNError(
                 f"{type(module).__name__} has a forward of its own, which a fused module would leave out. "
@@ -68,7 +68,7 @@ class FusedRecurrent(Wrapper):
         layers = range(module.num_layers)
         stacks = [[_Layers(module, layers[n : n + 1], way) for way in (False, True)] for n in layers]
         stacks = stacks if module.bidirectional else [[_Layers(module, layers, False)]]
-        self._loops = [[Loop(cell, backend, device) for cell in directions] for directions in stacks]
+        self._loops = [[Loop(cell, backend, device, threads) for cell in directions] for directions in stacks]
 
     @torch.compiler.disable
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:

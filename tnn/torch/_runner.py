@@ -12,15 +12,18 @@ import torch
 from torch import Tensor
 
 from tnn._engine import Frame, Model, feeds
-from tnn._engine.clocks import Draws
+from tnn._engine.checks import viewable
+from tnn._engine.feed import Draws
+from tnn._engine.frame import Views
 from tnn._engine.memory import Sizes
 from tnn._engine.state import AGE, State
-from tnn._engine.weights import Snapshot
 from tnn._errors import TNNError
 from tnn._graph.lowering import lower
 from tnn._plan import Request
+from tnn._plan.stores import Place
 from tnn._primitives.time import Carried, SeedKey
 from tnn._primitives.types import Key
+from tnn._runtimes.host import default_threads
 from tnn.torch._reach import Reach, reach
 
 
@@ -50,16 +53,18 @@ class Results(NamedTuple):
 @dataclass(eq=False)
 class _Kept:
     frame: Frame
-    weights: Snapshot
+    versions: tuple[int, int]  # Of the weights that it ran on.
 
 
 class Runner:
-    """It keeps no tensor. Each call brings the weights, and they are uploaded if any bit differs."""
+    """It keeps no tensor. Each call brings the weights, the state and the inputs as views, which its pass reads."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self.lock = threading.RLock()
-        self._weights: Snapshot | None = None
+        self.holds: tuple[int, int] | None = None  # The versions of the weights that are all in the model.
+        self._state: State | None = None
+        self._places: dict[tuple[bool, tuple[str, ...]], tuple[Place, ...]] = {}
         self._reaches: dict[tuple[bool, tuple[SeedKey, ...]], Reach] = {}
 
     def __call__(self, tensors: Tensors, settings: Settings) -> Results:
@@ -72,39 +77,28 @@ class Runner:
         results = iter(_Function.apply(call, *flat) if has_gradient else call.forward(flat)[1])
         return Results(*({key: next(results) for key in keys} for keys in call.results))
 
-    def upload(self, weights: Mapping[str, np.ndarray]) -> Snapshot:
-        own, last, dtype = self.model.weights, self._weights, self.model.backend.dtype
+    def state_for(self, rows: int) -> State:
+        """Every call brings its own state and takes it away again, so they can all pass through one."""
+        if not self._state or self._state.rows != rows:
+            self._state = self.model.new_state(rows)
+        return self._state
 
-        def place(values: np.ndarray, name: str) -> np.ndarray:
-            store = own.layout.values[name]
-            return values[store.offset : store.offset + store.size].reshape(weights[name].shape)
+    def places_of(self, names: tuple[str, ...], of_gradients: bool = False) -> tuple[Place, ...]:
+        if (key := (of_gradients, names)) not in self._places:
+            layout = self.model.weights.layout
+            stores = map((layout.gradients if of_gradients else layout.values).__getitem__, names)
+            self._places[key] = tuple(Place.dense(store.space, store.offset, 1, 1, store.size) for store in stores)
+        return self._places[key]
 
-        def is_in(values: np.ndarray, name: str) -> bool:
-            bits = f"u{dtype.itemsize}"
-            return np.array_equal(place(values, name).view(bits), np.asarray(weights[name], dtype).view(bits))
-
-        if not (last and last.versions == own.versions and all(is_in(last.values, name) for name in weights)):
-            values = np.empty(own.layout.size, dtype)
-            for name, array in weights.items():
-                place(values, name)[...] = array
-            last = self._weights = own.replace(values)
-        return last
-
-    def put_back(self, weights: Snapshot) -> None:
-        self.model.weights.put_back(weights)
-        self._weights = weights
+    def follow_pytorchs_threads(self) -> None:
+        model = self.model
+        if model.options.threads is None and model.runtime.use_threads(default_threads(torch.get_num_threads())):
+            model.programs.unload()
 
     def reach(self, train: bool, seeds: tuple[SeedKey, ...]) -> Reach:
         if (train, seeds) not in self._reaches:
             self._reaches[train, seeds] = reach(lower(self.model.wiring, train), seeds)
         return self._reaches[train, seeds]
-
-    def weight_gradients(self) -> dict[str, np.ndarray]:
-        weights = self.model.weights
-        (flat,) = self.model.backend.read([(weights.gradients, 0, weights.layout.size)])
-        return {
-            name: flat[store.offset : store.offset + store.size] for name, store in weights.layout.gradients.items()
-        }
 
 
 class _Call:
@@ -125,11 +119,10 @@ class _Call:
         model, settings, arrays = self._model, self._settings, (tensor.numpy(force=True) for tensor in tensors)
         inputs, given, contexts, weights = ({key: next(arrays) for key in keys} for keys in self._keys)
         sizes = Sizes(settings.rows, model.whole_periods(settings.steps), model.lookahead)
-        with self._runner.lock:
-            program = model.programs.load(self._request, sizes)
-            state: State = model.new_state(sizes.rows)
-            if given:
-                state.set(given, slice(None))
+        with (runner := self._runner).lock:
+            runner.follow_pytorchs_threads()
+            program, state = model.programs.load(self._request, sizes), runner.state_for(sizes.rows)
+            first = state.restart(given)
             inputs = {key: self._turned(array) for key, array in inputs.items()}
             feed = feeds.prepare(
                 model,
@@ -143,13 +136,21 @@ class _Call:
                 contexts=contexts,
                 goes_on=True,
             )
-            snapshot = self._runner.upload(weights)
+            places = state.places(1)
+            last = [np.empty(place.shape, model.runtime.dtype) for place in places]
+            reads = (*runner.places_of(tuple(weights)), *state.places(0)[: len(first)])
+            runner.holds = None  # In case of an interrupt.
+            model.weights.version.advance()
             frame = Frame(model, program, feed, state)
-            results = [*map(self._turned, frame.forward().values()), *state.get(slice(None)).values()]
+            outputs = frame.forward(Views(reads, tuple(places), [*map(_flat, weights.values()), *first], last))
+            runner.holds = versions = model.weights.versions
+            results = [*map(self._turned, outputs.values()), *state.shown(frame.next_marks[0], last).values()]
             results += [model.weights.statistics[name] for name in self.results[2]]
-        return _Kept(frame, snapshot), list(map(_tensor, results))
+        return _Kept(frame, versions), list(map(_tensor, results))
 
-    def backward(self, kept: _Kept, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    def backward(
+        self, kept: _Kept, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
         if all(gradient is None for gradient in gradients):
             return [None] * len(wanted)
         model, request = self._model, self._request
@@ -162,23 +163,34 @@ class _Call:
             seeds[Carried(port)] = (
                 np.zeros((store.steps, self._settings.rows, store.width), np.float32) if seed is None else seed
             )
-        first = len(self._keys[0])
-        with self._runner.lock:
-            self._runner.put_back(kept.weights)
+        runner, first, names = self._runner, len(self._keys[0]), tuple(self._keys[3])
+        reach, first_weight = runner.reach(request.train, given), len(wanted) - len(names)
+        weights = {
+            name: np.empty((1, 1, tensor.numel()), model.runtime.dtype)
+            for name, tensor, is_wanted in zip(names, tensors[first_weight:], wanted[first_weight:], strict=True)
+            if is_wanted and name in reach[3]
+        }
+        with runner.lock:
+            views = Views(writes=runner.places_of(tuple(weights), of_gradients=True), written=list(weights.values()))
+            if runner.holds != kept.versions:  # Another call has brought its own since.
+                read = [_flat(tensor.numpy(force=True)) for tensor in tensors[first_weight:]]
+                views, runner.holds = views._replace(reads=runner.places_of(names), read=read), None
+                model.weights.version.number, model.weights.statistics_version.number = kept.versions
             inputs, state, contexts = kept.frame.backward(
                 seeds,
                 wrt_inputs=request.wrt_inputs,
                 wrt_state=any(wanted[first : first + len(self._keys[1])]),
                 wrt_contexts=request.wrt_contexts,
+                more=views,
             )
-            weights = self._runner.weight_gradients()
+            runner.holds = kept.versions
         groups: list[Mapping[Any, np.ndarray]] = [
             {k: self._turned(g) for k, g in inputs.items()},
             state,
             contexts,
             weights,
         ]
-        kinds = zip(groups, self._keys, self._runner.reach(request.train, given), strict=True)
+        kinds = zip(groups, self._keys, reach, strict=True)
         found = (group.get(key) if key in reached else None for group, keys, reached in kinds for key in keys)
         return [_tensor(g) if is_wanted and g is not None else None for g, is_wanted in zip(found, wanted, strict=True)]
 
@@ -224,8 +236,12 @@ class _Function(torch.autograd.Function):
         ticket, *tensors = ctx.saved_tensors
         # A hook that moves saved tensors elsewhere has let the frame go, and wants that memory saved.
         kept = _by_number.get(int(ticket)) or ctx.call.forward(tensors)[0]
-        found = ctx.call.backward(kept, gradients, ctx.needs_input_grad[1:])
+        found = ctx.call.backward(kept, tensors, gradients, ctx.needs_input_grad[1:])
         return None, *(g if g is None else g.view(tensor.shape) for g, tensor in zip(found, tensors, strict=True))
+
+
+def _flat(weight: np.ndarray) -> np.ndarray:
+    return viewable("A weight", weight).reshape(1, 1, -1)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

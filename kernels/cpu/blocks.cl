@@ -1,0 +1,30 @@
+// Products over many rows. The right operand is cut into blocks of at most BLOCK floats, which stay in the L2 cache
+// while every row of the left one passes. Teams form a grid: COLUMN_TEAMS across the result, the rest down it.
+
+// `multiply_any_rows` for a number of vectors that is known only at run time too.
+INLINE void any_tile(
+    int vectors, int rows, int depth, __global const float *a, long a_pitch, long a_step, __global const float *panel,
+    __global float *c, long c_pitch, bool adds, __global const float *ahead, long ahead_step
+) {
+#define OF_VECTORS(count) \
+    if (count <= TILE_VECTORS && vectors == count) \
+        multiply_any_rows(count, rows, depth, a, a_pitch, a_step, panel, c, c_pitch, adds, ahead, ahead_step)
+    OF_VECTORS(4);
+    OF_VECTORS(3);
+    OF_VECTORS(2);
+    OF_VECTORS(1);
+#undef OF_VECTORS
+}
+
+// The size of each, when `total` is cut into the fewest equal parts of at most `most`.
+INLINE int even_part(long total, int most) {
+    const long parts = max((total + most - 1) / most, 1L);
+    return (total + parts - 1) / parts;
+}
+
+// A team's columns [*first, *last): whole panels.
+INLINE void own_columns(long width, int team, int column_teams, int *first, int *last) {
+    const long panels = (width + PANEL - 1) / PANEL;
+    *first = PANEL * cut(panels, team % column_teams, column_teams);
+    *last = min(PANEL * cut(panels, team % column_teams + 1, column_teams), width);
+}

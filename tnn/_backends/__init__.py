@@ -1,1 +1,0 @@
-"""Backends run plans: on NumPy, or on an OpenCL device."""

@@ -1,0 +1,236 @@
+"""The OpenCL C form of each primitive that a sweep computes, and the statements that compute a sweep's nodes."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tnn._codegen.operands import Operands, literal
+from tnn._plan.commands import Sweep
+from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, time
+from tnn._primitives.node import Node
+from tnn._primitives.parameters import hash_name
+from tnn._primitives.pattern import Pattern, row_major
+
+
+class Reduction(NamedTuple):
+    """A run's last vector overlaps the one before, and `fresh` marks the lanes that do not."""
+
+    start: str
+    step: str
+    finish: str  # What joins a team's lanes.
+    scalar: str  # The step, for floats.
+
+
+class SweepSource:
+    """A row's columns are a nest of loops, with these `sizes` and the counters i0, i1 and so on.
+
+    The last loop takes a vector at a time, from `start`, and `j` is that vector's first column in the row. Each node is
+    computed in the outermost loop that it can be: `levels[0]` runs once a row, and `levels[-1]` for each vector.
+    A reduction stands for its terms here. Whoever writes it adds them up.
+    """
+
+    def __init__(self, sweep: Sweep, operands: Operands, v: int, sizes: Iterable[int] = ()) -> None:
+        self.sweep, self.operands, self.v = sweep, operands, v
+        self.sizes = list(sizes) or [sweep.width]
+        self.units = row_major(self.sizes)
+        run, last = self.sizes[-1], f"i{len(self.sizes) - 1}"
+        self.count = min(run, v)
+        self.names = {node: f"v{number}" for number, node in enumerate(sweep.nodes)}
+        self.levels: list[list[str]] = [[] for _ in range(len(self.sizes) + 1)]
+        self.setup, self.body = self.levels[0], self.levels[-1]
+        first = f"min(start, {run - self.count})" if run % self.count else "start"
+        self.body.append(f"const int {last} = {first}, j = {self.sum_of(self.units)};")
+        self._level: dict[Node, int] = {}
+        for node in sweep.nodes:
+            form = SweepSource._loaded if node in sweep.loads else FORMS[type(node.primitive)]
+            if isinstance(form, Reduction):
+                self.names[node] = self._args(node)[0]
+                continue
+            if isinstance(form, str):
+                self._level[node] = max((self._level[argument] for argument in node.args), default=0)
+                expression = form.format(*self._args(node))
+            else:
+                self._level[node] = 0 if node.width == 1 or form is _constant else len(self.sizes)
+                expression = form(self, node, node.primitive)
+            self.levels[self._level[node]].append(f"const vec {self.names[node]} = {expression};")
+
+    def sum_of(self, factors: Iterable[int]) -> str:
+        """The counters, each times its factor."""
+        return " + ".join(f"i{number} * {factor}" for number, factor in enumerate(factors) if factor) or "0"
+
+    def factors(self, pattern: Pattern, field: str = "stride") -> list[int] | None:
+        """How far each counter moves a pattern, if each loop lies within one of its dims."""
+        found = []
+        for size, unit in zip(self.sizes, self.units, strict=True):
+            own, dim = next(((own, dim) for own, dim in pattern.placed() if own <= unit), (1, None))
+            if dim and (unit % own or own * dim.size % (unit * size)):
+                return None
+            found.append(unit // own * getattr(dim, field, 0))
+        return found
+
+    def _args(self, node: Node) -> list[str]:
+        return [self.names[argument] for argument in node.args]
+
+    def _spread(self, node: Node, primitive: axes.Spread) -> str:
+        pattern, name, view = primitive.pattern, self.names[node], self.sweep.operands[node]
+        self.setup.append(f"__global const float *const {name}_from = {self.operands.row(view)} + {pattern.start};")
+
+        def read(column: str, back: str, load: str, zero: str) -> str:
+            if not isinstance(primitive, axes.Window):
+                return load.format(f"{name}_from + {column}")
+            back = f"({pattern.offset} + {back})"
+            loaded = load.format(f"{name}_from + {column} - (long){back} * rows * {view.store.pitch}")
+            return f"finds(chunk, site, {back}, {int(primitive.crosses_chunks)}) ? {loaded} : {zero}"
+
+        size, stride, back = pattern.dims[-1] if pattern.dims else (self.sizes[-1], 0, 0)
+        if self.count > 1 and (back or stride not in (0, 1) or not self._holds_vectors(size)):
+            each = read(_digits(pattern, "stride", "j + i"), _digits(pattern, "back", "j + i"), "*({})", "0.0f")
+            self.body.append(f"lanes {name}_lanes = {{(vec)0.0f}};")
+            self.body.append(f"for (int i = 0; i < {self.count}; i++) {name}_lanes.lane[i] = {each};")
+            return f"{name}_lanes.all"
+        load = f"load_part({{}}, {self.count})" if stride == 1 else "(vec)*({})"
+        strides, backs = self.factors(pattern), self.factors(pattern, "back")
+        if strides is None or backs is None:
+            return read(_digits(pattern, "stride", "j"), _digits(pattern, "back", "j"), load, "(vec)0.0f")
+        moving = (number + 1 for number, moves in enumerate(zip(strides, backs, strict=True)) if any(moves))
+        self._level[node] = max(moving, default=0)
+        return read(self.sum_of(strides), self.sum_of(backs), load, "(vec)0.0f")
+
+    def _holds_vectors(self, size: int) -> bool:
+        """Whether no vector crosses from one run of this many columns into the next."""
+        return size % self.sizes[-1] == 0 or size % self.v == self.sizes[-1] % self.v == 0
+
+    def _take(self, node: Node, primitive: axes.Take) -> str:
+        starts = np.cumsum([len(primitive.table) + 1, *map(len, primitive.table)])
+        table = self.operands.numbers(node, *starts.tolist(), *primitive.pairs()[1].tolist())
+        source = self.operands.row(self.sweep.operands[node])
+        arguments = f"{source}, at + {table}, {len(primitive.table)}, {primitive.length}, {primitive.inner}"
+        if node.width == 1:
+            return f"first_lane(take({arguments}, 0, 1))"
+        return f"{'take' if self._holds_vectors(primitive.inner) else 'take_each'}({arguments}, j, {self.count})"
+
+    def _table(self, node: Node, primitive: arithmetic.Table) -> str:
+        with np.errstate(over="ignore"):
+            pairs = np.append(primitive.numbers, [0] * (node.width % 2)).astype(np.float32).view(np.int64)
+        return self._load(node, f"(__global const float *)(at + {self.operands.numbers(node, *pairs.tolist())})")
+
+    def _load(self, node: Node, address: str, condition: str | None = None) -> str:
+        """From an address that holds for the whole row; zeros unless the condition, which may guard it, holds."""
+        name = self.names[node]
+        self.setup += [f"const bool {name}_found = {condition};"] if condition else []
+        self.setup.append(f"__global const float *const {name}_from = {address};")
+        loaded = f"(vec)*{name}_from" if node.width == 1 else f"load_part({name}_from + j, {self.count})"
+        return f"{name}_found ? {loaded} : (vec)0.0f" if condition else loaded
+
+    def _loaded(self, node: Node, primitive: object) -> str:
+        view = self.sweep.loads[node]
+        found = f"finds(chunk, site, {view.shift}, {int(view.crosses_chunks)})" if view.shift else None
+        return self._load(node, self.operands.row(view), found)
+
+    def _vector(self, node: Node, primitive: parameters.Vector) -> str:
+        return self._load(node, self.operands.start(self.sweep.operands[node].part(primitive.start, node.width)))
+
+    def _context(self, node: Node, primitive: by_row.Context) -> str:
+        return self._load(node, self.operands.row(self.sweep.operands[node]))
+
+    def _state_seed(self, node: Node, primitive: by_row.StateSeed) -> str:
+        which = f"(t - row_end(chunk, b) + {primitive.steps})"
+        address = f"{self.operands.row(self.sweep.operands[node])} + (long){which} * {node.width}"
+        return self._load(node, address, f"(uint){which} < {primitive.steps}")
+
+    def _gather(self, node: Node, primitive: parameters.Gather) -> str:
+        index = f"first_lane({self._args(node)[0]})"
+        row = f"({self.names[node]}_found ? (long){index} : 0) * {node.width}"
+        address = f"{self.operands.start(self.sweep.operands[node])} + {row}"
+        return self._load(node, address, f"is_index({index}, {primitive.limit})")
+
+    def _one_hot(self, node: Node, primitive: parameters.OneHot) -> str:
+        return f"to_vec({_columns(node)}) == {self._args(node)[0]} ? (vec)1.0f : (vec)0.0f"
+
+    def _draw_mask(self, node: Node, primitive: parameters.DrawMask) -> str:
+        mask = primitive.mask
+        bits = self._row_bits(node, mask.name, mask.locked)
+        return f"draw_mask({bits}, {_columns(node)}, {mask.threshold}u, {literal(mask.gain)})"
+
+    def _noise(self, node: Node, primitive: parameters.Noise) -> str:
+        bits = self._row_bits(node, primitive.key, locked=False)
+        return f"draw_{'normal' if primitive.normal else 'uniform'}({bits}, 2 * ({_columns(node)}))"
+
+    def _row_bits(self, node: Node, name: str, locked: bool) -> str:
+        key, bits = self.operands.numbers(name, hash_name(name)), f"{self.names[node]}_bits"
+        row = f"(int)first_lane({self._args(node)[0]})" if node.args else "global_row(chunk, b)"
+        self.setup.append(f"const uint {bits} = row_bits(chunk, at[{key}], {'0' if locked else 't'}, {row});")
+        return bits
+
+
+def _constant(source: SweepSource, node: Node, primitive: arithmetic.Constant) -> str:
+    return literal(primitive.number)
+
+
+def _columns(node: Node) -> str:
+    return "(ivec)0" if node.width == 1 else "j + LANE_NUMBERS"
+
+
+def _digits(pattern: Pattern, field: str, column: str) -> str:
+    """How far a pattern has moved at a column."""
+    moving = [(unit, dim.size, getattr(dim, field)) for unit, dim in pattern.placed() if getattr(dim, field)]
+    return " + ".join(f"(int)((uint)({column}) / {unit} % {size}) * {pace}" for unit, size, pace in moving) or "0"
+
+
+_SUM = Reduction("0.0f", "{0} + (fresh ? {1} : (vec)0.0f)", "team_sum", "{0} + {1}")
+_MAX = Reduction("-INFINITY", "larger({0}, fresh ? {1} : {0})", "team_max", "larger1({0}, {1})")
+
+# An expression of the arguments, a reduction, or a function from (source, node, primitive) to an expression.
+FORMS: dict[type, str | Reduction | Callable[..., str]] = {
+    arithmetic.Constant: _constant,
+    arithmetic.Table: SweepSource._table,
+    arithmetic.Add: "{0} + {1}",
+    arithmetic.Subtract: "{0} - {1}",
+    arithmetic.Negate: "-{0}",
+    arithmetic.Multiply: "{0} * {1}",
+    arithmetic.Chain: "{0} != 0.0f ? {0} * {1} : {0}",
+    arithmetic.Divide: "{0} / {1}",
+    arithmetic.Power: "pow({0}, {1})",
+    arithmetic.Log: "fast_log({0})",
+    arithmetic.Greater: "{0} > {1} ? (vec)1.0f : (vec)0.0f",
+    arithmetic.AtLeast: "{0} >= {1} ? (vec)1.0f : (vec)0.0f",
+    arithmetic.Equal: "{0} == {1} ? (vec)1.0f : (vec)0.0f",
+    arithmetic.Where: "{0} != 0.0f ? {1} : {2}",
+    arithmetic.Maximum: "larger({0}, {1})",
+    arithmetic.Widen: "{0}",
+    arithmetic.Copy: "{0}",
+    arithmetic.AsIndex: "{0}",
+    arithmetic.StopGradient: "{0}",
+    functions.Exp: "fast_exp({0})",
+    functions.Expm1: "fast_expm1({0})",
+    functions.Log1p: "fast_log1p({0})",
+    functions.Erf: "fast_erf({0})",
+    functions.Sqrt: "sqrt({0})",
+    functions.Abs: "fabs({0})",
+    functions.Sin: "SIN({0})",
+    functions.Cos: "COS({0})",
+    functions.Sigmoid: "fast_sigmoid({0})",
+    functions.Tanh: "fast_tanh({0})",
+    functions.Softplus: "fast_softplus({0})",
+    reductions.RowSum: _SUM,
+    reductions.RowMax: _MAX,
+    reductions.SegmentSum: _SUM,
+    axes.FoldSum: _SUM,
+    axes.FoldMax: _MAX,
+    axes.RunningSum: _SUM,
+    axes.Spread: SweepSource._spread,
+    axes.Window: SweepSource._spread,
+    axes.Take: SweepSource._take,
+    by_row.Context: SweepSource._context,
+    by_row.StateSeed: SweepSource._state_seed,
+    by_row.StepTotal: _SUM,
+    parameters.Vector: SweepSource._vector,
+    parameters.Gather: SweepSource._gather,
+    parameters.OneHot: SweepSource._one_hot,
+    parameters.DrawMask: SweepSource._draw_mask,
+    parameters.Noise: SweepSource._noise,
+    time.Found: lambda source, node, primitive: f"(float)finds(chunk, site, {primitive.offset}, true)",
+    time.Emitted: "(float)is_emitted(chunk, site)",
+    time.PortCopy: "{0}",
+}

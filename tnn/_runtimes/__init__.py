@@ -1,0 +1,1 @@
+"""What allocates memory, builds kernels and launches them. `selection.py` has the table of runtimes."""
