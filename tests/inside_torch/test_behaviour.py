@@ -393,3 +393,25 @@ def test_builds_are_kept_and_too_many_are_reported(monkeypatch):
 
 def test_tnn_alone_does_not_import_torch():
     subprocess.run([sys.executable, "-c", "import sys, tnn, tnn.lm; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_it_follows_pytorchs_threads_unless_it_is_given_some(monkeypatch):
+    def threads(fused):
+        ys = fused(torch.ones(3, 2, 4))[0]
+        torch.set_num_threads(2)  # Before the backward pass.
+        ys.sum().backward()
+        [built] = fused._loop.built.values()
+        return built.compiled.runner.model.runtime.cores
+
+    cell, before, found = nn.GRUCell(4, 4), torch.get_num_threads(), []
+    following, fixed = (tnn.torch.fuse(cell, backend="native", threads=count) for count in (None, 5))
+    monkeypatch.delenv("TNN_THREADS", raising=False)
+    try:
+        for count in 3, 1:
+            torch.set_num_threads(count)
+            found += threads(following), threads(fixed)
+        monkeypatch.setenv("TNN_THREADS", "4")
+        found += threads(following), threads(fixed)
+    finally:
+        torch.set_num_threads(before)
+    assert found == [3, 5, 1, 5, 4, 5]

@@ -53,7 +53,8 @@ class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.gru = nn.Embedding(11, 5, padding_idx=0), nn.GRUCell(5 + 18, 12)
-        self.key, self.query, self.score = nn.Linear(18, 17), nn.Linear(12, 17, bias=False), nn.Linear(17, 1)
+        self.key, self.query = nn.Linear(18, 17), nn.Linear(12, 17, bias=False)
+        self.score = nn.Linear(17, 1, bias=False)  # A softmax ignores a bias, whose gradient would be all rounding.
         self.out = nn.Linear(12 + 18, 11)
 
     def forward(self, token, h, memory, is_padding):

@@ -1,13 +1,20 @@
 """How long work takes on one core of a CPU, in nanoseconds. It is rough, and only chooses between right ways."""
 
-from tnn._plan.commands import Command, Loop, OuterProducts, Product, Stage, Sweeps, stages_of
+from tnn._plan.commands import Align, AtStep, Command, Loop, OuterProducts, OverRuns, Product, Stage, Sweeps, stages_of
+from tnn._plan.layout import Extent
 
 LAUNCH, LAUNCH_BY_A_DRIVER = 1_000, 15_000
 VECTOR_MULTIPLY_ADD = 0.25
 FLOAT_FROM_L2, FLOAT_FROM_FURTHER = 0.05, 0.35
 FLOAT_PACKED = 0.5
 L2_FLOATS, L3_FLOATS = 220_000, 1_200_000
-_FLOAT_IN_A_SWEEP = 0.15
+_FLOAT_IN_A_SWEEP, _VECTOR_OPERATION, _STATE_OF_A_LATTICE = 0.15, 0.3, 1.0
+
+
+def on_a_feed(command: Command, rows: int, extent: Extent, v: int) -> float:
+    if isinstance(command, AtStep):
+        return sum(on_one_core(stage, rows, len(command.span(extent.at(stage.rate))), v) for stage in command.stages)
+    return on_one_core(command, rows, extent.at(command.fine if isinstance(command, OverRuns) else command.rate), v)
 
 
 def on_one_core(command: Command, rows: int, steps: int, v: int, fetch: float = FLOAT_FROM_L2) -> float:
@@ -16,8 +23,12 @@ def on_one_core(command: Command, rows: int, steps: int, v: int, fetch: float = 
         return steps * sum(on_one_core(stage, rows, 1, v, fetch) for stage in command.stages)
     if isinstance(command, Product | OuterProducts):
         return weights_of(command) * max(rows * steps / v * VECTOR_MULTIPLY_ADD, fetch)
+    if isinstance(command, Align):  # With as many labels as can be.
+        return rows * steps * (steps * _STATE_OF_A_LATTICE + floats_per_row(command) * _FLOAT_IN_A_SWEEP)
     sites = 1 if isinstance(command, Sweeps) and command.once else rows * steps
-    return sites * sum(map(floats_per_row, stages_of(command))) * _FLOAT_IN_A_SWEEP
+    sweeps = command.sweeps if isinstance(command, Sweeps) else []
+    arithmetic = sum(-(-sweep.width // v) * len(sweep.nodes) for sweep in sweeps) * _VECTOR_OPERATION
+    return sites * max(sum(map(floats_per_row, stages_of(command))) * _FLOAT_IN_A_SWEEP, arithmetic)
 
 
 def weights_in(loop: Loop) -> int:

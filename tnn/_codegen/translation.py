@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tnn._codegen import library, runs
 from tnn._codegen.calls import TEMPORARY, Call, Grid, Launch, ceil_div, jobs, operand, parameter_jobs, stepping_operand
-from tnn._codegen.costs import L3_FLOATS, on_one_core, weights_in
+from tnn._codegen.costs import L3_FLOATS, on_a_feed, weights_in
 from tnn._codegen.families import Family
 from tnn._codegen.generator import Generator
 from tnn._codegen.products import Products
@@ -87,7 +87,7 @@ class Translation:
         return [call for group in (*groups, *self._before.values(), self.packing) for call in group]
 
     def schedule(self, own: Sequence[Command], rows: int, extent: Extent) -> Schedule:
-        time = sum(on_one_core(command, rows, extent.at(rate_of(command)), self.family.tiles.v) for command in own)
+        time = sum(on_a_feed(command, rows, extent, self.family.tiles.v) for command in own)
         is_chain = self._may_chain and self.family.is_for_one_core(time)
         launches = None if is_chain else self._as_wavefront(own, rows, extent)
         launches = launches or [launch for command in own for launch in self.launches(command, rows, extent)]
@@ -127,7 +127,7 @@ class Translation:
             ):
                 return None
             steps, launches = extent.at(command.rate), self.launches(command, rows, extent)
-            time = on_one_core(command, 1 if isinstance(command, Loop) else rows, steps, self.family.tiles.v)
+            time = on_a_feed(command, 1 if isinstance(command, Loop) else rows, extent, self.family.tiles.v)
             works.append(Work(command, steps, time, launches, command in self._before))
         return wavefront(works, min(self.family.cores // rows, len(works)), rows, self.family.cores)
 
@@ -272,10 +272,6 @@ class Translation:
         return [
             Call(library.ASSIGN, args | {"to": target.space, "to_origin": target.offset}, lambda rows, steps: Grid(1))
         ]
-
-
-def rate_of(command: Command) -> int:
-    return min((stage.rate for stage in commands.stages_of(command)), default=1)
 
 
 def _at_rate(call: Call, rate: int) -> Call:

@@ -9,6 +9,7 @@ from time import perf_counter
 import numpy as np
 
 from tnn._engine import BaseNetwork, frame_of, model_of
+from tnn._errors import printable
 from tnn._explain.commands import line_of, operations, rate_in_words, rate_of, slowest_last, summary
 from tnn._flags import Flag
 from tnn._made_up import made_up_feed, whole_sequences
@@ -34,6 +35,7 @@ class Timing:
 @dataclass
 class Profile:
     commands: list[Timing]
+    device: str
     whole: Timing  # The public calls, with the feed and the outputs, and no waits between commands.
 
     def __str__(self) -> str:
@@ -51,7 +53,8 @@ class Profile:
             )
             for timing in (*self.commands, total, self.whole)
         ]
-        title = f"Profile: medians of {len(self.whole.samples)} runs on made-up data. GFLOP/s counts products only."
+        title = f"Profile on {printable(self.device)}: medians of {len(self.whole.samples)} runs on made-up data. "
+        title += "GFLOP/s counts products only."
         header = ["", "ms", "share", "launches", "GFLOP/s", "command"]
         return "\n".join(paragraph(title) + table(header, rows, right=range(1, 5)) + self._by_rate())
 
@@ -113,4 +116,4 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
             model.runtime.wait()
             timing.samples[-1] += perf_counter() - start
             timing.launches += net.launches - launches
-    return Profile(parts, whole)
+    return Profile(parts, net.device, whole)

@@ -18,11 +18,13 @@ from tnn._runtimes.opencl import devices, drivers, probe
 from tnn._runtimes.selection import automatic
 
 USE_A_DEVICE = """
+from tnn._runtimes.opencl.devices import choose_device
+device = choose_device()
+
 import numpy as np, pyopencl as cl
-from tnn._runtimes.opencl.devices import choose_device, describe
+from tnn._runtimes.opencl.probe_worker import describe
 from tnn._runtimes.opencl.compiler import compile_source
 
-device = choose_device()
 queue = cl.CommandQueue(cl.Context([device]))
 program = compile_source(queue.context, "__kernel void fill(__global int *x) { x[0] = 6 * 7; }")
 result, buffer = np.zeros(1, np.int32), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)

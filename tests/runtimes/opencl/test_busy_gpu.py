@@ -99,7 +99,7 @@ def test_steps_and_split_gradients_are_right(cores, monkeypatch):
 
 def test_a_loop_whose_weights_are_not_held_is_right(monkeypatch):
     case = case_for(table({"x": 5}, {"a": {"type": "GRU", "dim": 19}}, ("<input>.x", "a"), ("a", "<output>.y")), 7, 5)
-    model_of(net := on_a_large_gpu(case, monkeypatch, 2)).backend.local_bytes = 0
+    model_of(net := on_a_large_gpu(case, monkeypatch, 2)).runtime.local_bytes = 0
     check_case(net, case, 1e-4)
 
 

@@ -1,6 +1,7 @@
 """From source to shared libraries, by way of the cache, and from those into the process."""
 
 import ctypes
+import itertools
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tnn._runtimes.native.targets import Target, compiler, zig
 
 # Products and sums are contracted only within a statement: a value that is worked out twice must round alike.
 _FLAGS = "-O3 -ffp-contract=on -ffreestanding -fno-math-errno -fno-stack-protector -fomit-frame-pointer -w"
-_LANGUAGES = {"cl": "-cl-std=CL1.2 -cl-no-stdinc", "c": "-std=gnu11 -fno-strict-aliasing"}
+_LANGUAGES = {"cl": "-cl-std=CL1.2 -cl-no-stdinc -Xclang -cl-ext=+cl_khr_fp64", "c": "-std=gnu11 -fno-strict-aliasing"}
 _FROM_WINDOWS = "LIBRARY ntdll.dll\nEXPORTS\n__chkstk\nmemcpy\nmemmove\nmemset\n"  # What a compiler may call unasked.
 _PREFIX = "tnn-kernels-"
 
@@ -43,10 +44,10 @@ def libraries(target: Target, units: Sequence[Unit]) -> list[bytes]:
     keys = {unit: repr((compiler(), target.flags, target.features, unit.flags)) + unit.source for unit in units}
     found = {unit: read_entry("kernels", key).get("library", b"") for unit, key in keys.items()}
     if lacking := [unit for unit, library in found.items() if not library]:
-        with _progress(target, lacking) as advance:
-            for unit, library in _in_a_folder(lambda folder: _build(target, lacking, folder, advance)).items():
-                found[unit] = library
-                write_entry("kernels", keys[unit], {"library": library})
+        built = _in_a_folder(lambda folder: _build(target, lacking, folder))
+        for unit, library in built.items():
+            write_entry("kernels", keys[unit], {"library": library})
+        found |= built
         trim("kernels")
     return [found[unit] for unit in units]
 
@@ -78,13 +79,13 @@ def _in_a_folder(work: Callable[[Path], Result]) -> Result:
         except OSError as error:
             failures.append(printable(error))
     raise DeviceError(
-        "TNN cannot build and load its kernels. It needs a folder that can be written, has room, and is not mounted "
-        f"noexec: point TMPDIR or TNN_CACHE_DIR at one. It tried both:\n  {failures[0]}\n  {failures[1]}"
+        "TNN could not build or load its kernels. That needs free memory, and a folder that can be written, has room, "
+        "and is not mounted noexec: point TMPDIR or TNN_CACHE_DIR at one. In those two:\n  " + "\n  ".join(failures)
     )
 
 
-def _build(target: Target, units: Sequence[Unit], folder: Path, advance: Callable[[], object]) -> dict[Unit, bytes]:
-    built = {}
+def _build(target: Target, units: Sequence[Unit], folder: Path) -> dict[Unit, bytes]:
+    built, advance = {}, _progress(target, units)
     with ExitStack() as stack:
         compilers = []
         for number, unit in enumerate(units):
@@ -144,12 +145,9 @@ def _started(arguments: list[str], folder: Path) -> Iterator[Callable[[], None]]
             process.kill()
 
 
-@contextmanager
-def _progress(target: Target, units: Sequence[Unit]) -> Iterator[Callable[[], object]]:
-    """A network's own kernels are quick to build. The others take seconds."""
-    log, started = Log(sys.stderr if any(unit.is_shared for unit in units) else None), time.monotonic()
-    log.write(f"TNN is compiling kernels for {target}, once ")
-    try:
-        yield lambda: log.write(".")
-    finally:
-        log.write(f" {time.monotonic() - started:.1f} s\n")
+def _progress(target: Target, units: Sequence[Unit]) -> Callable[[], object]:
+    """What to call as each is built. A network's own kernels are quick, so only the others are worth a word."""
+    log = Log(sys.stderr if any(unit.is_shared for unit in units) else None)
+    started, numbers = time.monotonic(), itertools.count(1)
+    log.write(f"TNN is compiling kernels for {target}. Later runs will find them in its cache.\n")
+    return lambda: log.write(f"  {next(numbers)} of {len(units)}, after {time.monotonic() - started:.1f} s\n")

@@ -18,7 +18,7 @@ from tnn._runtimes.interface import Buffers
 from tnn._runtimes.native import building, pool
 from tnn._runtimes.native.targets import Target
 
-_LONG = 1e8  # nanoseconds on one core, by the estimate
+_LONG = 5e7  # nanoseconds on one core, by the estimate
 
 _entries: dict[tuple[Target, Tiles, Module], dict[Kernel, int]] = {}  # Libraries stay loaded.
 _pools: list[pool.Pool] = []  # The first is used. Threads that start at once may each make one.
@@ -71,7 +71,7 @@ class NativeLinker(Linker):
         self._buffers: Buffers | None = None  # What the cells point to now.
 
     def add(self, calls: Sequence[Call]) -> None:
-        if lacking := [call for call in calls if call not in self._linked]:
+        if (lacking := [call for call in calls if call not in self._linked]) or not _pools:
             entries = entries_of(self._host.target, self._tiles, [call.kernel for call in lacking])
             for call in lacking:
                 slots = np.array([self._slot(kind, call.args[name]) for name, kind in call.kernel.signature], np.int64)

@@ -1,0 +1,75 @@
+// Several callers run random lists of launches on the pool at once. Teams read and write plain memory, in an order that
+// only the pool keeps. It follows kernels/native/pool.c.
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { CALLERS = 3, JOBS = 400, LAUNCHES = 24, TEAMS = 6, WAITS = 3 };
+
+static void *allocate_lock(void) {
+    sem_t *lock = malloc(sizeof *lock);
+    sem_init(lock, 0, 1);
+    return lock;
+}
+static int acquire_lock(void *lock, int waits) { return !(waits ? sem_wait(lock) : sem_trywait(lock)); }
+static void release_lock(void *lock) { sem_post(lock); }
+
+typedef struct { void (*function)(void *), *argument; } Start;
+static void *enter_thread(void *start) { return ((Start *)start)->function(((Start *)start)->argument), NULL; }
+
+static unsigned long start_thread(void (*function)(void *), void *argument) {
+    Start *start = malloc(sizeof *start);
+    *start = (Start){function, argument};
+    pthread_t thread;
+    return pthread_create(&thread, NULL, enter_thread, start) || pthread_detach(thread) ? -1 : 0;
+}
+
+typedef struct {
+    Launch launches[LAUNCHES];
+    Number after[LAUNCHES][WAITS], progress[LAUNCHES][2];
+    unsigned sums[LAUNCHES][TEAMS];
+} Work;
+
+// Its first step is the launch's number. Some teams are so slow that the other threads fall asleep.
+static void add_up(int number, int is_slow, int unused, int team, int teams, const Number *slots) {
+    Work *work = (Work *)slots;
+    unsigned sum = number * TEAMS + team + 1;
+    for (int i = 0; i < work->launches[number].waits; i++)
+        for (int other = 0; other < TEAMS; other++) sum = sum * 31 + work->sums[work->after[number][i]][other];
+    if (is_slow && team == teams - 1) usleep(1000);
+    work->sums[number][team] += sum;
+}
+
+static void *call(void *first_seed) {
+    unsigned seed = (size_t)first_seed;
+    for (int turn = 0; turn < JOBS; turn++) {
+        Work *both = calloc(2, sizeof *both);
+        for (Work *work = both; work < both + 2; work++) {
+            unsigned same = seed;
+            for (int n = 0; n < LAUNCHES; n++) {
+                for (int i = 0; i < WAITS && n; i++) work->after[n][i] = rand_r(&same) % n;
+                work->launches[n] = (Launch){add_up, (Number *)work, n, rand_r(&same) % 100 == 0, 1,
+                                             1 + rand_r(&same) % TEAMS, rand_r(&same) % TEAMS,
+                                             (Progress *)work->progress[n], work->after[n], n ? rand_r(&same) % 4 : 0};
+            }
+            Job job = {work->launches, LAUNCHES, work == both ? 1 : 2 + rand_r(&seed) % 7, work->progress[0], 2 * LAUNCHES};
+            Crew crew;
+            hire(&crew, &job);
+            run_job(&crew);
+        }
+        if (__builtin_memcmp(both[0].sums, both[1].sums, sizeof both->sums)) puts("A sum is wrong."), exit(1);
+        free(both);
+        if (turn % 50 == 0) usleep(2000);
+    }
+    return NULL;
+}
+
+int main(void) {
+    begin_pool(&(Threading){allocate_lock, acquire_lock, release_lock, start_thread});
+    pthread_t callers[CALLERS];
+    for (size_t i = 0; i < CALLERS; i++) pthread_create(callers + i, NULL, call, (void *)(i + 1));
+    for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
+    puts("All sums are right.");
+}
