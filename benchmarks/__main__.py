@@ -4,8 +4,10 @@ import argparse
 import itertools
 import os
 import statistics
+import subprocess
+import sys
 
-from benchmarks import overheads
+from benchmarks import overheads, peak
 from benchmarks.blocks import BLOCKS, LONG
 from benchmarks.race import check_agreement, race
 from benchmarks.workloads import CELLS, INFERENCE, SWEEP, TRAINING
@@ -39,7 +41,8 @@ def compare(args, title, task, workloads, engines, seconds):
     names = [ENGINES[engine] for engine in engines]
     times, peaks = [f"{name} ms" for name in names], [f"{name} peak MB" for name in names]
     columns = map(str.title, next(iter(workloads.values()))._fields)
-    heading(title, "Workload", *columns, *times, "Faster peer / TNN", *peaks)
+    best = peak.peak() if task == "train" and "tnn" in engines and not args.gpu else None
+    heading(title, "Workload", *columns, *times, "Faster peer / TNN", *["Share of peak"] * bool(best), *peaks)
     for name, work in workloads.items():
         entries = {engine: (engine, work) for engine in engines}
         results = race(task, entries, rounds=args.rounds, seconds=args.seconds or seconds, gpu=args.gpu)
@@ -52,8 +55,11 @@ def compare(args, title, task, workloads, engines, seconds):
             [show(results[engine]) if engine in results else "-" for engine in engines]
             for show in (milliseconds, megabytes)
         )
-        row(name, *work, *times, ratio, *peaks)
+        share = [f"{peak.operations(work) / results['tnn'].seconds / best:.0%}"] if best else []
+        row(name, *work, *times, ratio, *share, *peaks)
     print("\n" + "; ".join(f"{ENGINES[engine]}: {result.description}" for engine, result in results.items()))
+    if best:
+        print(f"Peak: {best / 1e9:.0f} GFLOP/s")
 
 
 def train(args):
@@ -125,6 +131,21 @@ def length(args):
             row(name, steps, milliseconds(result), f"{ratio:.1f}", megabytes(result))
 
 
+def crowded(args):
+    heading("Beside one other busy process", "Workload", "Alone ms", "Beside it ms", "Times as long")
+    for name in [name for name in args.only or ["char", "single", "1x1"] if name in TRAINING | SWEEP | INFERENCE]:
+        task, entries = "infer" if name in INFERENCE else "train", {name: ("tnn", (TRAINING | SWEEP | INFERENCE)[name])}
+        means = []
+        for script in "", "while True: pass":
+            with subprocess.Popen([sys.executable, "-c", script]) as other:
+                try:
+                    (result,) = race(task, entries, rounds=args.rounds, seconds=args.seconds or 0.5).values()
+                finally:
+                    other.kill()
+            means.append(statistics.mean(itertools.chain(*result.turns)))  # A median would hide the waits.
+        row(name, *(f"{mean * 1e3:.3f}" for mean in means), f"{means[1] / means[0]:.2f}")
+
+
 def startup(args):
     heading("From `import tnn` to the end of the first training step", "Case", "Seconds")
     for case, seconds in (overheads.start_up(args.rounds) | overheads.own_cells() | overheads.fused_cells()).items():
@@ -137,7 +158,9 @@ def planning(args):
         row(*case, f"{statistics.median(overheads.planning(*case) for _ in range(min(args.rounds, 3))):.2f}")
 
 
-SUITES = {suite.__name__: suite for suite in (train, sweep, inference, blocks, fuse, long, length, startup, planning)}
+SUITES = {
+    suite.__name__: suite for suite in (train, sweep, inference, blocks, fuse, long, length, crowded, startup, planning)
+}
 
 
 def main():

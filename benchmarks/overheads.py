@@ -102,7 +102,7 @@ def start_up(rounds, source=HERE):
             return _number_from(_FIRST_STEP, source, width, TNN_CACHE_DIR=cache)
 
         return {
-            "empty cache: the device is tried too": first_step(96),
+            "an empty cache": first_step(96),
             "a new network": first_step(128),
             "a network seen before": statistics.median(first_step(128) for _ in range(rounds)),
         }

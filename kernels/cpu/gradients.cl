@@ -24,7 +24,7 @@ INLINE void fetched(Fetching *fetching, int turns) {
 
 // c (height, columns) = strip.T @ panels, or += with `adds`, over `depth` sites.
 OUT_OF_LINE void multiply_strip(
-    int height, int columns, int depth, __global const float *strip, __global const float *panels,
+    int height, int columns, int depth, __global const float *strip, long strip_pitch, __global const float *panels,
     __global float *c, long c_pitch, bool adds, __global float *edge, Fetching *fetching
 ) {
     for (int m = 0, rows; m < height; m += rows) {
@@ -33,7 +33,7 @@ OUT_OF_LINE void multiply_strip(
             // A weight's rows have no room after them, so a ragged tile goes by way of `edge`.
             const int part = min(PANEL, columns - n), ragged = part % V;
             __global float *to = c + m * c_pitch + n;
-            any_tile((part + V - 1) / V, rows, depth, strip + m, 1, STRIP, panels + (long)n * depth,
+            any_tile((part + V - 1) / V, rows, depth, strip + m, 1, strip_pitch, panels + (long)n * depth,
                      ragged ? edge : to, ragged ? PANEL : c_pitch, adds && !ragged, fetching->next, fetching->pace);
             fetched(fetching, depth);
             for (int i = 0; i < rows && ragged; i++)
@@ -78,6 +78,9 @@ KERNEL(multiply_transposed) {
                              k + deep < depth ? pace : 0};
         for (int start = first; start < last; start += wide) {
             const int columns = min(wide, last - start);
+            // A strip that few panels meet is not worth copying, unless its sites have gaps or lie pages apart.
+            const bool in_place =
+                used && reached[used - 1] - reached[0] == used - 1 && columns <= 4 * PANEL && left_pitch <= 2048;
             for (int i = 0; i < used; i++)
                 for (int n = 0; n < columns; n += PANEL)
                     copy_row(right + reached[i] * right_pitch + start + n, panels + (long)n * used + i * PANEL,
@@ -87,11 +90,12 @@ KERNEL(multiply_transposed) {
                 const long end = min(bottom, job.first + job.rows);
                 for (long base = max(top, job.first); base < end; base += STRIP) {
                     const int strip_width = min((long)STRIP, end - base);
-                    for (int i = 0; i < used; i++) {
+                    for (int i = 0; i < used && !in_place; i++) {
                         for (int j = 0; j < STRIP; j += 16) PREFETCH(left + (reached[i] + 8) * left_pitch + base + j);
                         copy_row(left + reached[i] * left_pitch + base, strip + i * STRIP, strip_width);
                     }
-                    multiply_strip(strip_width, columns, used, strip, panels,
+                    multiply_strip(strip_width, columns, used, in_place ? left + reached[0] * left_pitch + base : strip,
+                                   in_place ? left_pitch : STRIP, panels,
                                    gradients + job.target + (part / repeats * height + base - job.first) * width + start,
                                    width, k || part % repeats || !job.overwrites || chunk[ACCUMULATE], edge,
                                    &fetching);

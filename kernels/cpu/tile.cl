@@ -71,12 +71,12 @@ INLINE void multiply_any_rows(
 #define DEFINE_PANELS(vectors) \
     OUT_OF_LINE void multiply_panels##vectors( \
         int count, int rows, int depth, __global const float *x, long x_pitch, __global const float *panels, \
-        __global float *y, long y_pitch, __global const float *ahead, long pace \
+        __global float *y, long y_pitch, __global const float *ahead, long pace, bool backwards \
     ) { \
-        for (int p = 0; p < count; p++, panels += (long)depth * PANEL, y += PANEL) \
+        for (int turn = 0, p = backwards ? count - 1 : 0; turn < count; turn++, p += backwards ? -1 : 1) \
             for (int m = 0; m < rows; m += tile_rows(rows - m), ahead += pace * depth) \
-                multiply_any_rows(vectors, tile_rows(rows - m), depth, x + m * x_pitch, x_pitch, 1, panels, \
-                                  y + m * y_pitch, y_pitch, false, ahead, pace); \
+                multiply_any_rows(vectors, tile_rows(rows - m), depth, x + m * x_pitch, x_pitch, 1, \
+                                  panels + (long)p * depth * PANEL, y + m * y_pitch + p * PANEL, y_pitch, false, ahead, pace); \
     }
 DEFINE_PANELS(1)
 DEFINE_PANELS(2)
@@ -91,15 +91,17 @@ DEFINE_PANELS(4)
 // y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
 // `depth` and `width` are constants. Rows of y have room for whole vectors.
 // Meanwhile it fetches `ahead_size` floats from `ahead` on, at an even pace.
+// Every other step takes the panels backwards, and so begins with those that are still in the cache.
 INLINE void multiply_own_rows(
     int rows, const int depth, const int width,
     __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch,
-    __global const float *ahead, long ahead_size
+    __global const float *ahead, long ahead_size, int t
 ) {
     const int vectors = (width + V - 1) / V, whole = vectors / TILE_VECTORS, rest = vectors % TILE_VECTORS;
     const long turns = (long)((rows + TILE_ROWS - 1) / TILE_ROWS) * whole * depth;
     const long pace = min((ahead_size + turns - 1) / max(turns, 1L), 16L);
-    MULTIPLY_PANELS(TILE_VECTORS * (whole > 0), (whole, rows, depth, x, x_pitch, packed, y, y_pitch, ahead, pace));
+    MULTIPLY_PANELS(TILE_VECTORS * (whole > 0),
+                    (whole, rows, depth, x, x_pitch, packed, y, y_pitch, ahead, pace, t % 2));
     packed += (long)whole * depth * PANEL;
-    MULTIPLY_PANELS(rest, (1, rows, depth, x, x_pitch, packed, y + whole * PANEL, y_pitch, x, 0));
+    MULTIPLY_PANELS(rest, (1, rows, depth, x, x_pitch, packed, y + whole * PANEL, y_pitch, x, 0, false));
 }

@@ -97,7 +97,7 @@ INLINE void multiply_columns(
 INLINE void multiply_own_rows(
     int rows, const int depth, const int width,
     __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch,
-    __global const float *ahead, long ahead_size
+    __global const float *ahead, long ahead_size, int t
 ) {
     if (rows > 1) multiply_columns(TILE_ROWS, rows, depth, width, x, x_pitch, packed, y, y_pitch);
     else multiply_columns(1, rows, depth, width, x, x_pitch, packed, y, y_pitch);

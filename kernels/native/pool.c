@@ -10,9 +10,9 @@ typedef long long Number;
 #define CACHE_LINE 128
 #define MOST_HELPERS 1023
 
-// Counted in turns of `relax`, which take some tens of nanoseconds.
-#define TURNS_BEFORE_STEALING 128
-#define TURNS_BEFORE_SLEEPING 4096
+// Microseconds that a thread spins for.
+#define BEFORE_STEALING 2
+#define BEFORE_SLEEPING 200
 
 typedef struct {
     void *(*allocate_lock)(void);
@@ -43,6 +43,7 @@ typedef struct {
     Number count, threads;
     Number *progress, progress_size;  // All the launches'.
     Number is_cancelled;
+    Number is_brief;  // It would be over before a helper had woken.
 } Job;
 
 typedef struct {
@@ -51,9 +52,12 @@ typedef struct {
 } Sleeper;
 
 typedef struct Crew Crew;
-enum { ABSENT, FREE, HELD, OFFERED, WORKING, FINISHED };
+enum { ABSENT, FREE, HELD };
+enum { IDLE, OFFERED, WORKING };
 
+// A helper keeps reading its state while it spins, so all else lies in other cache lines.
 typedef struct {
+    _Alignas(CACHE_LINE) int holder;  // Only callers use it.
     _Alignas(CACHE_LINE) int state;
     int seat;
     Crew *crew;
@@ -68,6 +72,7 @@ struct Crew {
 
 static Threading host;
 static Helper helpers[MOST_HELPERS];
+static Number last_end;  // Of a job that could use helpers.
 
 #define LOAD(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
 #define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_SEQ_CST)
@@ -81,6 +86,8 @@ static int change(int *state, int from, int to) {
 #if defined(__x86_64__)
 #define KERNELS_MODE 0x9fc0
 static void relax(void) { __builtin_ia32_pause(); }
+static Number ticks(void) { return __builtin_ia32_rdtsc(); }
+static Number ticks_in(int microseconds) { return 3000 * microseconds; }  // Near enough, from 1.5 to 5 GHz.
 static Number swap_float_mode(Number mode) {
     const Number before = __builtin_ia32_stmxcsr();
     __builtin_ia32_ldmxcsr(mode);
@@ -89,12 +96,20 @@ static Number swap_float_mode(Number mode) {
 #else
 #define KERNELS_MODE (1 << 24)
 static void relax(void) { __asm__ volatile("isb"); }
+#define SYSTEM_REGISTER(name) ({ Number value; __asm__ volatile("mrs %0, " name : "=r"(value)); value; })
+static Number ticks(void) { return SYSTEM_REGISTER("cntvct_el0"); }
+static Number ticks_in(int microseconds) { return SYSTEM_REGISTER("cntfrq_el0") * microseconds / 1000000; }
 static Number swap_float_mode(Number mode) {
-    Number before;
-    __asm__ volatile("mrs %0, fpcr\n msr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
+    const Number before = SYSTEM_REGISTER("fpcr");
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
     return before;
 }
 #endif
+
+// A clock that has jumped back counts as late.
+static int have_passed(int microseconds, Number since) {
+    return (unsigned long long)(ticks() - since) > ticks_in(microseconds);
+}
 
 // It may wake early. Whoever clears the flag decides whether the lock is released.
 #define SLEEP_UNLESS(sleeper, condition) \
@@ -108,9 +123,11 @@ static void wake(Sleeper *sleeper) {
 }
 
 static void await_state(Helper *helper, int state, Sleeper *sleeper) {
-    for (int turns = 0; LOAD(&helper->state) != state; turns += turns < TURNS_BEFORE_SLEEPING)
-        if (turns < TURNS_BEFORE_SLEEPING) relax();
-        else SLEEP_UNLESS(sleeper, LOAD(&helper->state) == state);
+    for (Number since = ticks(); LOAD(&helper->state) != state; relax())
+        if (have_passed(BEFORE_SLEEPING, since)) {
+            SLEEP_UNLESS(sleeper, LOAD(&helper->state) == state);
+            since = ticks();
+        }
 }
 
 static void run_team(const Job *job, const Launch *launch, int team) {
@@ -140,16 +157,15 @@ static int steal(const Crew *crew, const Launch *launch) {
 
 // All launches before `*earliest` are done. So that one can always run, and no thread waits for ever.
 static void await_launch(const Crew *crew, const Launch *launch, const Launch **earliest, Sleeper *sleeper) {
-    for (int turns = 0; !is_done(launch); turns++) {
-        if (turns % TURNS_BEFORE_STEALING < TURNS_BEFORE_STEALING - 1) {
-            relax();
-            continue;
-        }
-        for (; *earliest < launch && is_done(*earliest); ++*earliest) turns = -1;
-        if (steal(crew, *earliest)) turns = -1;
-        else if (turns >= TURNS_BEFORE_SLEEPING) {
+    if (is_done(launch)) return;
+    for (Number since = ticks(); !is_done(launch); relax()) {
+        if (!have_passed(BEFORE_STEALING, since)) continue;
+        const Launch *const before = *earliest;
+        while (*earliest < launch && is_done(*earliest)) ++*earliest;
+        if (steal(crew, *earliest) || *earliest != before) since = ticks();
+        else if (have_passed(BEFORE_SLEEPING, since)) {
             SLEEP_UNLESS(sleeper, is_done(launch) || is_done(*earliest));
-            turns = -1;
+            since = ticks();
         }
     }
 }
@@ -175,7 +191,7 @@ static void help(void *argument) {
         await_state(helper, OFFERED, &helper->self);
         if (!change(&helper->state, OFFERED, WORKING)) continue;
         work(helper->crew, helper->seat, &helper->self);
-        STORE(&helper->state, FINISHED);
+        STORE(&helper->state, IDLE);
         wake(&helper->caller);
     }
 }
@@ -186,7 +202,8 @@ static int make_sleeper(Sleeper *sleeper) {
 }
 
 static int start(Helper *helper) {
-    if (!change(&helper->state, ABSENT, HELD)) return 0;
+    if (!change(&helper->holder, ABSENT, HELD)) return 0;
+    helper->state = IDLE;
     return make_sleeper(&helper->self) && make_sleeper(&helper->caller)
            && host.start_thread(help, helper) != (unsigned long)-1;
 }
@@ -194,8 +211,9 @@ static int start(Helper *helper) {
 // Those that are free. Jobs that run at once share the helpers, and so start no more threads than the largest wants.
 static void hire(Crew *crew, Job *job) {
     crew->job = job, crew->size = 0;
+    if (job->is_brief && have_passed(BEFORE_SLEEPING, LOAD(&last_end))) return;  // They are asleep, and may stay so.
     for (Helper *helper = helpers; helper < helpers + MOST_HELPERS && helper - helpers < job->threads - 1; helper++)
-        if (change(&helper->state, FREE, HELD) || start(helper)) crew->helpers[crew->size++] = helper;
+        if (change(&helper->holder, FREE, HELD) || start(helper)) crew->helpers[crew->size++] = helper;
 }
 
 static void run_job(Crew *crew) {
@@ -215,15 +233,16 @@ static void run_job(Crew *crew) {
         work(crew, 0, &crew->helpers[0]->caller);
         for (int i = 0; i < crew->size; i++) {
             Helper *const helper = crew->helpers[i];
-            if (!change(&helper->state, OFFERED, FINISHED)) await_state(helper, FINISHED, &helper->caller);
+            if (!change(&helper->state, OFFERED, IDLE)) await_state(helper, IDLE, &helper->caller);
         }
-        for (int i = 0; i < crew->size; i++) STORE(&crew->helpers[i]->state, FREE);
+        for (int i = 0; i < crew->size; i++) STORE(&crew->helpers[i]->holder, FREE);
     }
+    if (job->threads > 1) STORE(&last_end, ticks());
     swap_float_mode(mode);
 }
 
 // Also in a forked child, to which no helper came along.
 EXPORTED void begin_pool(const Threading *threading) {
     host = *threading;
-    for (int i = 0; i < MOST_HELPERS && helpers[i].state != ABSENT; i++) helpers[i].state = ABSENT;
+    for (int i = 0; i < MOST_HELPERS && helpers[i].holder != ABSENT; i++) helpers[i].holder = ABSENT;
 }

@@ -20,6 +20,11 @@ class Grid(NamedTuple):
     teams: int
     across: int = 1  # How many of them share a product's columns.
 
+    def within(self, teams: int) -> "Grid":
+        """With no more than these. On a CPU, a kernel shares its work among any number."""
+        across = min(self.across, teams)
+        return Grid(across * min(self.teams // self.across, teams // across), across)
+
 
 @dataclass(eq=False)
 class Call:

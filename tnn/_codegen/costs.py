@@ -3,7 +3,7 @@
 from tnn._plan.commands import Align, AtStep, Command, Loop, OuterProducts, OverRuns, Product, Stage, Sweeps, stages_of
 from tnn._plan.layout import Extent
 
-LAUNCH, LAUNCH_BY_A_DRIVER = 1_000, 15_000
+LAUNCH, LAUNCH_BY_A_DRIVER = 400, 15_000
 VECTOR_MULTIPLY_ADD = 0.25
 FLOAT_FROM_L2, FLOAT_FROM_FURTHER = 0.05, 0.35
 FLOAT_PACKED = 0.5

@@ -119,7 +119,7 @@ class CpuFamily(Family):
     def product_grid(self, rows: int, depth: int, width: int, packs: bool, parts: int = 1) -> Grid:
         # A ragged part's last vector runs over into the next part, so one team must write them in order.
         panels = 1 if parts > 1 and width % self.tiles.v else ceil_div(width, self.tiles.panel)
-        cores = self.teams(rows * panels, (rows + 8) * depth * width * parts // 64).teams
+        cores = self.teams(rows * panels, (rows + 8) * depth * width * parts // (16 if self.has_pool else 64)).teams
 
         def time(across: int) -> float:
             own_rows = ceil_div(rows, min(cores // across, rows))

@@ -141,7 +141,7 @@ class Generator:
         packed += f" + p / {product.parts.repeats} * {self.products.group_size(product)}L"
         lines = [
             f"multiply_own_rows({rows}, {depth}, {width}, p * {depth} + {pitched(x, operands)},",
-            f"    {packed}, {y}, {self._to_fetch(loop, product, operands)});",
+            f"    {packed}, {y}, {self._to_fetch(loop, product, operands)}, t);",
         ]
         if (held := self.family.held_weights(loop)).size:
             own = f"held + {held.origins[product]} + p / {product.parts.repeats} * {held_size(product)}"

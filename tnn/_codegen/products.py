@@ -70,6 +70,14 @@ class Products:
 
         return Call(family.multiply, args, grid, divisible=True)
 
+    def packed_once(self, product: Product) -> tuple[Call, Call]:
+        """For a product that goes in blocks of steps: what packs its weights into room of its own, and a block."""
+        apart = Products(self.family, weights_keep_changing=False)
+        apart.packed_size = self.packed_size
+        block = apart.multiply(product, once_a_chunk=False)
+        self.packed_size = apart.packed_size
+        return apart._pack(*apart._jobs), block
+
     def gradient(self, stage: OuterProducts) -> list[Call]:
         family, left, right, parts = self.family, stage.left, stage.right, stage.parts
         height, width, by_space = left.width // parts.number, right.width // parts.number, defaultdict(list)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tnn._codegen import library, runs
 from tnn._codegen.calls import TEMPORARY, Call, Grid, Launch, ceil_div, jobs, operand, parameter_jobs, stepping_operand
-from tnn._codegen.costs import L3_FLOATS, on_a_feed, weights_in
+from tnn._codegen.costs import L3_FLOATS, on_a_feed, weights_in, weights_of
 from tnn._codegen.families import Family
 from tnn._codegen.generator import Generator
 from tnn._codegen.products import Products
@@ -65,6 +65,7 @@ class Translation:
         by_phase = ([command for command in plan.phases[phase] if isinstance(command, Loop)] for phase in phases)
         self._loops_beside = {loop: len(loops) for loops in by_phase for loop in loops}  # Itself included.
         self._before: dict[Command, list[Call]] = {}
+        self._packed_once: dict[Command, tuple[Call, Call]] = {}
         for command in (command for phase in phases for command in plan.phases[phase]):
             self._translate(command)
             # Dropped and computed weights are new in every chunk, and another chunk's may be packed meanwhile.
@@ -84,7 +85,8 @@ class Translation:
         for loop, own in self._of_loop.items():
             whole = self._one_kernel(loop, rows, extent)
             groups += [[whole]] if whole else [each.on(rows, self.family.cores) for each in own.stepped]
-        return [call for group in (*groups, *self._before.values(), self.packing) for call in group]
+        others = *self._before.values(), *self._packed_once.values(), self.packing
+        return [call for group in (*groups, *others) for call in group]
 
     def schedule(self, own: Sequence[Command], rows: int, extent: Extent) -> Schedule:
         time = sum(on_a_feed(command, rows, extent, self.family.tiles.v) for command in own)
@@ -128,7 +130,7 @@ class Translation:
                 return None
             steps, launches = extent.at(command.rate), self.launches(command, rows, extent)
             time = on_a_feed(command, 1 if isinstance(command, Loop) else rows, extent, self.family.tiles.v)
-            works.append(Work(command, steps, time, launches, command in self._before))
+            works.append(Work(command, steps, time, launches, command in self._before, self._packed_once.get(command)))
         return wavefront(works, min(self.family.cores // rows, len(works)), rows, self.family.cores)
 
     def _divided(self, command: Command, calls: list[Call], rows: int, span: range) -> Iterator[tuple[Call, range]]:
@@ -199,7 +201,11 @@ class Translation:
         return [self._generator.step_sums(stage)]
 
     def _product(self, stage: commands.Product, once_a_chunk: bool) -> list[Call]:
-        return [self.products.multiply(stage, once_a_chunk)]
+        call = self.products.multiply(stage, once_a_chunk)
+        if call.uses_temporaries and self.family.has_idle_cores(1) and weights_of(stage) <= L3_FLOATS:
+            packing, block = self.products.packed_once(stage)
+            self._packed_once[stage] = packing, _at_rate(block, stage.rate)
+        return [call]
 
     def _outer_products(self, stage: commands.OuterProducts, once_a_chunk: bool) -> list[Call]:
         return self.products.gradient(stage)

@@ -11,14 +11,15 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from tnn._codegen.calls import Launch
-from tnn._codegen.costs import FLOAT_PACKED, LAUNCH, weights_of
-from tnn._codegen.hazards import Accesses, accesses, collide
-from tnn._plan.commands import Command, Loop, Product, ScanLoop
+from tnn._codegen.calls import Call, Grid, Launch
+from tnn._codegen.costs import FLOAT_FROM_FURTHER, FLOAT_PACKED, LAUNCH, weights_of
+from tnn._codegen.hazards import Access, Accesses, accesses, collide
+from tnn._plan.commands import Command, Loop, Product, ScanLoop, stages_of
 
-_WORTH_DIVIDING = 7 * LAUNCH
-_MOST_BLOCKS = 8
-_MOST_COMMANDS = 100  # Each part is compared with every other.
+_WORTH_DIVIDING = 20_000  # nanoseconds
+_MOST_BLOCKS = 16
+_EACH_BLOCK = 8_000  # What one more costs, in launches and in weights fetched from further away.
+_MOST_COMMANDS, _MOST_PARTS = 100, 400  # Each part is compared with every other.
 
 
 class Work(NamedTuple):
@@ -29,12 +30,20 @@ class Work(NamedTuple):
     time: float  # On one core.
     launches: list[Launch]
     packs: bool  # Its first launches pack its weights.
+    packed_once: tuple[Call, Call] | None  # For a product whose own call would pack them again in each block.
+
+    @property
+    def weights(self) -> int:
+        stages = stages_of(self.command)
+        return sum(weights_of(stage) for stage in stages if isinstance(stage, Product))
 
     def is_divisible(self, spare: float) -> bool:
-        """Each block fetches a product's weights again, and has that much time for it."""
-        fetching = weights_of(self.command) * FLOAT_PACKED if isinstance(self.command, Product) else 0
-        is_one_call = len(self.launches) == 1 and self.launches[0].call.divisible
-        return is_one_call and fetching <= spare and not isinstance(self.command, ScanLoop)
+        """Each block may have to fetch a product's weights again, and has that much time for it."""
+        call, *others = (launch.call for launch in self.launches)
+        if others or not call.divisible or (call.uses_temporaries and not self.packed_once):
+            return False
+        is_heavy = isinstance(self.command, Product) and self.weights * FLOAT_FROM_FURTHER > spare
+        return not is_heavy and not isinstance(self.command, ScanLoop)
 
 
 @dataclass(eq=False)
@@ -44,6 +53,7 @@ class _Part:
     accesses: Accesses
     time: float
     after: list["_Part"] = field(default_factory=list)
+    is_wide: bool = False  # It takes all the lanes.
     lane: int = 0
     remaining: float = 0.0  # The longest way from its start to the end of all.
 
@@ -57,7 +67,7 @@ def wavefront(works: Sequence[Work], lanes: int, rows: int, cores: int) -> list[
     longest = max((work.time for work in works if isinstance(work.command, Loop)), default=0)
     if longest <= _WORTH_DIVIDING or len(works) > _MOST_COMMANDS:
         return None
-    blocks = min(round(math.sqrt(longest / (2 * LAUNCH))), _MOST_BLOCKS)
+    blocks = min(round(math.sqrt(longest / _EACH_BLOCK)), _MOST_BLOCKS, _MOST_PARTS // len(works))
     parts: list[_Part] = []
     for work, direction in zip(works, _directions(works, longest / blocks), strict=True):
         parts += _blocks(work, blocks, direction, rows) if direction else [_whole(work)]
@@ -75,38 +85,61 @@ def wavefront(works: Sequence[Work], lanes: int, rows: int, cores: int) -> list[
 def _in_lanes(parts: list[_Part], count: int) -> list[_Part]:
     """Rehearses the pass, to give each part a lane and to put the urgent ones first.
 
-    Each part then also waits for the one before it in its lane, and for the last one that used the temporaries.
+    A command's blocks keep to one lane, where its weights are in the cache, unless that loses more than fetching them.
+    Each part also waits for the last one that used the temporaries.
     """
-    ends: dict[_Part | None, float] = {None: 0.0}
-    lanes: list[_Part | None] = [None] * count
-    with_temporaries: _Part | None = None
-    while ready := [part for part in parts if part not in ends and all(other in ends for other in part.after)]:
-        lane = min(range(count), key=lambda lane: ends[lanes[lane]])
-        waits = {
-            part: [*part.after, lanes[lane], with_temporaries if part.uses_temporaries else None] for part in ready
-        }
-        starts = {part: max(map(ends.__getitem__, own)) for part, own in waits.items()}
-        part = lanes[lane] = min(ready, key=lambda part: (starts[part], -part.remaining))
-        part.lane = lane
-        part.after, ends[part] = list(filter(None, waits[part])), starts[part] + part.time
-        with_temporaries = part if part.uses_temporaries else with_temporaries
-    return list(filter(None, ends))
+    loads, home = [0.0] * count, {}
+    for work in sorted({id(part.work): part.work for part in parts if not part.is_wide}.values(), key=lambda w: -w.time):
+        lane = home[id(work)] = loads.index(min(loads))
+        loads[lane] += work.time
+    ends: dict[_Part, float] = {}
+    free, with_temporaries = [0.0] * count, list[_Part]()
+
+    def start(part: _Part) -> tuple[float, int]:
+        ready = max((ends[other] for other in part.after + with_temporaries * part.uses_temporaries), default=0.0)
+        if part.is_wide:
+            return max(ready, *free), 0
+        own, soonest = home[id(part.work)], free.index(min(free))
+        moving = part.work.weights * FLOAT_FROM_FURTHER + LAUNCH
+        return min((max(ready, free[own]), own), (max(ready, free[soonest]) + moving, soonest))
+
+    unmet = {part: len(part.after) for part in parts}
+    before = {part: [other for other in parts if part in other.after] for part in parts}
+    ready = [part for part in parts if not part.after]
+    while ready:
+        ready.remove(part := min(ready, key=lambda part: (start(part)[0], -part.remaining)))
+        time, part.lane = start(part)
+        ends[part] = time + part.time / (count if part.is_wide else 1)
+        for lane in range(count) if part.is_wide else [part.lane]:
+            free[lane] = ends[part]
+        if part.uses_temporaries:
+            part.after, with_temporaries = part.after + with_temporaries, [part]
+        for other in before[part]:
+            unmet[other] -= 1
+            ready += [other] * (not unmet[other])
+    return list(ends)
 
 
 def _whole(work: Work) -> _Part:
-    return _Part(work, work.launches, None if work.packs else accesses(work.command, work.steps), work.time)
+    touched = None if work.packs else accesses(work.command, work.steps)
+    is_wide = not isinstance(work.command, Loop) and any(launch.grid.teams > 1 for launch in work.launches)
+    return _Part(work, work.launches, touched, work.time, is_wide=is_wide)
 
 
 def _blocks(work: Work, count: int, direction: int, rows: int) -> list[_Part]:
     """In the order that they run. The last of a loop's takes the rounds in which its lags catch up."""
     ((call, whole, *_),), steps = work.launches, work.steps
+    packing, call = work.packed_once or (None, call)
     spans = [range(*ends) for ends in pairwise([*(steps * n // count for n in range(count)), len(whole)])]
-    repacked = weights_of(work.command) if isinstance(work.command, Product) and call.uses_temporaries else 0
-    time = work.time / count + repacked * FLOAT_PACKED
     if direction < 0 and not isinstance(work.command, Loop):
         spans = [range(steps - span.stop, steps - span.start) for span in spans]
     launches = (Launch(call, span, call.grid(rows, len(span))) for span in spans if span)
-    return [_Part(work, [launch], accesses(work.command, steps, launch.span), time) for launch in launches]
+    parts = [_Part(work, [own], accesses(work.command, steps, own.span), work.time / count) for own in launches]
+    if packing:  # It reads the weights alone.
+        assert isinstance(work.command, Product)
+        weights = [Access(block.store, False, -math.inf, math.inf) for block in work.command.blocks]
+        parts.insert(0, _Part(work, [Launch(packing, range(0), Grid(1))], weights, work.weights * FLOAT_PACKED))
+    return parts
 
 
 def _directions(works: Sequence[Work], block_time: float) -> list[int]:
@@ -116,7 +149,6 @@ def _directions(works: Sequence[Work], block_time: float) -> list[int]:
         direct = (n for n in range(number) if own and wholes[n] and collide(wholes[n], own))
         before.append({earlier for n in direct for earlier in (n, *before[n])})
     after = [{n for n, own in enumerate(before) if number in own} for number in range(len(works))]
-    loops = {n for n, work in enumerate(works) if isinstance(work.command, Loop)}
     long = {n for n, work in enumerate(works) if work.time >= _WORTH_DIVIDING}
     divisible = {n for n, work in enumerate(works) if work.is_divisible(block_time)}
     heavy = long & divisible
@@ -125,8 +157,6 @@ def _directions(works: Sequence[Work], block_time: float) -> list[int]:
         related = (works[other].command for other in (n, *before[n], *after[n]))
         ways = {command.direction for command in related if isinstance(command, Loop)}
         gains = n in heavy or (n in divisible and heavy & before[n] and heavy & after[n])
-        if not loops & {n, *after[n]} and long - {n, *before[n], *after[n]}:
-            gains = False  # No loop waits for it, and other work can fill the cores meanwhile.
         directions.append(ways.pop() if gains and len(ways) == 1 else 0)
     return directions
 
@@ -142,7 +172,8 @@ def _in_launches(parts: list[_Part], threads_a_lane: int) -> list[Launch]:
         after = tuple(sorted({last[other] for other in part.after if other not in further}))
         for launch in part.launches:
             back = tuple(len(ordered) - place for place in after)
-            ordered.append(launch._replace(after=back, home=part.lane * threads_a_lane))
+            grid = launch.grid if part.is_wide else launch.grid.within(threads_a_lane)
+            ordered.append(launch._replace(grid=grid, after=back, home=part.lane * threads_a_lane))
             after = (len(ordered) - 1,)
         last[part] = len(ordered) - 1
     return ordered

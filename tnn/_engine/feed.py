@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -67,8 +68,8 @@ class Feed:
         places = [Place.of(layout.feed.views[key], steps, rows) for key in model.wiring.inputs]
         places += [Place.of(layout.contexts.views[key], 1, rows) for key in model.wiring.contexts]
         places.append(Place.dense(FEED, layout.feed.flags(rows, steps), steps, rows))
-        for rate, own in layout.feeds.items():
-            space, count = feed_at(rate), self.extent.at(rate)
+        for rate in 1, *layout.other_rates:
+            own, space, count = layout.feeds[rate], feed_at(rate), self.extent.at(rate)
             places.append(control_place(rate))
             places.append(Place.dense(space, own.of_rows(rows, count, OfRow.AGE), 2, rows, is_whole=True))
             places.append(Place.dense(space, own.of_rows(rows, count, OfRow.STOP), rows, is_whole=True))
@@ -82,15 +83,13 @@ class Feed:
 
     def arrays(self, layout: Layout) -> list[np.ndarray]:
         """For those places."""
-        arrays = [*self.inputs, self.flags]
-        for rate, own in layout.feeds.items():
+        arrays = [*self.inputs, self.flags, self.control(1, layout.feed.pitch, False), self.marks, self.stops]
+        for rate in layout.other_rates:
+            own = layout.feeds[rate]
             arrays += self.control(rate, own.pitch, False), self.marks
-            if rate == 1:
-                arrays.append(self.stops)
-            elif self.whole and rate == PER_SEQUENCE:
-                ages, spans, labelled = self.whole.at_their_rate(
-                    self.rows, -(-self.steps // layout.period) * layout.period
-                )
+            if self.whole and rate == PER_SEQUENCE:
+                end = -(-self.steps // layout.period) * layout.period
+                ages, spans, labelled = self.whole.at_their_rate(self.rows, end)
                 arrays += [np.array(len(ages)), ages, spans] + [labelled * self.has_labels] * (LABELLED in own.views)
             else:
                 arrays.append(np.asarray(-(-self.stops // rate)))
@@ -102,8 +101,8 @@ class Feed:
             steps = emitted = self.extent.sequences
         elif rate > 1:
             steps, emitted, counter = -(-steps // rate), -(-emitted // rate), -(-counter // rate)
-        numbers = steps, emitted, counter % 2**32, first_row, seed_hash, accumulate, self.rows, pitch, self.has_labels
-        return np.array(numbers, np.int64)
+        rows, has_labels = self.rows, self.has_labels
+        return constant((steps, emitted, counter % 2**32, first_row, seed_hash, accumulate, rows, pitch, has_labels))
 
     def next_marks_place(self, layout: Layout) -> Place:
         origin = layout.feed.of_rows(self.rows, self.steps, OfRow.NEXT_AGE)
@@ -116,6 +115,12 @@ class Feed:
             for key, ids in zip(model.wiring.inputs, self.inputs, strict=False):
                 if key in model.needs.ctc_layers and key in self.keys:
                     self.whole.check_labels(key, ids.astype(np.int64), model.needs.ctc_layers[key])
+
+
+@lru_cache(maxsize=1024)
+def constant(numbers: int | tuple[int, ...]) -> np.ndarray:
+    """Making a small array takes a tenth as long as a whole small call."""
+    return np.array(numbers, np.int64)
 
 
 def control_place(rate: int) -> Place:

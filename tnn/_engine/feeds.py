@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tnn._engine.checks import ALL, numbers, viewable
-from tnn._engine.feed import Draws, Feed
+from tnn._engine.feed import Draws, Feed, constant
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model
 from tnn._engine.needs import IndexLimits
@@ -52,7 +52,7 @@ def prepare(
         array = given[key]
         if type(array) is not np.ndarray or array.dtype not in VIEW_TYPES:
             array = viewable(f"The input {quoted(key)}", array)
-        if array.shape[1:] != (rows, *shape) or steps not in (None, len(array)):
+        if array.shape[1:] != (rows, *shape) or (steps is not None and steps != len(array)):
             raise _wrong_shape(f"The input {quoted(key)}", array, steps, rows, shape)
         steps = len(array)
         if limit and not are_plain_ids(array, limit):
@@ -70,7 +70,7 @@ def prepare(
     if contexts:
         inputs += (viewable("A context", contexts[key]).reshape(1, rows, -1) for key in model.wiring.contexts)
 
-    stops, padding, ends = np.array(steps if lengths is None else lengths), None, None
+    stops, padding, ends = constant(steps) if lengths is None else lengths.astype(np.int64), None, None
     if flags is None and model.per_sequence and any(key in model.per_sequence for key in outputs):
         ends = np.arange(steps)[:, None] == np.broadcast_to(stops, rows) - 1
         flags = None if goes_on else _LIVE | ends * _SEQ_END | (np.arange(steps)[:, None] == 0) * _SEQ_START

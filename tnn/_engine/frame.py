@@ -67,21 +67,20 @@ class Frame:
         model, feed, state, own = self.model, self.feed, self._state, self._last
         size = feed.rows, feed.steps, feed.emitted, feed.whole and feed.whole.most_in_a_row, more.reads, more.writes
         if (known := own.replays.get(size)) is None:
-            places, results = self._results(own.plan.outputs, feed.emitted, model.index_outputs)
-            reads, writes = (
-                [*feed.places(model), *more.reads],
-                [feed.next_marks_place(model.layout), *places, *more.writes],
-            )
-            known = own.prepare(own.commands, feed.rows, feed.extent, reads, writes), results
-            own.replays[size] = known
+            known = own.replays[size] = self._prepare_forward(more)
         replay, results = known
-        self.next_marks = np.empty((2, feed.rows), _INDEX)
-        outputs = {key: np.empty(shape, dtype) for key, shape, dtype, _ in results}
+        marks = self.next_marks = np.empty((2, feed.rows), _INDEX)
+        arrays, outputs = feed.arrays(model.layout), {}
+        arrays += *more.read, marks
+        for key, shape, dtype, _ in results:
+            outputs[key] = array = np.empty(shape, dtype)
+            arrays.append(array)
+        arrays += more.written
         if self.program.request.train and model.weights.statistics:
             model.weights.statistics_version.advance()
         self._chunk = state.chunks = state.chunks + 1
-        self._run(replay, [*feed.arrays(model.layout), *more.read, self.next_marks, *outputs.values(), *more.written])
-        state.move_on(feed.chosen, self.next_marks)
+        self._run(replay, arrays)
+        state.move_on(feed.chosen, marks)
         if feed.padding is not None or feed.whole:
             for key, _, dtype, rate in results:
                 blank = -1 if dtype is _INDEX else 0
@@ -118,8 +117,8 @@ class Frame:
         if (known := own.replays.get(key)) is None:
             places, results = self._results(own.plan.input_gradients, feed.steps)
             reads = [*map(control_place, feeds), *map(self._place_of_seed, seeds), *more.reads]
-            known = own.prepare(own.commands, feed.rows, feed.extent, reads, [*places, *more.writes]), results
-            own.replays[key] = known
+            replay = own.prepare(own.commands, feed.rows, feed.extent, reads, [*places, *more.writes])
+            known = own.replays[key] = replay, results
         replay, results = known
         read = [feed.control(rate, layout.pitch, accumulate) for rate, layout in feeds.items()]
         read += (self._seed(key, seed) for key, seed in seeds.items())
@@ -136,9 +135,10 @@ class Frame:
         """Of the last pass."""
         return self._last.plan
 
-    def run_alone(self, command: Command) -> None:
-        """Run one command of the plan again, to time it."""
-        self._run_just(self._last if command in self.plan.backward else self.program.forward(), (command,))
+    def run_alone(self, *commands: Command) -> None:
+        """Run some commands of one of the plan's passes again, to time them."""
+        goes_back = any(command in self.plan.backward for command in commands)
+        self._run_just(self._last if goes_back else self.program.forward(), commands)
 
     def read(self, views: Iterable[View], steps: int) -> list[np.ndarray]:
         """What they hold for the first steps fed, as (their own steps, rows, width), with zeros at padding.
@@ -153,6 +153,12 @@ class Frame:
             array[...] = view_of(flat, place, array)
             self._blank_padding(array, result.rate, 0)
         return arrays
+
+    def _prepare_forward(self, more: Views) -> tuple[Replay, list[_Result]]:
+        model, feed, own = self.model, self.feed, self._last
+        places, results = self._results(own.plan.outputs, feed.emitted, model.index_outputs)
+        reads, writes = [*feed.places(model), *more.reads], [feed.next_marks_place(model.layout), *places, *more.writes]
+        return own.prepare(own.commands, feed.rows, feed.extent, reads, writes), results
 
     def _run(self, replay: Replay, arrays: list[np.ndarray]) -> None:
         weights = self.model.weights

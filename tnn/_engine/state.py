@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._engine.checks import viewable
+from tnn._engine.checks import ALL, viewable
 from tnn._errors import TNNError, quoted
 from tnn._plan.layout import StateLayout
 from tnn._plan.stores import STATE, Place
@@ -31,23 +31,26 @@ class State:
         self.buffer = runtime.allocate(2 * rows * layout.half_size)
         self.chunks = 0  # How many have been started from it.
         self._runtime = runtime
-        # Each row's age and half. One assignment changes both, so an interrupt cannot part them.
-        self._marks = np.zeros((2, rows), np.int64)
-        self._marks[1] = 2 * np.arange(rows)
+        # Each row's age and half. The array is replaced and never changed, so frames can share it, and an interrupt
+        # cannot part the two.
+        self._marks = np.stack([np.zeros(rows, np.int64), 2 * np.arange(rows)])
 
     def marks(self, rows: ChosenRows) -> np.ndarray:
-        """A copy of these rows' ages and halves."""
-        return self._marks[:, rows].copy()
+        """These rows' ages and halves."""
+        return self._marks if rows is ALL else self._marks[:, rows]
 
     def move_on(self, rows: ChosenRows, marks: np.ndarray) -> None:
-        """To those that a chunk has left."""
-        self._marks[:, rows] = marks
+        """To these, which the caller leaves unchanged from now on."""
+        if rows is not ALL:
+            marks, own = self._marks.copy(), marks
+            marks[:, rows] = own
+        self._marks = marks
 
     def restart(self, state: Any) -> list[np.ndarray]:
         """Start all rows from their first halves. Returns a given state's arrays, for a pass to read into those."""
-        rows = self.rows
-        arrays = self._checked(state, rows) if state else {}
-        self._marks[:] = arrays.pop(AGE).reshape(-1) if arrays else np.zeros(rows), 2 * np.arange(rows)
+        arrays = self._checked(state, self.rows) if state else {}
+        ages = arrays.pop(AGE).reshape(-1) if arrays else np.zeros(self.rows)
+        self._marks = np.array([ages, 2 * np.arange(self.rows)], np.int64)
         return list(arrays.values())
 
     def places(self, half: int) -> list[Place]:
@@ -59,15 +62,15 @@ class State:
         ]
 
     def reset(self, rows: ChosenRows) -> None:
-        self._marks[0, rows] = 0
+        self.move_on(rows, self.marks(rows) * [[0], [1]])
 
     def snapshot(self) -> StateSnapshot:
         size = self.rows * 2 * self.layout.half_size
-        return StateSnapshot(self._runtime.read([(self.buffer, 0, size)])[0], self._marks.copy())
+        return StateSnapshot(self._runtime.read([(self.buffer, 0, size)])[0], self._marks)
 
     def put_back(self, snapshot: StateSnapshot) -> None:
         self._runtime.write(self.buffer, 0, snapshot.memory)
-        self._marks = snapshot.marks.copy()
+        self._marks = snapshot.marks
 
     def get(self, rows: ChosenRows) -> dict[str, np.ndarray]:
         ages, halves = self.marks(rows)
@@ -94,7 +97,7 @@ class State:
             by_row = arrays[name].swapaxes(0, 1).reshape(len(halves), -1)
             span[halves - halves.min(), store.offset : store.offset + store.size] = by_row
         self._runtime.write(self.buffer, int(halves.min()) * self.layout.half_size, span)
-        self._marks[0, rows] = arrays[AGE].reshape(-1)
+        self.move_on(rows, np.array([arrays[AGE].reshape(-1), halves], np.int64))
 
     def _read(self, halves: np.ndarray) -> np.ndarray:
         """All halves from the first of these to the last."""

@@ -86,12 +86,15 @@ def profile(net: BaseNetwork, *, train: bool = True, repeats: int = 9) -> Profil
             net.backpropagate(dict.fromkeys(seeded, 1 / net.batch_size))
             optimizer.step()
 
-    def run_alone(command: Command) -> None:
-        frame_of(net).run_alone(command)
+    def run_alone(*commands: Command) -> None:
+        frame_of(net).run_alone(*commands)
 
     whole_step()
     timings: dict[object, Timing] = {}
     work: list[tuple[Timing, Callable[[], None]]] = []
+    if optimizer:  # Any pass begins with this, once the weights have changed.
+        timings[None] = Timing("intake", "pack the weights")
+        work.append((timings[None], run_alone))
     for phase, commands in frame_of(net).plan.phases.items():
         for command in commands:
             key = phase, line_of(command)

@@ -197,7 +197,7 @@ class Layout:
         self.parameters = ParameterLayout(wiring)
         self.period = wiring.period
         self.feeds = {rate: FeedLayout(wiring, rate) for rate in sorted({1, *wiring.rates.values()})}
-        self.feed = self.feeds[1]
+        self.feed, self.other_rates = self.feeds[1], [rate for rate in self.feeds if rate != 1]
         self.state = StateLayout(wiring)
         self.contexts = ByRowLayout(CONTEXTS, wiring.contexts)
 

@@ -18,7 +18,7 @@ from tnn._runtimes.interface import Buffers
 from tnn._runtimes.native import building, pool
 from tnn._runtimes.native.targets import Target
 
-_LONG = 5e7  # nanoseconds on one core, by the estimate
+_BRIEF, _LONG = 1e5, 5e7  # nanoseconds on one core, by the estimate
 
 _entries: dict[tuple[Target, Tiles, Module], dict[Kernel, int]] = {}  # Libraries stay loaded.
 _pools: list[pool.Pool] = []  # The first is used. Threads that start at once may each make one.
@@ -81,7 +81,8 @@ class NativeLinker(Linker):
     def record(self, schedule: Schedule, packs: bool, reads: Sequence[Place], writes: Sequence[Place]) -> Recording:
         host, replay, count = self._host, _pools[0].replay, len(reads) + len(writes)
         launches = [(launch, self._linked[launch.call]) for launch in schedule.packing * packs + schedule.launches]
-        job = pool.Job(_pools[0], launches, reads, writes, self._cell_of, 1 if schedule.is_chain else host.cores)
+        is_brief, threads = 0 < schedule.nanoseconds < _BRIEF, 1 if schedule.is_chain else host.cores
+        job = pool.Job(_pools[0], launches, reads, writes, self._cell_of, is_brief, threads)
         launched = len(launches)
 
         def run(buffers: Buffers, arrays: list[np.ndarray]) -> None:

@@ -75,9 +75,10 @@ class Job:
         reads: Sequence[Place],
         writes: Sequence[Place],
         cell_of: Callable[[str], int],  # Where a space's address is kept.
+        is_brief: bool,
         threads: int,
     ) -> None:
-        self._head = np.zeros(9, np.int64)
+        self._head = np.zeros(10, np.int64)
         self.address = self._head.ctypes.data
         moves = [[cell_of(p.space), p.origin, *p.shape, *p.strides, p.is_whole, *_VIEW] for p in (*reads, *writes)]
 
@@ -103,7 +104,7 @@ class Job:
         table[:, 7], table[:, 9] = start + each * np.arange(len(rows)), list(map(len, waits))
         table[:, 8] = after.ctypes.data + 8 * (np.cumsum(table[:, 9]) - table[:, 9])
         self._kept = table, after, progress, (views := np.array(moves, np.int64))
-        job = table.ctypes.data, len(rows), threads, start, each * len(rows) // 8, 0
+        job = table.ctypes.data, len(rows), threads, start, each * len(rows) // 8, False, is_brief
         self._head[:] = *job, views.ctypes.data, len(reads), len(writes)
 
     def set_cancelled(self, is_cancelled: bool) -> None:
