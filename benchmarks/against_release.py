@@ -9,19 +9,22 @@ from collections import defaultdict
 
 from benchmarks import overheads
 from benchmarks.__main__ import heading, row
+from benchmarks.blocks import BLOCKS
 from benchmarks.race import check_agreement, race
-from benchmarks.workloads import INFERENCE, SWEEP, TRAINING
+from benchmarks.workloads import CELLS, INFERENCE, SWEEP, TRAINING
 
 LENGTH = {f"char x {times}": TRAINING["char"]._replace(steps=times * TRAINING["char"].steps) for times in (5, 10)}
-ROWS = {name: ("train", work) for name, work in (TRAINING | SWEEP | LENGTH).items()}
-ROWS |= {name: ("infer", work) for name, work in INFERENCE.items()}
+ROWS = {name: ("train", "tnn", work) for name, work in (TRAINING | SWEEP | LENGTH).items()}
+ROWS |= {name: ("infer", "tnn", work) for name, work in INFERENCE.items()}
+ROWS |= {f"block {name}": ("train", "tnn_blocks", work) for name, work in BLOCKS.items()}
+ROWS |= {f"fused {name}": ("train", "tnn_in_torch", work) for name, work in CELLS.items()}
 
 
 def measurements(sources, names, rounds):
     """Each row's name, with each source's seconds in each round, and its peak bytes if those were taken."""
     for name in (name for name in ROWS if name in names):
-        task, work = ROWS[name]
-        results = race(task, {source: ("tnn", work, source) for source in sources}, rounds=rounds, seconds=0.1)
+        task, engine, work = ROWS[name]
+        results = race(task, {source: (engine, work, source) for source in sources}, rounds=rounds, seconds=0.1)
         check_agreement(name, results)
         seconds = [list(map(statistics.median, results[source].turns)) for source in sources]
         yield name, seconds, [results[source].peak_bytes for source in sources]

@@ -3,10 +3,6 @@
 import time
 
 from benchmarks.workloads import BLOCKS, LAYERS
-from tnn._codegen.calls import Call, Grid, Launch
-from tnn._codegen.kernels import LONG, WRITTEN, Kernel
-from tnn._codegen.translation import Schedule
-from tnn._runtimes.native.runtime import NativeRuntime
 
 SUMS, TURNS = 12, 2_000_000  # Enough sums to fill the pipelines, and few enough for the registers.
 _MULTIPLY_ADDS = f"""{{
@@ -22,6 +18,12 @@ _MULTIPLY_ADDS = f"""{{
 
 def peak(repeats=50):
     """Operations a second on all cores, from multiply-adds in registers: the best of several runs."""
+    # Not at the top: each engine's process imports this module, and chooses its own TNN or none.
+    from tnn._codegen.calls import Call, Grid, Launch
+    from tnn._codegen.kernels import LONG, WRITTEN, Kernel
+    from tnn._codegen.translation import Schedule
+    from tnn._runtimes.native.runtime import NativeRuntime
+
     runtime, times = NativeRuntime(), []
     call = Call(Kernel((("x", WRITTEN), ("turns", LONG)), body=_MULTIPLY_ADDS), {"x": "x", "turns": TURNS}, None)
     linker, buffers = runtime.linker(runtime.tiles[0], {}), {"x": runtime.allocate(64 * (runtime.cores + 1))}

@@ -122,6 +122,7 @@ def _serve_in_parts(pipe, run, *arguments):
 
 def _serve(pipe, engine, task, work, gpu, folders):
     importlib.import_module("benchmarks.engines")  # This checkout's, whatever the folders hold.
+    assert "tnn" not in sys.modules, "it would not come from the folders"
     sys.path[:0] = folders
     try:
         step, description = getattr(importlib.import_module(f"benchmarks.engines.with_{engine}"), task)(work, gpu)

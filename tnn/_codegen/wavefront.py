@@ -89,7 +89,8 @@ def _in_lanes(parts: list[_Part], count: int) -> list[_Part]:
     Each part also waits for the last one that used the temporaries.
     """
     loads, home = [0.0] * count, {}
-    for work in sorted({id(part.work): part.work for part in parts if not part.is_wide}.values(), key=lambda w: -w.time):
+    narrow = {id(part.work): part.work for part in parts if not part.is_wide}
+    for work in sorted(narrow.values(), key=lambda work: -work.time):
         lane = home[id(work)] = loads.index(min(loads))
         loads[lane] += work.time
     ends: dict[_Part, float] = {}

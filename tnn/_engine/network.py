@@ -3,9 +3,8 @@
 import copy
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -25,6 +24,9 @@ from tnn._plan.commands import Plan
 from tnn._primitives.time import SeedKey
 from tnn._primitives.types import LARGEST_SIZE, Key
 from tnn._runtimes.selection import BACKENDS
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 RowNumbers = int | Iterable[int] | None
 

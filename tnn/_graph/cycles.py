@@ -1,13 +1,14 @@
 """The one analysis of loops in time. It serves layers, the planner's tasks and the ONNX export's nodes alike.
 
 An edge (source, target, offset) says that the target at step t reads the source at step t - offset.
+It does without networkx, whose import takes a quarter of the time to a first training step.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
-
-import networkx as nx
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -38,10 +39,13 @@ class Group(Generic[Item]):
 def find_groups(items: Sequence[Item], edges: Sequence[tuple[Item, Item, int]]) -> list[Group[Item]]:
     """Every item in one group, each group after those that it reads, and otherwise in the items' order."""
     position = {item: number for number, item in enumerate(items)}
-    graph = _graph(len(items), ((position[source], position[target]) for source, target, _ in edges))
+    pairs = [(position[source], position[target]) for source, target, _ in edges]
+    readers, sources = _neighbours(pairs), _neighbours((target, source) for source, target in pairs)
+    finished, seen = _postorder(range(len(items)), readers, set()), set[int]()
     groups: dict[int, Group[Item]] = {}  # By the position of the first member.
     first_of: dict[Item, int] = {}
-    for numbers in map(sorted, nx.strongly_connected_components(graph)):
+    for last in (last for last in reversed(finished) if last not in seen):  # Kosaraju's algorithm.
+        numbers = sorted(_postorder([last], sources, seen))
         groups[numbers[0]] = Group([items[number] for number in numbers], [])
         first_of |= dict.fromkeys(groups[numbers[0]].members, numbers[0])
     between = []
@@ -55,19 +59,43 @@ def find_groups(items: Sequence[Item], edges: Sequence[tuple[Item, Item, int]]) 
 
 
 def in_flow_order(items: Sequence[Item], pairs: Iterable[tuple[Item, Item]]) -> list[Item]:
-    """Each item after its sources, and otherwise in the order given. The (source, target) pairs form no cycle."""
+    """Each item after its sources, and otherwise in the order given. Those in or after a cycle are left out."""
     position = {item: number for number, item in enumerate(items)}
     numbered = [(position[source], position[target]) for source, target in pairs]
     if all(source < target for source, target in numbered):
         return list(items)
-    return [items[number] for number in nx.lexicographical_topological_sort(_graph(len(items), numbered))]
+    readers, unmet, ordered = _neighbours(numbered), Counter(target for _, target in numbered), []
+    ready = [number for number in range(len(items)) if not unmet[number]]
+    while ready:
+        ordered.append(items[number := heapq.heappop(ready)])
+        for reader in readers[number]:
+            unmet[reader] -= 1
+            if not unmet[reader]:
+                heapq.heappush(ready, reader)
+    return ordered
 
 
-def _graph(size: int, pairs: Iterable[tuple[int, int]]) -> "nx.DiGraph[int]":
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from(range(size))
-    graph.add_edges_from(pairs)
-    return graph
+def _neighbours(pairs: Iterable[tuple[Item, Item]]) -> Mapping[Item, list[Item]]:
+    neighbours = defaultdict(list)
+    for one, other in pairs:
+        neighbours[one].append(other)
+    return neighbours
+
+
+def _postorder(starts: Iterable[Item], neighbours: Mapping[Item, list[Item]], seen: set[Item]) -> list[Item]:
+    """Depth first: all that can be reached and is not `seen` yet, each after what it leads to."""
+    finished, path, untried = [], list[Item](), [iter(starts)]
+    while untried:
+        for item in untried[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                untried.append(iter(neighbours[item]))
+                break
+        else:
+            untried.pop()
+            finished += [path.pop()] if path else []
+    return finished
 
 
 def relax(lags: dict[Item, int], edges: Sequence[tuple[Item, Item, int]]) -> list[int]:
@@ -81,7 +109,8 @@ def relax(lags: dict[Item, int], edges: Sequence[tuple[Item, Item, int]]) -> lis
     while True:
         if (passes := passes + 1) == 3:
             # Taken along the flow, a long chain settles in one pass, and not in one pass for each link.
-            finished = nx.dfs_postorder_nodes(nx.DiGraph(edge[:2] for edge in edges))
+            starts = (item for edge in edges for item in edge[:2])
+            finished = _postorder(starts, _neighbours(edge[:2] for edge in edges), set())
             rank = {node: -number for number, node in enumerate(finished)}
             numbered.sort(key=lambda item: rank[item[1][0]])
         raised = []

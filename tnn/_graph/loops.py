@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 
-import networkx as nx
-
 from tnn._config.connections import INPUT, OUTPUT, show
 from tnn._errors import ConfigError, printable
-from tnn._graph.cycles import blocking_cycle, find_groups, relax
+from tnn._graph.cycles import blocking_cycle, find_groups, in_flow_order, relax
 from tnn._graph.wiring import Edge, Wiring
 
 _MOST_HOPS = 30  # In a message.
@@ -14,13 +12,14 @@ _MOST_HOPS = 30  # In a message.
 
 def check_loops(wiring: Wiring) -> None:
     edges = list(wiring.edges())
-    at_once: nx.DiGraph[str] = nx.DiGraph()
-    at_once.add_nodes_from([INPUT, *wiring.layers, OUTPUT])
     undelayed = {(edge.source.layer, edge.target.layer): edge for edge in edges if edge.offset == 0}
-    at_once.add_edges_from(undelayed)
-    if not nx.is_directed_acyclic_graph(at_once):
-        raise _no_delay([undelayed[pair[0], pair[1]] for pair in nx.find_cycle(at_once)], wiring)
-    rank = {name: number for number, name in enumerate(nx.lexicographical_topological_sort(at_once))}
+    names = [INPUT, *wiring.layers, OUTPUT]
+    rank = {name: number for number, name in enumerate(in_flow_order(sorted(names), undelayed))}
+    if len(rank) < len(names):
+        import networkx as nx
+
+        cycle = nx.find_cycle(nx.DiGraph(list(undelayed)), names)
+        raise _no_delay([undelayed[pair[0], pair[1]] for pair in cycle], wiring)
     wiring.layers = {name: wiring.layers[name] for name in rank if name in wiring.layers}
 
     groups = find_groups(list(rank), _between_layers(edges))

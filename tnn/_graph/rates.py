@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
-import networkx as nx
-
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError
 from tnn._graph.cycles import find_groups, relax
@@ -170,6 +168,8 @@ class _Rates:
             names = {each.name for each in layers}
             edges = {(e.source.layer, e.target.layer): e for name in sorted(names) for e in self.arriving[name]}
             reader = next(target for source, target in edges if source == layer.name and target in names)
+            import networkx as nx
+
             cycle = [layer.name, *nx.shortest_path(nx.DiGraph(list(edges)), reader, layer.name)]
             problem = "is known only when its sequence has ended" if layer.is_a(*_POOLS) else "changes the rate"
             raise ConfigError(

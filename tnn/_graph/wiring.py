@@ -5,9 +5,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import networkx as nx
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, printable, quoted
@@ -19,6 +17,9 @@ from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._own_reads import OwnRead, OwnReads
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Declaration, Step
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Port(NamedTuple):
@@ -237,6 +238,8 @@ class Wiring:
         return found
 
     def graph(self) -> "nx.MultiDiGraph[str]":
+        import networkx as nx
+
         graph: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         graph.add_node(INPUT, type=INPUT, widths=dict(self.inputs))
         for name, layer in self.layers.items():
