@@ -17,6 +17,9 @@ CELLS := tests/inside_torch/test_cells.py tests/layers/test_layers.py::test_laye
 RUNS := tests/lm/test_lm_resume.py tests/lm/test_lm_run_folder.py tests/lm/test_lm_mpi.py tests/fit/test_fit_resume.py
 TOOLS := $(addprefix tests/runtimes/,drivers gpu_compilers oclgrind elsewhere) tests/releases
 RANDOM := tests/engine/test_random_graphs.py tests/engine/test_random_expressions.py tests/engine/test_random_rates.py
+# These need no PyTorch, so that an emulator can run them too.
+ON_EACH_PROCESSOR := -m 'not opencl' -k 'not tuning' $(addprefix tests/runtimes/,kernels/test_elementary_functions.py \
+	kernels/test_tiles.py native/test_views.py native/test_every_kernel.py)
 
 .PHONY: demo test kernels runs opencl lint bench oclgrind graphs processors drivers intel gpu-compilers releases gpu
 
@@ -54,6 +57,12 @@ graphs: $(VENV)/installed-test
 processors: $(VENV)/installed-test
 	@command -v qemu-aarch64 clang-19 >/dev/null || { echo "First: apt install qemu-user clang-19 libclang-rt-19-dev" >&2; exit 1; }
 	$(PYTEST) tests/runtimes/elsewhere $(ARGS)
+ifeq ($(shell uname -m),x86_64)
+	$(PYTEST) $(ON_EACH_PROCESSOR) $(RANDOM:%=%::test_kernels) --processor x86-64
+	if grep -qw avx2 /proc/cpuinfo; then $(PYTEST) $(ON_EACH_PROCESSOR) $(RANDOM:%=%::test_kernels) --processor x86-64-v3; fi
+	$(MAKE) $(VENV)/arm/python
+	$(subst $(BIN),$(VENV)/arm,$(PYTEST)) $(ON_EACH_PROCESSOR)
+endif
 
 drivers: $(VENV)/installed-test
 	$(PYTEST) tests/runtimes/drivers $(ARGS)
@@ -85,6 +94,9 @@ $(VENV)/bin/pip:
 $(VENV)/installed: pyproject.toml | $(VENV)/bin/pip
 	"$(BIN)/python" -m pip install --quiet --no-compile --editable .
 	@touch $@
+
+$(VENV)/arm/python: | $(VENV)/installed-test
+	tests/runtimes/elsewhere/arm_python.sh "$(VENV)/arm" "$(BIN)/python"
 
 # Apart from the rest, where TNN does not look for drivers.
 $(VENV)/intel/installed: | $(VENV)/bin/pip

@@ -2,11 +2,18 @@
 
 from itertools import pairwise
 
-from tables import END, LIVE, table
+import numpy as np
+from compare import assert_close
+from tables import END, LIVE, START, random_feed, table
 
 import tnn
 from tnn import ops
+from tnn._engine import Frame, feeds, model_of
+from tnn._engine.state import AGE
+from tnn._plan import Request
+from tnn._plan.commands import ScanLoop, StepSums
 from tnn._plan.stores import SEGMENT
+from tnn._primitives.time import Carried
 
 LAYERS = {
     "embed": {"type": "Embedding", "vocab": 11, "dim": 6, "word_dropout": 0.2},
@@ -133,3 +140,51 @@ NETWORKS = {
     "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 3, SEGMENT),
     "contexts": (chain({"type": "WithContext"}), 3, SEGMENT + 1),
 }
+
+
+def call_as_pytorch_does(model, rows, steps):
+    """Rows that stop early, contexts, a first state and a seed for the last one. Returns all results and gradients."""
+    rng, sizes, state = np.random.default_rng(0), model.sizes(rows, steps), model.new_state(rows)
+
+    def random(*shape):
+        return rng.normal(size=shape).astype(np.float32)
+
+    first = {key: random(*part.shape) for key, part in state.get(slice(None)).items() if key != AGE}
+    state.set(first | {AGE: np.ones((1, rows, 1))}, slice(None))
+    contexts = {key: random(rows, width) for key, width in model.wiring.contexts.items()}
+    lengths = np.array([steps, 0, 2])
+    feed = feeds.prepare(model, {"x": random(steps, rows, 3)}, None, sizes, state, lengths=lengths, contexts=contexts)
+    request = Request(True, ("loss",), ("loss",), through_state=True, wrt_inputs=True, wrt_contexts=True)
+    frame = Frame(model, model.programs.load(request, sizes), feed, state)
+    outputs = frame.forward()
+    seeds = {"loss": random(steps, rows, 4)} | {Carried(key): random(*part.shape) for key, part in first.items()}
+    gradients = frame.backward(seeds, wrt_inputs=True, wrt_state=True, wrt_contexts=True)
+    assert any(isinstance(command, StepSums) for command in frame.plan.backward)
+    assert any(isinstance(command, ScanLoop) for command in frame.plan.backward)
+    return {"outputs": outputs, "last": state.get(slice(None)), "weights": model.weights.grads, **gradients._asdict()}
+
+
+def train(net, plain, rows, chunk):
+    rng = np.random.default_rng(0)
+    optimizers = [tnn.Adam(each, eps=1e-2, clip_norm=1.0) for each in (net, plain)]
+    for steps in chunk + 1, 2:
+        feed = random_feed(net, rng, steps, rows, vocab=11)
+        flags = rng.choice([LIVE] * 8 + [LIVE | START, 0], (steps, rows))
+        if "units" in feed:
+            whole_sequences(feed, flags)
+        assert_close(net.propagate(feed, flags, train=True), plain.propagate(feed, flags, train=True))
+        for each, optimizer in zip((net, plain), optimizers, strict=True):
+            each.backpropagate({"loss": 1.0})
+            optimizer.step()
+        assert_close(net.grads, plain.grads, floor=0.1)
+    assert_close(net.params, plain.params, floor=0.1)
+    assert_close(net.propagate(feed, flags), plain.propagate(feed, flags))
+
+
+def assert_like_numpy(name, net):
+    config, rows, chunk = NETWORKS[name]
+    plain = tnn.Network(config, rows, chunk, lookahead=1, backend="numpy")
+    if name == "contexts":
+        assert_close(*(call_as_pytorch_does(model_of(each), rows, chunk) for each in (net, plain)))
+    else:
+        train(net, plain, rows, chunk)

@@ -35,7 +35,8 @@ typedef struct {
     Number first_step, step_count, column_teams, teams;
     Number home;  // The thread of team 0.
     Progress *progress;
-    const Number *after, waits;  // The earlier launches that it waits for.
+    const Number *after;  // The earlier launches that it waits for,
+    Number waits;         // and how many they are.
 } Launch;
 
 typedef struct {
@@ -44,6 +45,9 @@ typedef struct {
     Number *progress, progress_size;  // All the launches'.
     Number is_cancelled;
     Number is_brief;  // It would be over before a helper had woken.
+    // OpenMP's GOMP_parallel and omp_get_thread_num, if its threads are to stand in for the helpers' own.
+    void (*in_parallel)(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*own_number)(void);
 } Job;
 
 typedef struct {
@@ -57,11 +61,12 @@ enum { IDLE, OFFERED, WORKING };
 
 // A helper keeps reading its state while it spins, so all else lies in other cache lines.
 typedef struct {
-    _Alignas(CACHE_LINE) int holder;  // Only callers use it.
+    _Alignas(CACHE_LINE) int holder, has_thread;  // Only callers use these.
     _Alignas(CACHE_LINE) int state;
     int seat;
     Crew *crew;
-    _Alignas(CACHE_LINE) Sleeper self, caller;  // A caller sleeps only while it has a helper, so it borrows that.
+    // For between jobs, and within one. A caller sleeps only while it has a helper, so it borrows the third.
+    _Alignas(CACHE_LINE) Sleeper idle, self, caller;
 } Helper;
 
 struct Crew {
@@ -72,6 +77,7 @@ struct Crew {
 
 static Threading host;
 static Helper helpers[MOST_HELPERS];
+static int is_forked;
 static Number last_end;  // Of a job that could use helpers.
 
 #define LOAD(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
@@ -188,7 +194,7 @@ static void help(void *argument) {
     Helper *const helper = argument;
     swap_float_mode(KERNELS_MODE);
     for (;;) {
-        await_state(helper, OFFERED, &helper->self);
+        await_state(helper, OFFERED, &helper->idle);
         if (!change(&helper->state, OFFERED, WORKING)) continue;
         work(helper->crew, helper->seat, &helper->self);
         STORE(&helper->state, IDLE);
@@ -196,53 +202,70 @@ static void help(void *argument) {
     }
 }
 
+static void stand_in(void *argument) {
+    const Crew *const crew = argument;
+    const int seat = crew->job->own_number();
+    const Number mode = swap_float_mode(KERNELS_MODE);
+    work(crew, seat, seat ? &crew->helpers[seat - 1]->self : &crew->helpers[0]->caller);
+    swap_float_mode(mode);
+}
+
 static int make_sleeper(Sleeper *sleeper) {
     *sleeper = (Sleeper){host.allocate_lock(), 0};
     return sleeper->lock && host.acquire_lock(sleeper->lock, 0);
 }
 
-static int start(Helper *helper) {
+static int make_helper(Helper *helper) {
     if (!change(&helper->holder, ABSENT, HELD)) return 0;
-    helper->state = IDLE;
-    return make_sleeper(&helper->self) && make_sleeper(&helper->caller)
-           && host.start_thread(help, helper) != (unsigned long)-1;
+    helper->state = IDLE, helper->has_thread = 0;
+    return make_sleeper(&helper->idle) && make_sleeper(&helper->self) && make_sleeper(&helper->caller);
 }
 
 // Those that are free. Jobs that run at once share the helpers, and so start no more threads than the largest wants.
 static void hire(Crew *crew, Job *job) {
     crew->job = job, crew->size = 0;
+    if (is_forked) job->in_parallel = 0;  // OpenMP would wait for the parent's threads.
     if (job->is_brief && have_passed(BEFORE_SLEEPING, LOAD(&last_end))) return;  // They are asleep, and may stay so.
-    for (Helper *helper = helpers; helper < helpers + MOST_HELPERS && helper - helpers < job->threads - 1; helper++)
-        if (change(&helper->holder, FREE, HELD) || start(helper)) crew->helpers[crew->size++] = helper;
+    for (Helper *helper = helpers; helper < helpers + MOST_HELPERS && helper - helpers < job->threads - 1; helper++) {
+        if (!change(&helper->holder, FREE, HELD) && !make_helper(helper)) continue;
+        if (!job->in_parallel && !helper->has_thread)
+            helper->has_thread = host.start_thread(help, helper) != (unsigned long)-1;
+        crew->helpers[crew->size++] = helper;
+    }
+}
+
+static void work_with_helpers(Crew *crew) {
+    for (int i = 0; i < crew->size; i++) {
+        Helper *const helper = crew->helpers[i];
+        helper->crew = crew, helper->seat = i + 1;
+        STORE(&helper->state, OFFERED);
+        wake(&helper->idle);
+    }
+    work(crew, 0, &crew->helpers[0]->caller);
+    for (int i = 0; i < crew->size; i++) {
+        Helper *const helper = crew->helpers[i];
+        if (!change(&helper->state, OFFERED, IDLE)) await_state(helper, IDLE, &helper->caller);
+    }
 }
 
 static void run_job(Crew *crew) {
     Job *const job = crew->job;
     const Number mode = swap_float_mode(KERNELS_MODE);
-    if (!crew->size)
+    if (crew->size) {
+        for (Number i = 0; i < job->progress_size; i++) job->progress[i] = 0;
+        if (job->in_parallel) job->in_parallel(stand_in, crew, crew->size + 1, 0);
+        else work_with_helpers(crew);
+        for (int i = 0; i < crew->size; i++) STORE(&crew->helpers[i]->holder, FREE);
+    } else
         for (const Launch *launch = job->launches; launch < job->launches + job->count; launch++)
             for (int team = 0; team < launch->teams; team++) run_team(job, launch, team);
-    else {
-        for (Number i = 0; i < job->progress_size; i++) job->progress[i] = 0;
-        for (int i = 0; i < crew->size; i++) {
-            Helper *const helper = crew->helpers[i];
-            helper->crew = crew, helper->seat = i + 1;
-            STORE(&helper->state, OFFERED);
-            wake(&helper->self);
-        }
-        work(crew, 0, &crew->helpers[0]->caller);
-        for (int i = 0; i < crew->size; i++) {
-            Helper *const helper = crew->helpers[i];
-            if (!change(&helper->state, OFFERED, IDLE)) await_state(helper, IDLE, &helper->caller);
-        }
-        for (int i = 0; i < crew->size; i++) STORE(&crew->helpers[i]->holder, FREE);
-    }
     if (job->threads > 1) STORE(&last_end, ticks());
     swap_float_mode(mode);
 }
 
-// Also in a forked child, to which no helper came along.
+// Also in a forked child, to which no thread came along.
 EXPORTED void begin_pool(const Threading *threading) {
+    is_forked = host.start_thread != 0;
     host = *threading;
     for (int i = 0; i < MOST_HELPERS && helpers[i].holder != ABSENT; i++) helpers[i].holder = ABSENT;
 }

@@ -99,8 +99,11 @@ class Runtime(ABC):
     def read(self, parts: Sequence[tuple[Buffer, int, int]]) -> list[np.ndarray]:
         """A copy of each (buffer, offset, size), with one wait for them all."""
 
-    def use_threads(self, count: int) -> bool:
-        """For what is loaded from now on. Whether that changes anything."""
+    def use_threads(self, count: int, lender: str | None) -> bool:
+        """For what is loaded from now on. Returns whether that changes anything.
+
+        `lender` is a loaded library whose OpenMP threads are to be used, since they spin after its own work.
+        """
         return False
 
     def has_idle_cores(self, rows: int) -> bool:

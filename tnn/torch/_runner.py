@@ -91,8 +91,9 @@ class Runner:
         return self._places[key]
 
     def follow_pytorchs_threads(self) -> None:
-        model = self.model
-        if model.options.threads is None and model.runtime.use_threads(default_threads(torch.get_num_threads())):
+        model, theirs = self.model, torch.get_num_threads()
+        threads = model.options.threads or default_threads(theirs)
+        if model.runtime.use_threads(threads, torch._C.__file__ if threads == theirs else None):
             model.programs.unload()
 
     def reach(self, train: bool, seeds: tuple[SeedKey, ...]) -> Reach:

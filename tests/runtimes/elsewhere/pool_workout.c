@@ -26,6 +26,22 @@ static unsigned long start_thread(void (*function)(void *), void *argument) {
     return pthread_create(&thread, NULL, enter_thread, start) || pthread_detach(thread) ? -1 : 0;
 }
 
+// In OpenMP's place.
+typedef struct { Start start; int number; pthread_t thread; } Member;
+static _Thread_local int number_in_team;
+static int own_number(void) { return number_in_team; }
+static void *enter_team(void *member) { return number_in_team = ((Member *)member)->number, enter_thread(member); }
+
+static void in_parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags) {
+    Member members[threads];
+    for (int i = 1; i < threads; i++) {
+        members[i] = (Member){{function, argument}, i};
+        pthread_create(&members[i].thread, NULL, enter_team, members + i);
+    }
+    function(argument);
+    for (int i = 1; i < threads; i++) pthread_join(members[i].thread, NULL);
+}
+
 typedef struct {
     Launch launches[LAUNCHES];
     Number after[LAUNCHES][WAITS], progress[LAUNCHES][2];
@@ -54,7 +70,8 @@ static void *call(void *first_seed) {
                                              1 + rand_r(&same) % TEAMS, rand_r(&same) % TEAMS,
                                              (Progress *)work->progress[n], work->after[n], n ? rand_r(&same) % 4 : 0};
             }
-            Job job = {work->launches, LAUNCHES, work == both ? 1 : 2 + rand_r(&seed) % 7, work->progress[0], 2 * LAUNCHES};
+            Job job = {work->launches, LAUNCHES, work == both ? 1 : 2 + rand_r(&seed) % 7, work->progress[0],
+                       2 * LAUNCHES, 0, turn % 3 == 0, turn % 5 ? NULL : in_parallel, own_number};
             Crew crew;
             hire(&crew, &job);
             run_job(&crew);

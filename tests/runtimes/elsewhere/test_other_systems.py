@@ -45,7 +45,6 @@ of_os = "sched_getaffinity sysconf register_at_fork statvfs getuid memfd_create"
 for module, names in (os, of_os), (mmap, "MADV_HUGEPAGE MAP_PRIVATE MAP_ANONYMOUS"):
     for name in names.split():
         delattr(module, name)
-sys.modules["fcntl"] = sys.modules["resource"] = None
 import tnn
 from tnn._cli import self_test
 tnn._runtimes.host.OWN_CGROUPS = tnn._runtimes.host.Path("absent")

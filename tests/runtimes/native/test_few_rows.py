@@ -41,7 +41,7 @@ OFFSETS = table(
 def threads_used(monkeypatch):
     """By each list of launches that is made."""
     noted, real = [], pool.Job.__init__
-    monkeypatch.setattr(pool.Job, "__init__", lambda *given: noted.append(given[-1]) or real(*given))
+    monkeypatch.setattr(pool.Job, "__init__", lambda *given: noted.append(given[-1].threads) or real(*given))
     return noted
 
 
@@ -71,8 +71,8 @@ def waves(monkeypatch):
     """Every loop counts as long. Each wavefront is noted."""
     noted, real = [], translation.wavefront
     monkeypatch.setattr(wavefront, "_WORTH_DIVIDING", 0)
-    monkeypatch.setattr(wavefront, "LAUNCH", 1e-3)
-    monkeypatch.setattr(wavefront, "FLOAT_PACKED", 0)
+    monkeypatch.setattr(wavefront, "_EACH_BLOCK", 1e-3)
+    monkeypatch.setattr(wavefront, "FLOAT_FROM_FURTHER", 0)
     monkeypatch.setattr(translation, "wavefront", lambda *given: noted.append(real(*given)) or noted[-1])
     return noted
 

@@ -18,7 +18,7 @@ import tnn
 from tnn._codegen.translation import Translation
 from tnn._engine import model_of, plan_for
 from tnn._runtimes import host
-from tnn._runtimes.native import linker
+from tnn._runtimes.native import interrupts, linker
 
 CONFIG = one_layer({"type": "LSTM", "dim": 64}, 19)
 FEED = {"x": np.random.default_rng(0).standard_normal((20, 16, 19))}
@@ -176,6 +176,8 @@ def test_a_long_pass_gives_the_same_bits_even_where_no_thread_can_start(monkeypa
     usual = trained()
     monkeypatch.setattr(linker, "_LONG", 1)
     assert np.array_equal(trained(), usual)
+    monkeypatch.setattr(interrupts, "_QUICK", 0)
+    assert np.array_equal(trained(), usual)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert np.array_equal(trained(), usual)
 
@@ -296,3 +298,24 @@ from own_kernels import until
 until(lambda: len(os.listdir("/proc/self/task")) == before)
 """
     in_a_new_process(script)
+
+
+def test_a_fused_cell_runs_on_pytorchs_threads_and_on_its_own_after_a_fork():
+    script = """
+import os, torch, tnn.torch
+torch.set_num_threads(3)
+torch.ones(10**6).exp()
+cell, xs = torch.nn.GRUCell(32, 32), torch.randn(20, 48, 32)
+fused, alone = (tnn.torch.fuse(cell, backend="native", threads=threads) for threads in (None, 1))
+with torch.no_grad():
+    expected, before = alone(xs)[0].numpy(), len(os.listdir("/proc/self/task"))
+    for _ in range(20):
+        assert abs(fused(xs)[0].numpy() - expected).max() < 1e-6
+    from own_kernels import until
+    until(lambda: len(os.listdir("/proc/self/task")) <= before)
+    assert (torch.full((10**6,), 1e-39) * 2).min() > 0  # No thread of PyTorch's is left flushing subnormal numbers.
+    if not os.fork():
+        os._exit(int(not abs(fused(xs)[0].numpy() - expected).max() < 1e-6 or len(os.listdir("/proc/self/task")) != 3))
+print(os.wait()[1])
+"""
+    assert in_a_new_process(script, TNN_THREADS="") == "0\n"

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from tnn._plan.stores import Place
 from tnn._runtimes.compiled import Linker, Recording
 from tnn._runtimes.interface import Buffers
 from tnn._runtimes.native import building, pool
+from tnn._runtimes.native.interrupts import Interruptible
 from tnn._runtimes.native.targets import Target
 
 _BRIEF, _LONG = 1e5, 5e7  # nanoseconds on one core, by the estimate
@@ -29,6 +30,7 @@ class Host(Protocol):
 
     target: Target
     cores: int
+    lender: str | None
     launches: int
     busy: threading.RLock
 
@@ -81,8 +83,9 @@ class NativeLinker(Linker):
     def record(self, schedule: Schedule, packs: bool, reads: Sequence[Place], writes: Sequence[Place]) -> Recording:
         host, replay, count = self._host, _pools[0].replay, len(reads) + len(writes)
         launches = [(launch, self._linked[launch.call]) for launch in schedule.packing * packs + schedule.launches]
-        is_brief, threads = 0 < schedule.nanoseconds < _BRIEF, 1 if schedule.is_chain else host.cores
-        job = pool.Job(_pools[0], launches, reads, writes, self._cell_of, is_brief, threads)
+        is_brief = 0 < schedule.nanoseconds < _BRIEF
+        settings = pool.Threading(1 if schedule.is_chain else host.cores, is_brief, pool.openmp_in(host.lender))
+        job = pool.Job(_pools[0], launches, reads, writes, self._cell_of, settings)
         launched = len(launches)
 
         def run(buffers: Buffers, arrays: list[np.ndarray]) -> None:
@@ -93,9 +96,7 @@ class NativeLinker(Linker):
                     raise TypeError(f"{arrays[fit].dtype} {arrays[fit].shape} does not fit {[*reads, *writes][fit]}.")
                 host.launches += launched
 
-        if schedule.nanoseconds < _LONG:
-            return run
-        return lambda buffers, arrays: _interruptibly(lambda: run(buffers, arrays), job, host)
+        return run if schedule.nanoseconds < _LONG else Interruptible(run, job, lambda: host.busy)
 
     def _slot(self, kind: Type, value: object) -> object:
         if isinstance(value, str):
@@ -116,36 +117,3 @@ class NativeLinker(Linker):
             if space in self._cells and known.get(space) is not buffer:
                 self._cells[space].value = buffer.ctypes.data
         self._buffers = buffers
-
-
-def _interruptibly(run: Callable[[], None], job: pool.Job, host: Host) -> None:
-    """Python handles signals only between its own lines. So another thread runs a long job, and this one waits.
-
-    After an interrupt that thread goes on to the end of the launch that it is in. It holds the runtime's lock.
-    """
-    failures: list[Exception] = []
-    ended, given_up = threading.Event(), threading.Event()
-
-    def work() -> None:
-        try:
-            with host.busy:
-                job.set_cancelled(False)
-                if not given_up.is_set():
-                    run()
-        except Exception as error:
-            failures.append(error)
-        ended.set()
-
-    try:
-        try:
-            threading.Thread(target=work, name="tnn long call", daemon=True).start()
-        except RuntimeError:  # The process has no thread to spare, or is exiting.
-            work()
-        while not ended.wait(0.1):  # On Windows nothing interrupts a wait.
-            pass
-    except BaseException:
-        given_up.set()
-        job.set_cancelled(True)
-        raise
-    if failures:
-        raise failures[0]

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from tnn._runtimes.native.building import Unit
 _THREADING = "PyThread_allocate_lock", "PyThread_acquire_lock", "PyThread_release_lock", "PyThread_start_new_thread"
 _INTERPRETER = "PyList_GetItem", "PyObject_GetBuffer", "PyBuffer_Release", "PyEval_SaveThread", "PyEval_RestoreThread"
 _VIEW = [0] * 14  # The numbers of a Move that a call sets.
-_IS_CANCELLED = 5  # Its place in a Job.
+_IS_CANCELLED, _IN_PARALLEL = 5, 7  # Their places in a Job.
 _CACHE_LINE = 128  # bytes
 _WORTH_A_THREAD = 16_384  # floats to move
 
@@ -56,6 +57,23 @@ class Linked(NamedTuple):
     slots: int
 
 
+class Threading(NamedTuple):
+    """As a `Job` of pool.c has them."""
+
+    threads: int
+    is_brief: bool
+    openmp: tuple[int, int]
+
+
+def openmp_in(path: str | None) -> tuple[int, int]:
+    """The functions that lend the threads of the OpenMP that a loaded library uses. Zeros if it has none."""
+    with suppress(OSError, AttributeError):
+        if path:
+            library = ctypes.CDLL(path)
+            return address_of(library.GOMP_parallel), address_of(library.omp_get_thread_num)
+    return 0, 0
+
+
 class _Row(NamedTuple):
     linked: Linked
     span: range
@@ -75,15 +93,14 @@ class Job:
         reads: Sequence[Place],
         writes: Sequence[Place],
         cell_of: Callable[[str], int],  # Where a space's address is kept.
-        is_brief: bool,
-        threads: int,
+        threading: Threading,
     ) -> None:
-        self._head = np.zeros(10, np.int64)
+        self._head = np.zeros(12, np.int64)
         self.address = self._head.ctypes.data
         moves = [[cell_of(p.space), p.origin, *p.shape, *p.strides, p.is_whole, *_VIEW] for p in (*reads, *writes)]
 
         def moving(places: Sequence[Place], first: int) -> list[_Row]:
-            teams = min(threads, 1 + sum(place.end - place.origin for place in places) // _WORTH_A_THREAD)
+            teams = min(threading.threads, 1 + sum(place.end - place.origin for place in places) // _WORTH_A_THREAD)
             row = _Row(Linked(pool.enter_moves, self.address), range(first, first + len(places)), 1, teams)
             return [row] if places else []
 
@@ -91,7 +108,7 @@ class Job:
             _Row(linked, own.span, own.grid.across, own.grid.teams, own.home, own.after) for own, linked in launches
         ]
         rows = [*moving(reads, 0), *rows, *moving(writes, len(reads))]
-        threads = min(threads, max((row.home + row.teams for row in rows), default=1))
+        threads = min(threading.threads, max((row.home + row.teams for row in rows), default=1))
 
         waits = list(_waits(rows))
         each = _CACHE_LINE * ceil_div(4 + max((row.teams for row in rows), default=0), _CACHE_LINE)
@@ -104,12 +121,22 @@ class Job:
         table[:, 7], table[:, 9] = start + each * np.arange(len(rows)), list(map(len, waits))
         table[:, 8] = after.ctypes.data + 8 * (np.cumsum(table[:, 9]) - table[:, 9])
         self._kept = table, after, progress, (views := np.array(moves, np.int64))
-        job = table.ctypes.data, len(rows), threads, start, each * len(rows) // 8, False, is_brief
-        self._head[:] = *job, views.ctypes.data, len(reads), len(writes)
+        job = table.ctypes.data, len(rows), threads, start, each * len(rows) // 8, False
+        self._head[:] = *job, threading.is_brief, *threading.openmp, views.ctypes.data, len(reads), len(writes)
 
-    def set_cancelled(self, is_cancelled: bool) -> None:
-        """The teams that have begun go on to their end."""
-        self._head[_IS_CANCELLED] = is_cancelled
+    @contextmanager
+    def in_another_thread(self) -> Iterator[None]:
+        """There it can be cancelled, and cannot borrow OpenMP's threads, which belong to the caller's."""
+        lent = self._head[_IN_PARALLEL]
+        self._head[[_IS_CANCELLED, _IN_PARALLEL]] = 0
+        try:
+            yield
+        finally:
+            self._head[_IN_PARALLEL] = lent
+
+    def cancel(self) -> None:
+        """Until it is next in another thread. The teams that have begun go on to their end."""
+        self._head[_IS_CANCELLED] = True
 
 
 def _waits(rows: Sequence[_Row]) -> Iterator[list[int]]:

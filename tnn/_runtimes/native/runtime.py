@@ -28,6 +28,7 @@ class NativeRuntime(CompiledRuntime):
     def __init__(self, threads: int | None = None) -> None:
         self.target = targets.this_machine()
         self.cores = threads or host.default_threads()
+        self.lender: str | None = None
         self.candidates = list(self.target.tiles)
         self.memory = self.largest_buffer = host.memory_size()
         self.busy = threading.RLock()  # It is held while a job runs.
@@ -41,9 +42,9 @@ class NativeRuntime(CompiledRuntime):
     def identity(self) -> str:
         return repr(self.target.features)
 
-    def use_threads(self, count: int) -> bool:
-        before, self.cores = self.cores, count
-        return before != count
+    def use_threads(self, count: int, lender: str | None) -> bool:
+        before, self.cores, self.lender = (self.cores, self.lender), count, lender
+        return before != (count, lender)
 
     def family(self, tiles: Tiles) -> Family:
         assert isinstance(tiles, CpuTiles)
