@@ -56,7 +56,7 @@ class Inference(NamedTuple):
     width: int
     rows: int
     steps: int
-    call: str = "propagate"  # Or "push", on a stream, or "server", which propagates one of SERVER_ROWS.
+    call: str = "propagate"  # Or "push", on a stream; "server", for one of SERVER_ROWS; or "varied", unlike the last.
 
     @property
     def vocab(self) -> int:
@@ -68,6 +68,7 @@ INFERENCE = {
     "1x1": Inference("lstm", 128, 1, 1),
     "server": Inference("lstm", 128, 1, 1, "server"),
     "push": Inference("lstm", 128, 1, 1, "push"),
+    "varied": Inference("lstm", 128, 1, 1, "varied"),
     "1x200": Inference("lstm", 128, 1, 200),
     "50x50": Inference("lstm", 128, 50, 50),
     "gru1x1": Inference("gru", 64, 1, 1),

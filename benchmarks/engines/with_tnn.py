@@ -143,4 +143,7 @@ def infer(work, gpu):
     if work.call == "server":
         net.resize(batch_size=SERVER_ROWS)
         return lambda: net.propagate(feed, rows=[77])["y"], net.device
+    if work.call == "varied":
+        flags = itertools.cycle([None, np.array([[tnn.Flag.HAS_INPUT]])])
+        return lambda: net.propagate(feed, next(flags))["y"], net.device
     return lambda: net.propagate(feed)["y"], net.device

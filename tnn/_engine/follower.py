@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tnn._engine.checks import ALL
+from tnn._engine.memory import Sizes
 from tnn._engine.network import BaseNetwork, beside
 from tnn._engine.state import StateSnapshot
 from tnn._primitives.types import Key
@@ -31,8 +32,9 @@ class Follower:
     def propagate(self, feed: dict[Key, np.ndarray], steps: int, chunk_size: int) -> dict[Key, np.ndarray]:
         """Emit so many steps, with the plan for that chunk size. Any others that are fed are their look-ahead."""
         front, net = self._front, self._net
-        front._sizes, front._first_row, net._frame = net._sizes._replace(chunk=chunk_size), net._first_row, None
-        sizes = front._sizes._replace(chunk=net._model.whole_periods(steps))
+        rows, _, lookahead = net._sizes
+        front._sizes, front._first_row, net._frame = Sizes(rows, chunk_size, lookahead), net._first_row, None
+        sizes = Sizes(rows, net._model.whole_periods(steps), lookahead)
         return front._propagate(feed, None, False, self._outputs, ALL, sizes)
 
     def bookmark(self) -> Bookmark:

@@ -11,6 +11,7 @@ from tnn._engine.feeds import are_plain_ids
 from tnn._engine.whole import label_problem
 from tnn._errors import TNNError, quoted, suggest
 from tnn._primitives.types import Key, Width
+from tnn._runtimes.interface import VIEW_TYPES
 
 Given = Mapping[Any, Any]
 Arrays = dict[Key, np.ndarray]
@@ -78,7 +79,7 @@ def checked_feed(net: BaseNetwork, feed: Given) -> tuple[Arrays, bool]:
 
 
 def _step_shape(net: BaseNetwork, key: Key) -> tuple[int, ...]:
-    width = net.inputs[key]
+    width = model_of(net).wiring.inputs[key]
     return (width,) if isinstance(width, int) else ()
 
 
@@ -87,9 +88,10 @@ def _as_arrays(net: BaseNetwork, given: Given, what: str) -> Arrays:
         raise TNNError(f"{what} must be a dict with an array for each of the inputs {quoted(list(net.inputs))}.")
     arrays = {}
     for key, value in given.items():
-        if key not in net.inputs:
+        if key not in model_of(net).wiring.inputs:
             raise TNNError(f"{what} holds {quoted(key)}, which is not an input. {suggest(key, net.inputs)}")
-        arrays[key] = numbers(f"{what}: {quoted(key)}", value)
+        is_plain = type(value) is np.ndarray and value.dtype in VIEW_TYPES
+        arrays[key] = value if is_plain else numbers(f"{what}: {quoted(key)}", value)
     return arrays
 
 
@@ -101,7 +103,7 @@ def _checked(net: BaseNetwork, arrays: Arrays, what: str, rows: tuple[int, ...])
         if array.ndim == 0 or array.shape[1:] != shape:
             wanted = f"(steps, {', '.join(map(str, shape))})" if shape else "(steps,)"
             raise TNNError(f"{what}: {quoted(key)} has the shape {array.shape}. Give it the shape {wanted}.")
-        if net.inputs[key] == "index":
+        if model_of(net).wiring.inputs[key] == "index":
             _check_indices(net, key, array, what)
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = ", ".join(f"{quoted(key)} has {len(array)}" for key, array in arrays.items())

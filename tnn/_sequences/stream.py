@@ -63,7 +63,8 @@ class Stream:
             )
         self._rows = net.batch_size
         self._has_batch_axis = True
-        self._period = 0 if net.lookahead or borders_matter(net) else net.period  # After which all outputs are final.
+        self._borders_matter = borders_matter(net)
+        self._period = 0 if net.lookahead or self._borders_matter else net.period  # After which all outputs are final.
         self._position = _Position(take_noise(net))
 
     def push(self, feed: Given) -> Arrays:
@@ -125,7 +126,7 @@ class Stream:
     def _final_steps(self, held: int) -> int:
         net = self._net
         seen_far_enough = 0 if model_of(net).needs_whole_sequences else max(0, held - net.lookahead)
-        return seen_far_enough - seen_far_enough % net.chunk_size if borders_matter(net) else seen_far_enough
+        return seen_far_enough - seen_far_enough % net.chunk_size if self._borders_matter else seen_far_enough
 
     def _advance(self, position: _Position, final: int) -> tuple[list[Arrays], _Position]:
         """Compute the first `final` held steps' outputs, and let go of the steps that are done with."""
@@ -139,7 +140,7 @@ class Stream:
         start, done = position.start or follower.bookmark(), 0
         self._position = self._position._replace(start=start)
         # A last part that stops off the period leaves a state of no use, so the next push runs it again.
-        stops = {*range(chunk, final, chunk), final, final if borders_matter(net) else final - final % net.period}
+        stops = {*range(chunk, final, chunk), final, final if self._borders_matter else final - final % net.period}
         for first, stop in pairwise(sorted({0, *stops})):
             if first and stop % net.period:
                 start = follower.bookmark()
@@ -155,7 +156,7 @@ class Stream:
     def _shaped(self, outputs: list[Arrays]) -> Arrays:
         net, joined = self._net, {}
         for key in self._keys:
-            nothing = blank(net, net.outputs[key], (0, self._rows))
-            array = np.concatenate([nothing, *(piece[key] for piece in outputs)])
+            pieces = [piece[key] for piece in outputs] or [blank(net, net.outputs[key], (0, self._rows))]
+            array = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
             joined[key] = array if self._has_batch_axis else array[:, 0]
         return joined
