@@ -11,7 +11,9 @@ for _, gate in ipairs({"i", "f", "g", "o"}) do
   add("sum_" .. gate, {type = "Add"}, "x_" .. gate, "h_" .. gate)
 end
 -- Both gates are divided by exp(m), which cancels in c / n and keeps the exponents at or below 0.
-add("log_f", {type = "Add"}, "sum_f", {"m", 1})
+-- Before the first step there is nothing to keep, so m starts far below any gate, and n at 1.
+add("m_before", {type = "Constant", dim = hidden, value = -1e30})
+add("log_f", {type = "Add"}, "sum_f", {"m", 1, fallback = "m_before"})
 add("m", {type = "Maximum"}, "log_f", "sum_i")
 add("shifted_i", {type = "Subtract"}, "sum_i", "m")
 add("shifted_f", {type = "Subtract"}, "log_f", "m")

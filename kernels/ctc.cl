@@ -135,6 +135,7 @@ KERNEL(ctc) {
                 emit(row, x + x_origin + at * x_pitch, blank, reversed, n, room, shared);
             }
         }
+        if (loss <= 0.0f) loss = 0.0f;  // Rounding can take the paths' total just past 1.
         if (!goes_back && LANE == 0) y[y_origin + site * y_pitch] = zero_infinity && loss == INFINITY ? 0.0f : loss;
         TEAM_BARRIER;
     }

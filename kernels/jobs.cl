@@ -12,4 +12,4 @@ typedef struct { long first, rows, target, overwrites; } GradientJob;
 typedef struct { long origin, pitch, width, steps, state, ring; } CarryJob;
 
 // A parameter-shaped array. `seen` is the position of its flags of rows with a gradient, or -1.
-typedef struct { long origin, size, width, seen; float lr_scale, unused; } ParameterJob;
+typedef struct { long origin, size, width, seen; float lr_scale; int decays; } ParameterJob;

@@ -27,18 +27,18 @@ KERNEL(sum_squares) {
 
 // `Update` in tnn/_runtimes/interface.py gives the formulas. A clip_norm of 0 is no clipping.
 KERNEL(update) {
-    const float lr = settings[0], weight_decay = settings[1], clip_norm = settings[2], decay = settings[3];
+    const float lr = settings[0], clip_norm = settings[2], decay = settings[3];
     const float rate1 = settings[4], rate2 = settings[5], correction = settings[6], eps = settings[7];
-    const float shrink = settings[8];
     float squares = 0.0f;
     for (int i = 0; i < TEAMS; i++) squares += sums[i];
     const float norm = sqrt(squares), ratio = clip_norm / (norm + 1e-6f);
     const float clip = clip_norm == 0.0f || ratio >= 1.0f ? 1.0f : ratio;  // Not fmin, which would hide a NaN.
     if (TEAM == 0 && LANE == 0) sums[TEAMS] = norm;
-    const bool skips_zeros = !slots && weight_decay == 0.0f && shrink == 0.0f && clip == clip;
 
     for (int number = 0; number < count; number++) {
         const ParameterJob job = jobs[number];
+        const float weight_decay = job.decays ? settings[1] : 0.0f, shrink = job.decays ? settings[8] : 0.0f;
+        const bool skips_zeros = !slots && weight_decay == 0.0f && shrink == 0.0f && clip == clip;
         const float kept = 1.0f - shrink * job.lr_scale;
         FOR_ROWS_OF(job, number) {
             if (skips_zeros && job.seen >= 0 && gradients[job.seen + row] == 0.0f) continue;

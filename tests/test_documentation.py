@@ -14,7 +14,7 @@ import tnn
 from tnn._cli import build_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, *languages):
@@ -27,6 +27,10 @@ def pages_with(*languages):
 
 @pages_with("python")
 def test_python_examples_run_in_order(page, tmp_path):
+    run_examples(page, tmp_path)
+
+
+def run_examples(page, tmp_path):
     for lua in blocks(page, "lua"):
         if named := re.match(r"-- (\w+\.lua)", lua):
             (tmp_path / named[1]).write_text(lua)
@@ -60,4 +64,4 @@ def test_links_lead_to_files(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []

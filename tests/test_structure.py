@@ -11,7 +11,7 @@ import tnn
 PACKAGE = Path(__file__).parents[1] / "tnn"
 # A part may import those on earlier lines.
 ORDER = """
-_errors _resources _flags _log
+_errors _resources _flags _log _encodings
 _config _primitives _text_table
 ops
 layers

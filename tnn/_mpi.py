@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import format_exception
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ _Result = TypeVar("_Result")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # set by MPICH's, Intel's and Open MPI's launchers
 _JOB_VARIABLES = ("PMIX_RANK", "PMI_PORT")  # set by launchers that do not say the size
 _SLURM_TASKS = "SLURM_STEP_NUM_TASKS"
+_BRIEF_WAIT = 0.01  # seconds
 
 
 class FailedElsewhere(TNNError):
@@ -102,21 +104,25 @@ class Job(Ranks):
         return self._world.allgather(value) if self.size > 1 else [value]
 
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def failing_together(self, *also: type[BaseException]) -> Iterator[None]:
         """A refusal in this block, on any rank, is raised on all and reported once. The block must not communicate."""
         if self.size == 1:
             yield
             return
-        failure: Exception | None = None
+        failure: BaseException | None = None
+        kinds: tuple[type[BaseException], ...] = TNNError, OSError, *also
         try:
             yield
-        except (TNNError, OSError) as error:
+        except kinds as error:
             failure = error
         # MPI's own waits spin, which would take cores from a rank that is still at work.
-        arrival = self._world.Ibarrier()
+        arrival, patience = self._world.Ibarrier(), time.monotonic() + _BRIEF_WAIT
         while not arrival.Test():
-            time.sleep(0.002)
-        for rank, message in enumerate(self.gather(failure and str(failure))):
+            time.sleep(0.002 * (time.monotonic() > patience))
+        said = failure and (
+            str(failure) if isinstance(failure, TNNError | OSError) else "".join(format_exception(failure))
+        )
+        for rank, message in enumerate(self.gather(said)):
             if message is not None:
                 if self.rank > 0:
                     failure = FailedElsewhere(message)

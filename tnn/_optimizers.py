@@ -98,7 +98,7 @@ class Optimizer(ABC):
         """Take these settings, with moments of zero."""
         weights, runtime = self._model.weights, self._model.runtime
         buffers = {slot: runtime.allocate(weights.layout.size) for slot in self._slot_names(settings)}
-        self._updater = runtime.updater(weights.segments, weights.values, weights.gradients, list(buffers.values()))
+        self._updater = runtime.updater(weights.learned, weights.values, weights.gradients, list(buffers.values()))
         self._settings = settings
         self._slots = {
             slot: DeviceArrays(runtime, buffer, weights.layout.values, self._shapes())

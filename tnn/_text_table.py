@@ -6,8 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from tnn._errors import printable
 
 COLUMNS = 100
-_WIDEST_CELL = 36
-_LEAST_ROOM = 24
 
 
 def paragraph(text: str, indent: str = "", hanging: str | None = None) -> list[str]:
@@ -18,23 +16,17 @@ def paragraph(text: str, indent: str = "", hanging: str | None = None) -> list[s
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> list[str]:
-    """Indented lines. The columns numbered in `right` are right-aligned, and the last one wraps."""
-    cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
-    widths = [min(max(map(len, column)), _WIDEST_CELL) for column in zip(*cells, strict=True)]
-    lines = []
-    for row in cells:
-        *start, last = (
-            cell.rjust(width) if number in right else cell.ljust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        head = "  " + "".join(cell + "  " for cell in start)
-        if len(head + last.rstrip()) <= COLUMNS:
-            lines.append((head + last).rstrip())
-        elif len(head) <= COLUMNS - _LEAST_ROOM:
-            lines += paragraph(last, head, " " * len(head))
-        else:
-            lines += paragraph(head.strip(), "  ") + paragraph(last, " " * (COLUMNS // 2))
-    return lines
+    """Indented lines. The columns numbered in `right` are right-aligned, and long cells wrap."""
+    from rich.console import Console
+    from rich.table import Table
+
+    grid = Table(*header, box=None, show_header=bool(header), padding=(0, 0, 0, 2))
+    for row in rows:
+        grid.add_row(*map(printable, row))
+    for number, column in enumerate(grid.columns):
+        column.justify, column.overflow = "right" if number in right else "left", "fold"
+    console = Console(width=COLUMNS, markup=False, emoji=False, highlight=False)
+    return ["".join(part.text for part in line).rstrip() for line in console.render_lines(grid)]
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

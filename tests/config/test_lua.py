@@ -148,7 +148,7 @@ REFUSALS = {
     "modules": ("require('os')", "A config has no require"),
     "bytecode": (b"\x1bLuaT", "not Lua source text"),
     "unmarked utf-16": (TEXT.encode("utf-16-le"), "saved as UTF-8"),
-    "cut utf-16": (TEXT.encode("utf-16")[:-1], "is not utf-16"),
+    "cut utf-16": (TEXT.encode("utf-16")[:-1], "utf-16.*Save the file as UTF-8"),
     "latin-1 string": (TEXT.encode("latin-1"), "name is not UTF-8"),
     "huge file": (b" " * (lua.MAX_FILE_BYTES + 1), "16 MiB at most"),
     "no return": ("local t = {}", "returns nothing"),

@@ -139,11 +139,41 @@ def test_a_narrow_beam_finds_what_one_that_never_stops_early_does(beam, penalty)
         totals = [
             log_softmax(out["logits"])[range(count), tokens].sum() for tokens, out in zip(longer, runs, strict=True)
         ]
-        kept = sorted(zip(totals, longer, strict=True), reverse=True)[:beam]
-        finished += [(tokens, total / count**penalty) for total, tokens in kept if tokens[-1] == 2 or count == 8]
-        live = [tokens for _, tokens in kept if tokens[-1] != 2]
+        ranked = sorted(zip(totals, longer, strict=True), reverse=True)
+        finished += [(own, total / count**penalty) for total, own in ranked[:beam] if own[-1] == 2 or count == 8]
+        live = [tokens for _, tokens in ranked if tokens[-1] != 2][: 0 if beam == 1 and finished else beam]
     found = decode.beam_search(net, [1], 8, beam, end=2, length_penalty=penalty)
     assert_same_ranking(found, sorted(finished, key=lambda pair: -pair[1])[:beam])
+
+
+def markov_chain(odds):
+    net = exact(
+        table(
+            {"tokens": "index"},
+            {"table": {"type": "Embedding", "vocab": len(odds), "dim": len(odds)}},
+            ("<input>.tokens", "table"),
+            ("table", "<output>.logits"),
+        ),
+        64,
+    )
+    net.params["table.weight"] = np.log(np.array(odds) + 1e-9)
+    return net
+
+
+def test_a_hypothesis_that_ends_takes_no_live_ones_place():
+    net = markov_chain([[1, 0, 0, 0], [0.34, 0, 0.36, 0.3], [0.25] * 4, [1, 0, 0, 0]])
+    found = decode.beam_search(net, [1], 2, 2, end=0)
+    assert found[0][0] == [3, 0]
+    assert_same_ranking(found[:1], by_every_sequence(net, [1], 2, 0, 1.0)[:1])
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0, 2.0])
+def test_a_beam_that_holds_just_the_live_hypotheses_finds_the_best_of_all(penalty):
+    """After one token of four, three are live."""
+    for seed in range(40):
+        net = markov_chain(np.random.default_rng(seed).dirichlet(np.ones(4), 4))
+        found = decode.beam_search(net, [1], 2, 3, end=0, length_penalty=penalty)
+        assert_same_ranking(found[:1], by_every_sequence(net, [1], 2, 0, penalty)[:1])
 
 
 def test_a_search_starts_from_a_state_and_takes_other_inputs():

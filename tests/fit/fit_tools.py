@@ -1,5 +1,6 @@
 """Small networks and data sets for the tests of `fit`. As a script, it is one process of a run: fit_tools.py JSON"""
 
+import itertools
 import json
 import os
 import signal
@@ -86,9 +87,20 @@ def die_in_step(number):
     tnn.Optimizer.step = fatal_step
 
 
+def fail_on_rank_1(reading):
+    read, readings = MadeUp.__getitem__, itertools.count(1)
+
+    def failing_read(data, number):
+        return {}["gone"] if next(readings) == reading and os.environ["PMI_RANK"] == "1" else read(data, number)
+
+    MadeUp.__getitem__ = failing_read
+
+
 if __name__ == "__main__":
     metrics.plot_curves = lambda records, path: None
     for options in json.loads(sys.argv[1]):
         if "die_in_step" in options:
             die_in_step(options.pop("die_in_step"))
+        if "data_fails" in options:
+            fail_on_rank_1(options.pop("data_fails"))
         fit(**options)

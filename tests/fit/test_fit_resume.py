@@ -75,6 +75,13 @@ def test_two_ranks_train_what_one_process_trains():
             assert_close(logged(key, f"two-{kind}"), logged(key, f"one-{kind}"))
 
 
+def test_data_that_fails_on_one_rank_costs_no_step():
+    options = {"kind": "classifier", "data_fails": 23 + 5 + 4}
+    result = in_processes(options, launcher=[Path(sys.executable).with_name("mpiexec"), "-n", "2"])
+    assert result.returncode and "KeyError: 'gone'" in result.stderr
+    assert tnn.load("run/last.safetensors", backend="numpy").train_steps > 0
+
+
 def test_what_may_not_change_on_resume():
     fit("speech", max_steps=2)
     before, data = last(), MadeUp("speech", 23)

@@ -203,8 +203,7 @@ def test_a_subclass_with_its_own_forward():
         return type("Doubled", (base,), {"forward": lambda self, x: 2 * base.forward(self, x)})
 
     assert_refused("forward", from_torch, chain({"type": "LayerNorm"}), doubled(nn.LayerNorm)(5), "a")
-    with pytest.warns(UserWarning, match="Doubled with a forward"):
-        from_torch(chain(cell("Affine")), doubled(nn.Linear)(5, 7), "a")
+    assert_refused("Doubled with a forward", from_torch, chain(cell("Affine")), doubled(nn.Linear)(5, 7), "a")
 
 
 @pytest.mark.filterwarnings("ignore")

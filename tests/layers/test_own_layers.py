@@ -171,8 +171,7 @@ def test_a_mistake_in_a_definition_names_the_layer(message):
     ("register", "message"),
     [
         (lambda: tnn.layer(my_lstm), "needs the name"),
-        (lambda: tnn.layer("LSTM")(my_lstm), "built-in"),
-        (lambda: tnn.layer("Graph")(my_lstm), "built-in"),
+        (lambda: tnn.layer("Graph")(my_lstm), "nested table"),
         (lambda: tnn.layer("Mine", indices=["ids"])(my_lstm), 'no port "ids"'),
         (lambda: tnn.layer("Mine", loops={"h_prev": "state"})(my_lstm), 'no port "state"'),
         (lambda: tnn.layer("Mine")(lambda step, x, rate=0.5: x), "after a bare"),

@@ -12,6 +12,7 @@ from peers import CHUNK, Case, assert_agrees, expected_chunks, mirrored, side_by
 from tables import exact, one_layer
 from torch.nn import functional
 from xlstm.blocks.mlstm.backends import recurrent_step_stabilized_simple
+from xlstm.blocks.mlstm.cell import mLSTMCell, mLSTMCellConfig
 
 import tnn
 from tnn._engine import plan_for
@@ -59,7 +60,7 @@ def mlstm(heads, size, **options):
 
 
 def delta_net(heads, size, gated):
-    """As the papers write it: S = alpha S (I - beta k k') + beta v k', and y = S q."""
+    """As the papers write it: S = alpha S (I - beta k k') + beta v k', and y = S q. Their code scales q."""
 
     def step(p, x, memory):
         q, k, v = (functional.silu(w @ x).view(heads, size, 1) for w in (p.weight_q, p.weight_k, p.weight_v))
@@ -68,7 +69,7 @@ def delta_net(heads, size, gated):
         alpha = (-p.a_log.exp() * functional.softplus(p.weight_dt @ x + p.dt_bias)).exp().view(-1, 1, 1) if gated else 1
         memory = x.new_zeros(heads, size, size) if memory is None else memory
         memory = alpha * memory @ (torch.eye(size) - beta * k @ k.mT) + beta * v @ k.mT
-        return memory @ q, memory
+        return memory @ q / size**0.5, memory
 
     return Case(11, {"type": "DeltaNet", "dim": heads * size, "heads": heads, "gated": gated}, stepwise(step))
 
@@ -231,3 +232,12 @@ def test_mamba_has_the_default_sizes_and_initial_values_of_mambapy():
 def test_sizes_that_do_not_fit_are_refused(spec, message):
     with pytest.raises(tnn.ConfigError, match=message):
         exact(one_layer(spec, 6))
+
+
+def test_mlstms_gates_start_as_those_of_its_authors_cell():
+    theirs = mLSTMCell(mLSTMCellConfig(context_length=1, embedding_dim=500, num_heads=500))
+    ours = exact(one_layer({"type": "mLSTM", "dim": 500, "heads": 500}, 3)).params
+    for name, gate in ("i", theirs.igate), ("f", theirs.fgate):
+        assert not gate.weight.any() and not ours[f"layer.weight_{name}"].any()
+    assert_close(ours["layer.bias_f"], theirs.fgate.bias.detach(), 1e-6)
+    assert_close(ours["layer.bias_i"].std(), theirs.igate.bias.std().item(), 0.25)

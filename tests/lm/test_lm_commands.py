@@ -85,7 +85,7 @@ def test_sample_and_score_count_unknown_tokens(cli, model):
 def test_each_refusal_is_one_message_and_status_2(cli, model):
     whole = Path("model.safetensors").read_bytes()
     Path("cut.safetensors").write_bytes(whole[:-50])
-    Path("newer.safetensors").write_bytes(whole.replace(b'version\\":1', b'version\\":9'))
+    Path("newer.safetensors").write_bytes(whole.replace(b'version\\":2', b'version\\":9'))
     safetensors.numpy.save_file({"weight": np.zeros(3)}, "foreign.safetensors")
     Path("latin.txt").write_bytes(b"caf\xe9\n")
     Path("empty.txt").touch()

@@ -10,12 +10,9 @@ import random
 import sys
 import tarfile
 import zipfile
-import zlib
 from pathlib import Path
 
-import numpy as np
 import pytest
-import safetensors.numpy
 from lm_tools import sentences
 
 from tnn import TNNError, lm
@@ -138,7 +135,7 @@ def test_a_tar_that_loses_its_later_files_is_refused():
     whole = tarred({"a": b"one\n", "b": b"two\n"})
     for data in (whole[:1024], whole[:1100], whole[:1024] + b"?" + whole[1025:]):
         write({"cut": data})
-        with pytest.raises(TNNError, match="tar file that is cut off or damaged"):
+        with pytest.raises(TNNError, match="is cut off or damaged"):
             read("cut")
 
 
@@ -154,22 +151,21 @@ def with_zip_field(offset, value):
 
 
 REFUSED = {
-    "with Zstandard.*zstd -d": b"\x28\xb5\x2f\xfd\x04\x58" + DATA,
+    "with Zstandard": b"\x28\xb5\x2f\xfd\x04\x58" + DATA,
     "with LZ4": b"\x04\x22\x4d\x18\x64\x40" + DATA,
     "with 7-Zip": b"7z\xbc\xaf\x27\x1c\0\4" + DATA,
     "with RAR": b"Rar!\x1a\7\1\0" + DATA,
-    r"with compress \(.Z\)": b"\x1f\x9d\x90" + DATA,
-    "with zlib": zlib.compress(DATA),
+    "with compress": b"\x1f\x9d\x90" + DATA,
     "office document": zipped({"[Content_Types].xml": b"<Types/>", "word/document.xml": DATA}),
-    "with a password": with_zip_field(8, 1),
-    "cannot unpack": with_zip_field(10, 9),
+    "password required": with_zip_field(8, 1),
+    "Cannot unpack.*method": with_zip_field(10, 9),
     "only hidden ones": zipped({".hidden": DATA}),
-    "link to no file": tarred({"a": "missing"}),
+    "missing.* not found": tarred({"a": "missing"}),
     "more than 8 times": nested(9),
     "PDF document, not text": b"%PDF-1.7\n" + DATA,
     "Parquet table": b"PAR1\x15\4" + DATA,
     "pickle": pickle.dumps(TEXT),
-    "text:inner is a safetensors file": zipped({"inner": safetensors.numpy.save({"a": np.ones(1)})}),
+    "text:inner is a picture": zipped({"inner": b"\x89PNG\r\n\x1a\n" + DATA}),
 }
 
 
@@ -182,9 +178,7 @@ def test_what_cannot_be_read_is_refused_as_what_it_is(message, encoding):
     assert "--encoding" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    "start", ["BZh9 is", "PK is", "x^2 + y", "PAR1 is", "Rar!", "]", "070701", " " * 257 + "ustar"]
-)
+@pytest.mark.parametrize("start", ["BZ is", "PK is", "x^2 + y", "PAR1 is", "Rar!", "] ", "070701", "MZ", "BM"])
 def test_text_that_starts_like_an_archive_is_text(start):
     for encoding in ("utf-8", "utf-32-le"):
         write({"text.zip": (start + TEXT).encode(encoding)})
@@ -194,7 +188,7 @@ def test_text_that_starts_like_an_archive_is_text(start):
 def test_a_python_without_a_decompressor_says_so(monkeypatch):
     write({"text": PACKED["xz"]})
     monkeypatch.setitem(sys.modules, "lzma", None)
-    with pytest.raises(TNNError, match="built without lzma"):
+    with pytest.raises(TNNError, match="Cannot unpack text: .*lzma"):
         read("text")
 
 
@@ -224,7 +218,7 @@ def test_small_files_share_a_block():
 
 def test_a_fault_names_the_file_within_the_archive():
     write({"folder/all.zip": zipped({"a": b"fine\n", "b": b"ok\ncaf\xe9\n"})})
-    with pytest.raises(TNNError, match=r"folder/all.zip:b: byte 0xe9 at offset 6 \(line 2\)"):
+    with pytest.raises(TNNError, match=r"folder/all.zip:b is not utf-8 text: line 2 has the byte 0xe9"):
         read("folder")
 
 
@@ -241,9 +235,9 @@ def test_lists_and_folders_that_name_no_one_text_are_refused():
         (["train.txt", "missing.txt"], "Cannot read missing.txt"),
         (["-", "-"], "only once"),
         ("hidden", "holds no files"),
-        ("loop", "link to a folder that holds it"),
-        ("broken", "Cannot read broken/b"),
-        ("pipes", "pipe or a device"),
+        ("loop", "in a circle"),
+        ("broken", "broken/b is .* a link that leads nowhere"),
+        ("pipes", "a pipe"),
     ]:
         with pytest.raises(TNNError, match=message):
             Corpus(paths)

@@ -1,17 +1,17 @@
 """A run owns its folder, and replaces an earlier one without a moment at which both are lost."""
 
 import errno
+import fcntl
 import os
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from lm_tools import SMALL, SMALL_FLAGS, TNN, at_step, records, saved_step, sentences, start, wait_for_step
 
 from tnn import TNNError, _model_file, lm
-from tnn._training import folder_lock
-from tnn._training.folder_lock import FolderLock
 
 RUN = Path("run")
 BEST = RUN / "best.safetensors"
@@ -55,17 +55,6 @@ def test_another_process_is_refused_until_the_owner_is_killed():
     assert not (RUN / ".lock").exists()
 
 
-def test_a_lock_taken_just_as_its_owner_leaves_still_excludes_others(monkeypatch):
-    leaving, arriving, lock_file = FolderLock(RUN), FolderLock(RUN), folder_lock.lock_file
-    leaving.hold()
-    with monkeypatch.context() as patch:
-        patch.setattr(folder_lock, "lock_file", lambda file, wait: leaving.release() or lock_file(file, wait=wait))
-        arriving.hold()
-    with pytest.raises(TNNError, match="in use"):
-        FolderLock(RUN).hold()
-    arriving.release()
-
-
 def test_a_refused_run_removes_only_the_folders_it_made():
     Path("mine").mkdir()
     with pytest.raises(TNNError, match="too short"):
@@ -74,10 +63,10 @@ def test_a_refused_run_removes_only_the_folders_it_made():
 
 
 def test_a_file_system_without_locks_gets_a_warning(monkeypatch):
-    def no_locks(file, wait):
+    def no_locks(file, operation):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(folder_lock, "lock_file", no_locks)
+    monkeypatch.setattr(fcntl, "flock", no_locks)
     with pytest.warns(UserWarning, match="cannot be locked"):
         train()
     assert saved_step(RUN) == 3
@@ -90,8 +79,8 @@ def test_a_deleted_folder_is_made_again(monkeypatch):
 
 
 def test_a_deleted_folder_that_another_run_has_taken_is_left_to_it(monkeypatch):
-    other = FolderLock(RUN)
-    at_step(monkeypatch, 2, lambda: shutil.rmtree(RUN) or other.hold())
+    other = FileLock(RUN / ".lock")
+    at_step(monkeypatch, 2, lambda: shutil.rmtree(RUN) or RUN.mkdir() or other.acquire())
     with pytest.raises(TNNError, match="in use"):
         train()
     assert list(contents()) == [".lock"]

@@ -7,7 +7,6 @@ import pytest
 from lm_tools import SMALL, SMALL_FLAGS, sentences, untrained
 
 from tnn import TNNError, lm
-from tnn._training.position import Run
 
 NUMPY = ["--backend", "numpy"]
 FLAGS = [*SMALL_FLAGS, "--max-steps", 2]
@@ -34,8 +33,6 @@ def parts():
         "lstm_lm --train train/a train/b --valid valid/a valid/b",
         "lstm_lm --train train/a --valid valid/a --train train/b --valid valid/b",
         "lstm_lm --train train --valid valid",
-        "--train train lstm_lm --valid valid",
-        "--train train --valid valid lstm_lm",
         "--train train/a train/b --valid valid --seed 0 lstm_lm",
     ],
 )
@@ -61,13 +58,7 @@ def test_the_parts_of_a_text_evaluate_as_the_whole_does(cli, parts, words):
 def test_a_config_that_is_missing_or_lost_among_files_is_asked_for(cli, words):
     status, _, err = cli("train", *words.split(), "--out", "run")
     assert status == 2
-    assert "CONFIG is required" in err
-
-
-def test_a_text_that_is_taken_for_the_config_is_pointed_out(cli):
-    status, _, err = cli("train", "--train", "train.txt", "valid.txt", "--out", "run")
-    assert status == 2
-    assert "valid.txt is taken as CONFIG" in err
+    assert "required: CONFIG" in err
 
 
 def test_a_second_out_overrides_the_first_and_says_so(cli):
@@ -106,20 +97,12 @@ def test_resuming_remembers_the_encoding(saved_as, read_as):
 def test_a_text_converted_to_utf_8_is_still_the_same_text():
     Path("old.txt").write_text(sentences(40), encoding="cp1252")
     train(text="old.txt", encoding="cp1252")
-    assert train(resume=True, max_steps=4) == train("whole", max_steps=4)
+    with pytest.raises(TNNError, match="read as cp1252: if it is not, give --encoding"):
+        train(resume=True, max_steps=4)
+    assert train(resume=True, max_steps=4, encoding="utf-8") == train("whole", max_steps=4, encoding="utf-8")
 
 
 def test_resuming_with_another_encoding_names_the_right_one():
     train(encoding="latin-1")
     with pytest.raises(TNNError, match="records --encoding latin-1"):
         train(resume=True, encoding="utf-8")
-
-
-def test_a_checkpoint_that_records_no_encoding_asks_for_it(monkeypatch):
-    to_json = Run.to_json
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "to_json", lambda run: {k: v for k, v in to_json(run).items() if k != "encoding"})
-        train(encoding="latin-1")
-    with pytest.raises(TNNError, match="started with --encoding, give that again"):
-        train(resume=True)
-    assert train(resume=True, encoding="latin-1", max_steps=4) == train("whole", encoding="latin-1", max_steps=4)

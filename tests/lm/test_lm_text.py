@@ -55,9 +55,9 @@ def test_however_a_file_is_saved_it_gives_the_same_tokens(any_block_size):
 
 def test_bytes_that_do_not_decode_are_refused_with_their_position(any_block_size):
     data = "ab\r\nü\ncaf".encode() + b"\xe9 x\n"
-    with pytest.raises(TNNError, match=r"0xe9 at offset 10 \(line 3\).*--encoding"):
+    with pytest.raises(TNNError, match=r"line 3 has the byte 0xe9.*--encoding"):
         read(data, "char")
-    with pytest.raises(TNNError, match=r"0xc3 at offset 5 \(line 1\)"):
+    with pytest.raises(TNNError, match=r"line 1 has the byte 0xc3"):
         read(b"hello\xc3", "word")
     assert read(b"caf\xe9\n", "word", "latin-1") == ["<eos>", "café", "<eos>"]
 
@@ -67,9 +67,9 @@ def test_bytes_that_do_not_decode_are_refused_with_their_position(any_block_size
     [
         (b"", None, "is empty"),
         (b" \n\t\n", None, "only blank lines"),
-        ("plain text\n".encode("utf-16-le"), None, "NUL.*--encoding"),
+        ("plain text\n".encode("utf-16-le"), None, "0x00.*--encoding"),
         ("plain text\n".encode("utf-16-le"), "utf-16", "utf-16-le"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "gzip file that is cut off"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "is cut off"),
         (b"text", "klingon", "not a text encoding"),
         (b"text", "base64", "not a text encoding"),
     ],

@@ -164,7 +164,7 @@ def test_a_trained_model_can_start_a_new_run():
         ({"epochs": True}, "whole number"),
         ({"momentum": 0.9}, "SGD only"),
         ({"decay_after": 3}, "--decay fixed"),
-        ({"decay": "plateau"}, "Add --valid"),
+        ({"decay": "plateau"}, "Give --valid"),
         ({"resume": True}, "no last.safetensors"),
         ({"resume": True, "overwrite": True}, "one of them"),
         ({"out": "short.txt"}, "is a file"),

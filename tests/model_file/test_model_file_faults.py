@@ -1,6 +1,5 @@
 """Damaged and foreign model files, and writes that are cut short."""
 
-import fcntl
 import json
 import os
 import random
@@ -42,7 +41,7 @@ def test_each_kind_of_bad_file_has_its_message(tmp_path):
         (b"return {layers = {}}", "not a TNN model"),
         (b"PK\3\4" + bytes(100), "PyTorch"),
         (safetensors.numpy.save({"weight": np.ones(3)}), "not a TNN model"),
-        (encode(description | {"version": 2}, {}), "version 2.*Upgrade"),
+        (encode(description | {"version": 3}, {}), "version 3.*Upgrade"),
         (encode(description | {"batch_size": 10**9}, tensors), "rows"),
         (encode(description, tensors | {"params/out.bias": np.ones(1)}), "out.bias"),
     ]:
@@ -170,12 +169,9 @@ while True:
         for writer in writers:
             writer.kill()
             writer.communicate()
-    abandoned, living = tmp_path / f".model.{'a' * 16}.partial", tmp_path / f".model.{'b' * 16}.partial"
-    abandoned.write_bytes(b"half a model")
-    with open(living, "wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        net.save(path)
-    assert set(tmp_path.iterdir()) == {path, living}
+    (tmp_path / f".model.{'a' * 16}.partial").write_bytes(b"half a model")
+    net.save(path)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_links_and_permissions_are_kept_and_odd_places_refused(tmp_path):

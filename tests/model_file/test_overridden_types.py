@@ -1,4 +1,4 @@
-"""A user's type that has the name of a later built-in one: each network keeps the type that it was made with."""
+"""A user's type that has the name of a built-in one: each network keeps the type that it was made with."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ import tnn
 from tnn import lm
 from tnn._cli import main
 from tnn._model_file.writing import encode
-from tnn.layers._registry import BUILT_IN, RESERVED, TYPES
+from tnn.layers._registry import BUILT_IN, TYPES
 
 # Release 1.0 wrote it, for GELU with `register()` below: tnn.Network(GELU, backend="numpy").save(path).
 FROM_1_0 = Path(__file__).parents[1] / "data" / "own_gelu_v1.safetensors"
@@ -46,14 +46,20 @@ def parts(path):
         return json.loads(file.metadata()["tnn"]), {name: file.get_tensor(name) for name in names if name != "checksum"}
 
 
-def test_only_the_names_of_release_1_0_are_refused():
-    assert len(RESERVED) == 41 and RESERVED - set(BUILT_IN) == {"Graph"} and "Mamba" not in RESERVED
-    for name in RESERVED:
-        with pytest.raises(tnn.TNNError, match="built-in"):
-            register(name)
-    for name in set(BUILT_IN) - RESERVED:
+def test_a_users_type_wins_over_any_built_in_one():
+    for name in BUILT_IN:
         register(name)
-        gives(exact(one_layer({"type": name}, width=2)), THEIRS)
+        gives(exact(one_layer({"type": "Graph", **one_layer({"type": name}, width=2)}, width=2)), THEIRS)
+    with pytest.raises(tnn.TNNError, match="nested table"):
+        register("Graph")
+
+
+def test_a_file_of_release_1_0_means_the_types_that_it_had():
+    path = FROM_1_0.with_name("model_v1.safetensors")
+    expected = dict(tnn.load(path, backend="numpy").params)
+    for name in BUILT_IN:
+        register(name)
+    assert_close(tnn.load(path, backend="numpy").params, expected, 0)
 
 
 def test_a_type_that_is_built_in_tomorrow_needs_no_list(tmp_path):
@@ -118,7 +124,7 @@ def test_a_file_lists_the_built_in_types_of_nested_graphs_and_no_others(tmp_path
     layers = {"inner": {"type": "Graph", **GELU}, "own": {"type": "SiLU"}}
     exact(table({"x": 2}, layers, ("<input>", "inner"), ("inner", "own"), ("own", "<output>.y"))).save(tmp_path / "m")
     description, tensors = parts(tmp_path / "m")
-    assert (description["version"], description["built_in_types"]) == (1, ["GELU"])
+    assert (description["version"], description["built_in_types"]) == (2, ["GELU"])
     register()
     gives(tnn.load(tmp_path / "m"), 3 * np.array(OURS))
     for key, wrong in ("built_in_types", "GELU"), ("built_in_types", [[]]), ("noise_counter", -1):

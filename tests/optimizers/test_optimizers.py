@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from compare import assert_close
-from tables import exact, random_feed, randomise, table
+from own_types import forget_own_types  # noqa: F401
+from tables import exact, one_layer, random_feed, randomise, table
 
 import tnn
 
@@ -135,3 +136,39 @@ def test_adamw_shrinks_each_parameter_at_its_own_rate_and_no_frozen_one(backend)
     before, kept = dict(net.params), {"embed.weight": 0.9, "out.weight": 0.8, "out.bias": 1}
     tnn.AdamW(net, lr=0.5, weight_decay=0.4).step()  # All gradients are 0.
     assert_close(net.params, {name: kept[name] * value for name, value in before.items()}, 1e-6)
+
+
+def decayed(config, kind="AdamW", backend="numpy"):
+    """The parameters that a step moves when no gradient does."""
+    randomise(net := tnn.Network(config, backend=backend), np.random.default_rng(0))
+    before = dict(net.params)
+    getattr(tnn, kind)(net, lr=0.1, weight_decay=0.5).step()
+    return {name.removeprefix("layer."): not np.array_equal(net.params[name], value) for name, value in before.items()}
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
+@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW"])
+@pytest.mark.parametrize(
+    ("layer", "exempt"),
+    [
+        ({"type": "Mamba"}, {"a_log", "d"}),
+        ({"type": "DeltaNet", "dim": 4, "heads": 2}, {"a_log", "dt_bias"}),
+        ({"type": "Mamba", "weight_decay": {"d": True, "dt_bias": False}}, {"a_log", "dt_bias"}),
+        ({"type": "Mamba", "weight_decay": True}, set()),
+        ({"type": "Affine", "dim": 2, "weight_decay": False}, {"weight", "bias"}),
+        ({"type": "Graph", "weight_decay": {"bias": False}, **one_layer({"type": "LayerNorm"}, 4)}, {"layer.bias"}),
+    ],
+)
+def test_a_layer_and_a_config_can_exempt_a_parameter_from_decay(layer, exempt, kind, backend):
+    assert {name for name, moved in decayed(one_layer(layer, 4), kind, backend).items() if not moved} == exempt
+
+
+def test_a_layer_of_ones_own_can_exempt_any_kind_of_parameter():
+    @tnn.layer("Mine")
+    def mine(step, x):
+        kept = step.vector("vector", 2, weight_decay=False) + step.parameter("array", 2, weight_decay=False)
+        return step.linear(x, "matrix", 2, weight_decay=False) + kept + step.vector("usual", 2)
+
+    assert [name for name, moved in decayed(one_layer({"type": "Mine"})).items() if moved] == ["usual"]
+    with pytest.raises(tnn.ConfigError, match='weight_decay names the parameter "vectr"'):
+        decayed(one_layer({"type": "Mine", "weight_decay": {"vectr": False}}))

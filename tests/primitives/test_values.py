@@ -66,24 +66,23 @@ def test_a_comparison_passes_no_gradient_and_raises_no_alarm():
     assert tnn.check(net, backend="numpy").ok
 
 
-def test_the_truth_of_two_values_being_equal_is_their_identity_with_a_warning():
+def test_values_are_hashable_and_unequal_to_what_is_no_number():
     answers = []
 
     def define(step, x):
-        narrow = x[:3]
-        with pytest.warns(UserWarning, match="same value"):
-            answers.append((x in [narrow, x], x in [narrow], bool(x != narrow), bool(x + 1 == x + 1)))
-        answers.append((x == None, x != "x", x == [1], {x: True}[x], len({x, narrow, x}) == 2))  # noqa: E711
+        answers.append((x == None, x != "x", x == [1], {x: True}[x], len({x, x[:3], x}) == 2))  # noqa: E711
         return x
 
     network(define)
-    assert answers == [(True, False, True, True), (False, True, False, True, True)]
+    assert answers == [(False, True, False, True, True)]
 
 
 @pytest.mark.parametrize(
     ("define", "message"),
     [
         (lambda step, x: x if x == 0 else -x, "tnn.ops.where"),
+        (lambda step, x: x if x == x + 1 else -x, "tnn.ops.where"),
+        (lambda step, x: x if x in [-x] else -x, "`is`"),
         (lambda step, x: x if x <= x else -x, "tnn.ops.where"),
         (lambda step, x: max(x, 0), "tnn.ops.where"),
         (lambda step, x: x * (x == np.ones(4, complex)), "Value, ndarray"),
@@ -119,17 +118,9 @@ def test_nothing_else_is_done_quietly(define, message):
         lambda parts: np.roll(parts, 1, axis=0)[0],
     ],
 )
-def test_numpy_combines_a_list_of_values_with_a_warning(combine):
-    x = np.array([1.0, -2, 3, 4])
-    with pytest.warns(UserWarning, match="one element"):
-        found = network(lambda step, x: combine(ops.split(x, 2))).propagate({"x": [[x]]})["y"]
-    assert_close(found[0, 0], combine(np.split(x, 2)), 0)
-
-
-def test_a_value_made_twice_is_one_object():
-    answers = []
-    network(lambda step, x: answers.append((ops.tanh(x) is ops.tanh(x), x[:] is x, x + 1 is x + 2)) or x)
-    assert answers == [(True, True, False)]
+def test_numpy_refuses_a_list_of_values(combine):
+    with pytest.raises(tnn.ConfigError, match="NumPy's functions do not work"):
+        network(lambda step, x: combine(ops.split(x, 2)))
 
 
 def test_a_value_kept_from_another_run_of_the_definition_is_refused():

@@ -148,7 +148,7 @@ def _delta_net(spec, p, x, state):
     q, k = (each / torch.sqrt(each.square().sum(1, keepdim=True) + 1e-6) for each in (q, k))
     state, beta = state.reshape(-1, spec["dim"], spec["dim"]), torch.sigmoid(x @ p["weight_beta"].T)[..., None]
     state = state + beta * (v - state @ k) @ k.mT
-    return [(state @ q)[..., 0], state.flatten(1)]
+    return [(state @ q)[..., 0] / spec["dim"] ** 0.5, state.flatten(1)]
 
 
 def _mean(spec, x):

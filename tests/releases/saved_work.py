@@ -1,6 +1,6 @@
-"""Work that is begun by a release and taken up later: `python saved_work.py start|go_on BACKEND SOURCE`.
+"""Work that is begun by a release and taken up later: `python saved_work.py start|go_on BACKEND SOURCE RELEASE`.
 
-It uses only what release 1.0 made public.
+It uses only what that release made public.
 """
 
 import json
@@ -55,7 +55,36 @@ def train_run(backend, steps, **options):
     )
 
 
-def start(backend):
+# Shipped configs whose tables or layers have changed since, and a table of one's own with such a layer.
+SHIPPED = ["slstm", "deltanet_lm", "mlstm_lm", "mamba_lm"]
+POOLED = {
+    "inputs": {"x": 3, "label": "index"},
+    "layers": {
+        "cell": {"type": "DeltaNet", "dim": 8, "heads": 2},
+        "pool": {"type": "Pool", "mode": "mean"},
+        "ce": {"type": "SoftmaxCE"},
+    },
+    "connections": [
+        *[("<input>.x", "cell"), ("cell", "pool"), ("pool", "ce.logits")],
+        *[("<input>.label", "ce.label"), ("ce", "<output>.loss")],
+    ],
+}
+ACCENTS = ["caf\xe9 au lait", "cafe\u0301 au lait"]
+
+
+def runs_since_1_1(backend, steps, resume):
+    options = {"max_steps": steps, "resume": resume, "backend": backend, "progress": False, "batch_size": 3}
+    options |= {"optimizer": "sgd", "lr": 0.3, "chunk_size": 6}
+    rng = np.random.default_rng(0)
+    data = [{"x": rng.normal(size=(3 + n % 9, 3)), "label": n % 8} for n in range(20)]
+    groups = {"fit": tnn.fit(POOLED, data, "pooled", metadata={"a": 1}, **options).params}
+    for name in SHIPPED:
+        model = lm.train(name, "accents.txt", f"{name} run", vars={"hidden": 8, "layers": 1}, **options)
+        groups[name] = {"scores": [score.log_probability for score in model.score(ACCENTS)], **model.network.params}
+    return groups
+
+
+def start(backend, release):
     net = tnn.Network(CONFIG, 4, 5, seed=3, backend=backend)
     optimizer = tnn.Adam(net, 0.02, **SETTINGS)
     for seed in range(2):
@@ -65,9 +94,12 @@ def start(backend):
     Path("valid.txt").write_text(TEXT[:200])
     settings = {"optimizer": "sgd", "momentum": 0.5, "lr": 0.5, "decay": "plateau", "valid_every": 4, "unit": "word"}
     train_run(backend, 7, batch_size=4, chunk_size=9, vars={"hidden": 8, "dropout": 0.2}, **settings)
+    if release != "1.0":
+        Path("accents.txt").write_text("\n".join(ACCENTS * 9), encoding="utf-8")
+        runs_since_1_1(backend, 3, resume=False)
 
 
-def go_on(backend):
+def go_on(backend, release):
     net = tnn.load("model.safetensors", backend=backend)
     optimizer = tnn.Adam(net, **SETTINGS)
     optimizer.load("model.safetensors")
@@ -79,10 +111,12 @@ def go_on(backend):
         key: [r[key] for r in records if key in r] for key in ("step", "lr", "train_loss", "valid_loss")
     }
     groups["best"] = {"loss": lm.load("run/best.safetensors", backend=backend).evaluate("valid.txt").loss}
+    for steps in (5, 7) if release != "1.0" else ():  # The second time, the checkpoint is in today's format.
+        groups |= runs_since_1_1(backend, steps, resume=True)
     np.savez("results.npz", **{f"{group} {key}": arrays[key] for group, arrays in groups.items() for key in arrays})
 
 
 if __name__ == "__main__":
-    action, backend, source = sys.argv[1:]
+    action, backend, source, release = sys.argv[1:]
     assert Path(tnn.__file__).parents[1] == Path(source), f"{tnn.__file__} is not the TNN that was asked for"
-    {"start": start, "go_on": go_on}[action](backend)
+    {"start": start, "go_on": go_on}[action](backend, release)

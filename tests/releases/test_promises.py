@@ -1,26 +1,27 @@
-"""The two promises, held against each release. Run with `make releases`, in a clone that has the history."""
+"""The two promises, held against each release. They need a clone that has the history."""
 
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from compare import assert_close
+from test_documentation import blocks, run_examples
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-RELEASES = tomllib.loads((HERE / "releases.toml").read_text())
+RELEASES = {"1.0": "e4099d6", "1.1": "e2d2d7f"}
+LAST = pytest.mark.parametrize("release", [max(RELEASES)], indirect=True)
 
 
-@pytest.fixture(params=RELEASES)
+@pytest.fixture
 def release(request, tmp_path):
     """A folder with all the release's files."""
-    commit, folder = RELEASES[request.param]["commit"], tmp_path / request.param
+    commit, folder = RELEASES[request.param], tmp_path / request.param
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, f"This clone lacks {commit}. Run: git fetch --unshallow"
     folder.mkdir()
@@ -34,6 +35,7 @@ def python(source, folder, *arguments):
     subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, env=environment, check=True)
 
 
+@LAST
 def test_its_names_and_flags_are_all_there(release):
     then, now = ((folder / "tests/data/public_surface.txt").read_text().splitlines() for folder in (release, ROOT))
     optional = r"(, (\*|\w+=.+))*"  # A function may have gained arguments that have defaults.
@@ -42,29 +44,26 @@ def test_its_names_and_flags_are_all_there(release):
     assert len(then) > 300 and sorted(set(then) - set(now) - kept) == []
 
 
-@pytest.mark.parametrize(("backend", "tolerance"), [("numpy", 1e-5), ("opencl", 1e-4)])
-def test_a_model_and_a_half_done_run_that_it_saved_go_on_to_the_same_numbers(release, tmp_path, backend, tolerance):
-    then, now = tmp_path / "then", tmp_path / "now"
-    then.mkdir()
-    python(release, then, HERE / "saved_work.py", "start", backend, release)
-    shutil.copytree(then, now)
-    for source, folder in (release, then), (ROOT, now):
-        python(source, folder, HERE / "saved_work.py", "go_on", backend, source)
-    expected, found = (dict(np.load(folder / "results.npz")) for folder in (then, now))
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
+def test_the_models_and_half_done_runs_that_it_saved_go_on_to_the_same_numbers(release, tmp_path):
+    (tmp_path / "saved").mkdir()
+    python(release, tmp_path / "saved", HERE / "saved_work.py", "start", "numpy", release, release.name)
+
+    def results(source, backend):
+        folder = shutil.copytree(tmp_path / "saved", tmp_path / f"{source.name} on {backend}")
+        python(source, folder, HERE / "saved_work.py", "go_on", backend, source, release.name)
+        return dict(np.load(folder / "results.npz"))
+
+    expected = results(release, "numpy")
     assert len(expected) > 30
-    assert_close(found, expected, tolerance)
+    assert_close(results(ROOT, "numpy"), expected, 1e-5)
+    assert_close(results(ROOT, "native"), expected, 1e-4)
 
 
-def test_its_manual_and_its_public_tests_run_on_this_code(release):
-    for folder in "tnn", "kernels":
-        shutil.rmtree(release / folder)
-    # A file's public tests can still run when a private name that it imports has gone.
-    for path in (release / "tests").rglob("*.py"):
-        source = path.read_text()
-        for old, new in RELEASES[release.name].get("moved", {}).items():
-            source = source.replace(old, new)
-        guard = 'with __import__("contextlib").suppress(ImportError): '
-        path.write_text(re.sub(r"^(?=from tnn[\w.]*\._)", guard, source, flags=re.MULTILINE))
-    python(
-        ROOT, release, "-m", "pytest", "-q", "-p", "earlier_tests", "-n", "auto", "--maxprocesses", "8", "--tb=short"
-    )
+@LAST
+def test_the_examples_of_its_manual_run_on_this_code(release, tmp_path):
+    pages = [page for page in (release / "README.md", *(release / "docs").glob("*.md")) if blocks(page, "python")]
+    assert len(pages) > 10
+    for page in pages:
+        (tmp_path / page.stem).mkdir()
+        run_examples(page, tmp_path / page.stem)

@@ -9,11 +9,9 @@ from tnn._config.vars import load_with_vars
 from tnn._runtimes.selection import BACKENDS
 
 
-def add_config_arguments(
-    parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name", *, required: bool = True
-) -> None:
+def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name") -> None:
     """Add CONFIG, --set and --plugin."""
-    parser.add_argument("config", metavar="CONFIG", help=help).required = required
+    parser.add_argument("config", metavar="CONFIG", help=help)
     parser.add_argument(
         "--set",
         action="append",

@@ -1,13 +1,10 @@
 """`tnn train`."""
 
 import argparse
-import os
-import warnings
 from itertools import chain
 
 from tnn import lm
 from tnn._cli.options import add_config_arguments, add_device_arguments, add_encoding_argument
-from tnn._errors import TNNError
 from tnn._training.wording import flag
 from tnn.lm._settings import RULES, TextSettings
 
@@ -18,9 +15,7 @@ mpiexec -n 2 tnn train ptb_small --train train.txt --valid valid.txt --out runs/
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(
-        parser, "a .lua file, a shipped config's name, or a .safetensors model to train further", required=False
-    )
+    add_config_arguments(parser, "a .lua file, a shipped config's name, or a .safetensors model to train further")
     for name, purpose in (("--train", "learn from"), ("--valid", "validate on")):
         help = f"the text to {purpose}: files, folders or archives, read in this order (may be repeated)"
         parser.add_argument(name, required=name == "--train", action="append", nargs="+", metavar="FILE", help=help)
@@ -44,18 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = _take_config([*args.train, *(args.valid or [])]) if args.config is None else args.config
     train, valid = list(chain(*args.train)), args.valid and list(chain(*args.valid))
     options = {name: getattr(args, name) for name in ("resume", "overwrite", "encoding", "backend", "device", *RULES)}
-    lm.train(config, train, args.out, valid=valid, vars=dict(args.set), **options)
-
-
-def _take_config(lists_of_files: list[list[str]]) -> str:
-    """In `--train train.txt lstm_lm`, the parser takes CONFIG for a second file."""
-    longer = [files for files in lists_of_files if len(files) > 1]
-    if [len(files) for files in longer] != [2]:
-        raise TNNError("CONFIG is required. Give it first, as in: tnn train lstm_lm --train a.txt b.txt --out DIR")
-    config = longer[0].pop()
-    if os.path.isfile(config) and not config.endswith((".lua", ".safetensors")):
-        warnings.warn(f"{config} is taken as CONFIG, since no other was given.", stacklevel=1)
-    return config
+    lm.train(args.config, train, args.out, valid=valid, vars=dict(args.set), **options)

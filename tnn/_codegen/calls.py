@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tnn._codegen.kernels import Kernel
-from tnn._plan.stores import Store, View
+from tnn._plan.stores import Learned, View
 
 # The spaces that kernels add to a plan's: packed weights, and what a kernel uses only while it runs.
 PACKED, TEMPORARY = "packed", "temporary"
 
-_PARAMETER_JOB = np.dtype([("origin size width seen", "i8", 4), ("lr_scale", "f4"), ("unused", "f4")])
+_PARAMETER_JOB = np.dtype([("origin size width seen", "i8", 4), ("lr_scale", "f4"), ("decays", "i4")])
 _DENSE_ROW = 4096
 
 
@@ -74,11 +74,11 @@ def jobs(rows: list[Any]) -> dict[str, Any]:
     return {"jobs": np.array(rows, np.int64), "count": len(rows)}
 
 
-def parameter_jobs(stores: Sequence[tuple[Store, Store | None, float]]) -> dict[str, Any]:
-    """The same for ParameterJob, from each store with its seen rows and lr_scale."""
+def parameter_jobs(learned: Sequence[Learned]) -> dict[str, Any]:
+    """The same for ParameterJob."""
     rows = [
-        ((store.offset, store.size, store.width if seen else _DENSE_ROW, seen.offset if seen else -1), lr_scale, 0)
-        for store, seen, lr_scale in stores
+        ((store.offset, store.size, store.width if seen else _DENSE_ROW, seen.offset if seen else -1), scale, decays)
+        for store, seen, scale, decays in learned
     ]
     return {"jobs": np.array(rows, _PARAMETER_JOB), "count": len(rows)}
 

@@ -17,7 +17,7 @@ from tnn._codegen.wavefront import Work, wavefront
 from tnn._plan import commands
 from tnn._plan.commands import AtStep, Command, Loop, Plan, Stage, require_complete
 from tnn._plan.layout import Extent
-from tnn._plan.stores import FEED, STATE, feed_at
+from tnn._plan.stores import FEED, STATE, Learned, feed_at
 from tnn._primitives.parameters import hash_name
 from tnn._primitives.time import LABELLED
 
@@ -252,7 +252,7 @@ class Translation:
     def _clear(self, stage: commands.Clear, once_a_chunk: bool) -> list[Call]:
         by_space = defaultdict(list)
         for store, seen in stage.stores:
-            by_space[store.space].append((store, seen, 1.0))
+            by_space[store.space].append(Learned(store, seen))
         size = sum(store.size for store, _ in stage.stores)
         args, grid = {"chunk": FEED, "always": stage.always}, self.family.teams(size, size)
         return [

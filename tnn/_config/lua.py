@@ -1,6 +1,5 @@
 """Reading a network's table from a Lua file."""
 
-import codecs
 import difflib
 import importlib.util
 import marshal
@@ -18,17 +17,12 @@ import numpy as np
 
 from tnn._config import lua_worker
 from tnn._config.modules import modules_for, what_can_be_required
+from tnn._encodings import marked_encoding
 from tnn._errors import ConfigError, printable, quoted, suggest
 from tnn._resources import CONFIGS
 
 MAX_FILE_BYTES = 16 << 20
 _MAX_WAIT_SECONDS = 60  # for systems where the worker cannot time itself
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _WITHHELD = re.compile(
     "io|os|package|require|module|dofile|load|loadfile|loadstring|debug|coroutine|collectgarbage|warn|python"
 )
@@ -88,6 +82,12 @@ def run_config(path: str | os.PathLike[str], vars: Mapping[str, object]) -> Tabl
     return table
 
 
+def is_shipped(config: object) -> bool:
+    """Whether it is a name that `load_config` takes for one of TNN's own."""
+    is_name = isinstance(config, str | os.PathLike) and not os.path.isfile(config)
+    return is_name and any(str(config).removesuffix(".lua") == file.stem for file in CONFIGS.glob("*.lua"))
+
+
 def _read(origin: str) -> bytes:
     """The file's text in UTF-8. Stray bytes are left for the worker to judge: in a comment they do no harm."""
     shown = printable(origin)
@@ -104,16 +104,12 @@ def _read(origin: str) -> bytes:
         raise ConfigError(f"{shown}: cannot read this config ({reason}). Give the path of a .lua file.") from None
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{shown}: a config may be {MAX_FILE_BYTES >> 20} MiB at most. Is this the right file?")
-    for mark, encoding in _WIDE_MARKS.items():
-        if raw.startswith(mark):
-            try:
-                raw = raw.decode(encoding).encode()
-            except UnicodeDecodeError as error:
-                raise ConfigError(f"{shown}: byte {error.start} is not {encoding}. Save the file as UTF-8.") from None
-            break
+    try:
+        raw = raw.decode(marked_encoding(raw) or "utf-8", "surrogateescape").encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise ConfigError(f"{shown}: {error}. Save the file as UTF-8.") from None
     if b"\0" in raw or raw.startswith(b"\x1b"):
         raise ConfigError(f"{shown}: this is not Lua source text. Give a .lua file saved as UTF-8.")
-    raw = raw.removeprefix(codecs.BOM_UTF8)
     return b"--" + raw if raw.startswith(b"#!") else raw
 
 

@@ -13,8 +13,8 @@ from tnn._engine.checks import shaped
 from tnn._errors import TNNError, quoted, suggest
 from tnn._graph.wiring import Wiring
 from tnn._plan.layout import ParameterLayout
-from tnn._plan.stores import Store
-from tnn._runtimes.interface import Buffer, Runtime, Segment
+from tnn._plan.stores import Learned, Store
+from tnn._runtimes.interface import Buffer, Runtime
 
 _versions = itertools.count(1)  # No number is used twice, even after an old one has been put back.
 
@@ -89,11 +89,12 @@ class Weights:
         self.gradients = runtime.allocate(layout.gradients_size)
         self.version, self.statistics_version = Version(), Version()
         self._runtime = runtime
-        for name, owned in wiring.parameters.items():
-            value = owned.initializer.draw(owned.declaration, name, seed)
+        for name, own in wiring.parameters.items():
+            value = own.initializer.draw(own.declaration, name, seed)
             runtime.write(self.values, layout.values[name].offset, value.astype(runtime.dtype, copy=False))
-        self.segments = [
-            Segment(layout.values[name], wiring.parameters[name].lr_scale, layout.seen.get(name))
+        owned = wiring.parameters
+        self.learned = [
+            Learned(layout.values[name], layout.seen.get(name), owned[name].lr_scale, owned[name].weight_decay)
             for name in layout.learned
         ]
 

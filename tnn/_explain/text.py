@@ -84,8 +84,9 @@ def _parameters(wiring: Wiring) -> list[str]:
         notes = [f"also {listing(tied[name])}"] if name in tied else []
         if not owned.parameter.learned:
             notes.append("running statistic" if owned.declaration.role == "statistic" else "frozen")
-        elif owned.lr_scale != 1:
-            notes.append(f"lr_scale {owned.lr_scale:g}")
+        else:
+            notes += [f"lr_scale {owned.lr_scale:g}"] * (owned.lr_scale != 1)
+            notes += ["no weight decay"] * (not owned.weight_decay)
         rows.append((name, " x ".join(map(str, owned.parameter.shape)), f"{owned.parameter.size:,}", "; ".join(notes)))
     return ["Parameters", *table(["name", "shape", "size", ""], rows, right=[2])] if rows else []
 

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tnn._fit.data_set import Sequences
-from tnn._fit.preparation import Arguments, agree_on_values, prepare_new, prepare_resumed
+from tnn._fit.preparation import prepare
 from tnn._fit.settings import FitSettings
-from tnn._fit.task import Metric, SequenceTask
+from tnn._fit.task import Metric
 from tnn._model_file.atomic import PathLike
-from tnn._mpi import Job
 from tnn._network import Network
 from tnn._training.launch import launch
-from tnn._training.networks import plain_vars
-from tnn._training.run_folder import RunFolder
+from tnn._training.start import Arguments
 
 
 def fit(
@@ -42,13 +40,5 @@ def fit(
 
         net = tnn.fit(config, train, "runs/digits", valid=valid, epochs=20, optimizer="adamw", decay="cosine")
     """
-
-    def prepare(folder: RunFolder, job: Job) -> SequenceTask:
-        with job.failing_together():
-            plain, given = plain_vars(vars), FitSettings.check_given(settings)
-            arguments = Arguments(config, train, valid, metric, metadata, plain, given, backend, device, progress)
-            task = prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
-        agree_on_values(task.run, job)
-        return task
-
-    return launch(prepare, out, FitSettings.spell, resume=resume, overwrite=overwrite, progress=progress).net
+    arguments = Arguments(config, out, vars, settings, resume, overwrite, backend, device, progress)
+    return launch(arguments, FitSettings, lambda start: prepare(start, train, valid, metric, metadata, progress)).net

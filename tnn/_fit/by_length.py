@@ -24,6 +24,17 @@ def steps_in(pieces: Pieces) -> int:
     return int(np.max(columns.at + columns.steps))
 
 
+def in_fewest_rows(pieces: Pieces, period: int) -> Pieces:
+    """The same whole sequences in a feed that is no taller. Each row is filled before the next is begun."""
+    height, placed, row, at = steps_in(pieces), [], 0, 0
+    for piece in sorted(map(Piece._make, pieces.tolist()), key=lambda piece: -piece.steps):
+        if at + piece.steps > height:
+            row, at = row + 1, 0
+        placed.append(piece._replace(row=row, at=at))
+        at += -(-piece.steps // period) * period
+    return np.array(placed) if row < np.max(Piece(*pieces.T).row) else pieces
+
+
 @dataclass
 class WholeBatches:
     """A batch has `chunk` steps at most, or those of its longest sequence. Sequences start on multiples of `period`."""

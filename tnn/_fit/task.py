@@ -2,27 +2,29 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import numpy as np
 
-from tnn._engine import COUNTED, beside, model_of
+from tnn._engine import COUNTED, BaseNetwork, beside, model_of
 from tnn._errors import TNNError, quoted
 from tnn._fit.batching import Batches
 from tnn._fit.data_set import DataSet
 from tnn._fit.settings import FitSettings
-from tnn._model_file import ModelFile
 from tnn._mpi import Job
 from tnn._network import Network
 from tnn._training.position import Run
-from tnn._training.task import Figures, Propagated, Task
+from tnn._training.task import Chunk, Figures, Propagated, Task
 
 Metric = Callable[[Network], SupportsFloat]
 
 
 class SequenceTask(Task):
     """An offset counts feeds."""
+
+    runs_users_code = True
 
     def __init__(
         self,
@@ -32,27 +34,37 @@ class SequenceTask(Task):
         train: DataSet,
         valid: DataSet | None,
         metric: Metric | None,
-        checkpoint: ModelFile | None = None,
     ) -> None:
-        super().__init__(net, run, checkpoint)
+        super().__init__(net, run)
         self._settings, self._job, self._metric = run.settings, job, metric
         self._train = Batches(train, net, run.settings)
         self._valid = None if valid is None else Batches(valid, net, run.settings)
         for batches in filter(None, (self._valid, self._train)):  # So the one to validate on is known to fit too.
             _make_room(net, batches)
 
+    def agree(self, job: Job) -> None:
+        """Data that is augmented at random reads differently on each rank, which is no reason to refuse it."""
+        first, *others = job.gather(self.run.digests)
+        for digests in others if job.rank == 0 else ():
+            warn_of_other_values(digests, first, "on one rank than on another")
+        self.run.digests |= {key: digest for key, digest in first.items() if key.endswith(" values")}
+
     def lay_out(self, epoch: int) -> int:
         self._feeds = self._train.lay_out(epoch)
         return len(self._feeds)
 
-    def propagate(self, offset: int) -> Propagated:
-        net = self.net
-        feed, flags = self._train.fill(net, self._feeds[offset])
+    def read(self, offset: int) -> Chunk:
+        return self._train.fill(self.net, self._feeds[offset])
+
+    def propagate(self, chunk: Chunk) -> Propagated:
+        feed, flags = chunk
+        net = _front_for(self.net, flags)
         outputs = net.propagate(feed, flags, train=True, outputs=[*self.objective, COUNTED])
+        self.net.train_steps = net.train_steps
         counted = int(outputs[COUNTED].sum(dtype=np.float64))
         everywhere = float(self._job.sum(counted))
         weight = 1 / everywhere if everywhere else 0.0
-        return Propagated(outputs, weight, counted, int(np.count_nonzero(flags[: net.chunk_size])))
+        return Propagated(net, outputs, weight, counted, int(np.count_nonzero(flags[: net.chunk_size])))
 
     def validate(self, before_chunk: Callable[[], None]) -> Figures:
         figures = {} if self._valid is None else {"valid_loss": self._mean_loss(self._valid, before_chunk)}
@@ -71,7 +83,7 @@ class SequenceTask(Task):
         yield f"Model: {model_of(self.net).wiring.parameter_count:,} parameters"
 
     def describe_step(self) -> str:
-        return f"{self._settings.batch_size} rows x up to {self.net.chunk_size} frames"
+        return f"{self._settings.batch_size} rows x up to {self._train.tallest} frames"
 
     def describe_figures(self, figures: Figures) -> list[str]:
         names = {"valid_loss": "validation loss", "metric": "metric"}
@@ -84,7 +96,9 @@ class SequenceTask(Task):
         for pieces in batches.lay_out(0):
             before_chunk()
             feed, flags = batches.fill(net, pieces)
-            outputs = net.propagate(feed, flags, outputs=["loss", COUNTED])
+            front = _front_for(net, flags)
+            outputs = front.propagate(feed, flags, outputs=["loss", COUNTED])
+            net.noise_counter = front.noise_counter
             total += float(outputs["loss"].sum(dtype=np.float64))
             counted += float(outputs[COUNTED].sum(dtype=np.float64))
         if not counted:
@@ -99,8 +113,29 @@ class SequenceTask(Task):
         return net
 
 
+def warn_of_other_values(digests: Mapping[str, Any], others: Mapping[str, Any], when: str) -> None:
+    for name in "train", "valid":
+        if digests.get(name) == others.get(name) and digests.get(f"{name} values") != others.get(f"{name} values"):
+            warnings.warn(
+                f"The sequences of {name} have the same lengths but other values {when}. "
+                "Unless they are augmented at random, this is the wrong data.",
+                stacklevel=1,
+            )
+
+
+def _front_for(net: BaseNetwork, flags: np.ndarray) -> BaseNetwork:
+    """The network, or one beside it for a batch that is taller than its chunk, with just the rows of that."""
+    steps, rows = flags.shape
+    if not model_of(net).wants_whole_sequences or (steps <= net.chunk_size and rows == net.batch_size):
+        return net
+    front = beside(net, rows, steps, net.noise_counter)
+    front.train_steps = net.train_steps
+    return front
+
+
 def _make_room(net: Network, batches: Batches) -> None:
     try:
+        model_of(net).sizes(1, batches.tallest)
         net.resize(chunk_size=batches.chunk_size)
     except TNNError as error:
         data = batches.data
@@ -116,5 +151,5 @@ def _checked_metric(value: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
     if not math.isfinite(number):
-        raise TNNError(f"metric returned {quoted(value)}. Make it return one finite number, then use resume=True.")
+        raise TNNError(f"metric returned {quoted(value)}. Make it return one finite number.")
     return number

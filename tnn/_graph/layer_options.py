@@ -43,6 +43,7 @@ def read_layer(name: str, entry: dict[str, Any], inherited: dict[str, Inherited]
         init=entry.get("init"),
         frozen=_by_parameter(entry, "frozen", bool, False, owner),
         lr_scale=_by_parameter(entry, "lr_scale", NotNegative, 1.0, owner),
+        weight_decay=_by_parameter(entry, "weight_decay", bool, None, owner),
         given_by=given_by,
     )
 
@@ -56,7 +57,7 @@ def _by_parameter(entry: dict[str, Any], key: str, annotation: Any, default: Any
     try:
         return option(entry, key, annotation, default, owner)
     except ConfigError as error:
-        example = "true" if annotation is bool else "0.1"
+        example = {"frozen": "true", "weight_decay": "false"}.get(key, "0.1")
         raise ConfigError(f"{error} For single parameters, write {key} = {{weight = {example}}}.") from None
 
 

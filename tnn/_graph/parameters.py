@@ -29,7 +29,8 @@ def resolve_parameters(wiring: Wiring) -> None:
                 learned = declaration.role != "statistic" and not _setting(layer.frozen, name, False)
                 parameter = Parameter(f"{layer.name}.{name}", declaration.shape, learned)
                 lr_scale = _setting(layer.lr_scale, name, 1.0)
-                owned[parameter.name] = Owned(parameter, declaration, initializers[name], lr_scale)
+                decays = _setting(layer.weight_decay, name, bool(declaration.weight_decay))
+                owned[parameter.name] = Owned(parameter, declaration, initializers[name], lr_scale, decays)
     wiring.parameters = dict(sorted(owned.items()))
     resolved = {name: own.parameter for name, own in owned.items()}
     for full_name, (layer, name) in declared.items():
@@ -43,8 +44,9 @@ def resolve_parameters(wiring: Wiring) -> None:
         resolved |= dict.fromkeys(seen, resolved[full_name])
 
 
-def _setting(given: Setting | dict[str, Setting], name: str, default: Setting) -> Setting:
-    return given.get(name, default) if isinstance(given, dict) else given
+def _setting(given: Setting | dict[str, Setting] | None, name: str, default: Setting) -> Setting:
+    own = given.get(name) if isinstance(given, dict) else given
+    return default if own is None else own
 
 
 def _learned(layer: Layer) -> list[str]:
@@ -52,7 +54,7 @@ def _learned(layer: Layer) -> list[str]:
 
 
 def _check_named_parameters(wiring: Wiring) -> None:
-    """A layer's `frozen` and `lr_scale` name parameters of its own, and a Graph's those of any layer in it."""
+    """A layer's settings name parameters of its own, and a Graph's those of any layer in it."""
 
     @cache
     def within(graph: str) -> list[str]:
@@ -60,7 +62,7 @@ def _check_named_parameters(wiring: Wiring) -> None:
         return sorted({name for layer in layers for name in _learned(layer)})
 
     for layer in wiring.layers.values():
-        for key, given in ("frozen", layer.frozen), ("lr_scale", layer.lr_scale):
+        for key, given in ("frozen", layer.frozen), ("lr_scale", layer.lr_scale), ("weight_decay", layer.weight_decay):
             graph = layer.given_by.get(key)
             for name in given if isinstance(given, dict) else ():
                 if name not in (known := within(graph) if graph else _learned(layer)):

@@ -11,13 +11,13 @@ from tnn._graph.type_choice import PinnedTable
 from tnn._graph.wiring import Connection, Layer, Port, Wiring
 from tnn._primitives.types import INDEX, Key, Width
 from tnn.layers._options import Size
-from tnn.layers._registry import TYPES
+from tnn.layers._registry import BUILT_IN
 
 MOST_LAYERS = 20_000
 DEEPEST_NESTING = 20
 
 _PARTS = ["inputs", "layers", "connections"]
-_INHERITED = ["init", "frozen", "lr_scale"]
+_INHERITED = ["init", "frozen", "lr_scale", "weight_decay"]
 
 
 @dataclass
@@ -129,7 +129,7 @@ class _Level:
 
     def _junction(self, port: Port, width: Width | None) -> str:
         name = f"{self.prefix}{port}"
-        return self._add(Layer(name, TYPES["Identity"], {}, ("x",), ("y",), junction=True, declared=width)).name
+        return self._add(Layer(name, BUILT_IN["Identity"], {}, ("x",), ("y",), junction=True, declared=width)).name
 
     def _connect(self, entry: Any, written: str) -> None:
         try:

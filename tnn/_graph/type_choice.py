@@ -5,7 +5,7 @@ from typing import Any
 
 from tnn._errors import ConfigError, quoted
 from tnn._graph.foreign_words import suggest_type
-from tnn.layers._registry import BUILT_IN, RESERVED, TYPES, LayerType
+from tnn.layers._registry import BUILT_IN, TYPES, LayerType
 
 _REGISTER = "with tnn.layer; on the command line, use --plugin"
 
@@ -13,7 +13,7 @@ _REGISTER = "with tnn.layer; on the command line, use --plugin"
 class PinnedTable(dict[str, Any]):
     """The table of a network that exists, with the names that meant built-in types when it was made.
 
-    In a saved one, any other name that is not reserved meant a user's type. An unsaved one may gain layers.
+    In a saved one, any other name meant a user's type. An unsaved one may gain layers.
     `own` has types that are registered nowhere.
     """
 
@@ -38,7 +38,7 @@ def choose_type(layer: str, name: object, pins: PinnedTable | None) -> LayerType
             if name not in BUILT_IN:
                 raise ConfigError(f"{has}, which is built into a later release than this one. Upgrade TNN.")
             return BUILT_IN[name]
-        if pins.is_saved and name not in RESERVED and name in TYPES and TYPES[name].built_in:
+        if pins.is_saved and name in TYPES and TYPES[name].built_in:
             raise ConfigError(
                 f"{has}, which was a user's own when the network was saved, and not the built-in type of that name. "
                 f"First register it as it was, {_REGISTER}."

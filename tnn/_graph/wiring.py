@@ -65,7 +65,8 @@ class Layer:
     init: Any = None
     frozen: bool | dict[str, bool] = False  # For all its parameters, or by name.
     lr_scale: float | dict[str, float] = 1.0
-    given_by: dict[str, str] = field(default_factory=dict)  # For those of the three that it inherits, the Graph.
+    weight_decay: bool | dict[str, bool] | None = None  # None leaves it to the definition.
+    given_by: dict[str, str] = field(default_factory=dict)  # For those of the four that it inherits, the Graph.
     # An Identity that stands for a port of a nested Graph, and the width that the Graph declares for it.
     junction: bool = False
     declared: Width | None = None
@@ -130,6 +131,7 @@ class Owned:
     declaration: Declaration
     initializer: Initializer
     lr_scale: float
+    weight_decay: bool
 
 
 class Margin(NamedTuple):

@@ -4,15 +4,11 @@ import glob
 import os
 import secrets
 import shutil
-import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from tnn._errors import TNNError, printable, quoted
-
-if sys.platform != "win32":
-    import fcntl
+from tnn._model_file.locks import locked
 
 PathLike = str | os.PathLike[str]
 
@@ -36,9 +32,11 @@ def write_atomically(path: PathLike, data: bytes) -> None:
             raise TNNError(f"Cannot write {printable(path)}: it is a folder or a device. Give the name of a file.")
         if not target.parent.is_dir():
             raise TNNError(f"Cannot write {printable(path)}: its folder does not exist. Create the folder first.")
-        _remove_abandoned(target.parent, prefix)
-        while not _write_beside(target, target.with_name(prefix + secrets.token_hex(8) + _SUFFIX), data):
-            pass
+        with locked(target.with_name(prefix + "lock"), wait=True) as is_alone:
+            for abandoned in target.parent.glob(glob.escape(prefix) + "[0-9a-f]" * 16 + _SUFFIX) if is_alone else ():
+                with suppress(OSError):
+                    abandoned.unlink()
+            _write_beside(target, target.with_name(prefix + secrets.token_hex(8) + _SUFFIX), data)
     except OSError as error:
         raise TNNError(
             f"Cannot write {printable(path)}: {error.strerror or error}. Any earlier file of that name is intact. "
@@ -47,42 +45,17 @@ def write_atomically(path: PathLike, data: bytes) -> None:
     _sync_folder(target.parent)
 
 
-def _write_beside(target: Path, temporary: Path, data: bytes) -> bool:
-    """False if another writer swept `temporary` away in the instant before it was locked."""
+def _write_beside(target: Path, temporary: Path, data: bytes) -> None:
     try:
         with open(temporary, "xb") as file:
-            with suppress(OSError):  # Some network file systems have no locks; nothing is swept there.
-                lock_file(file, wait=True)
-            if not temporary.exists():
-                return False
             with suppress(OSError):  # There may be no earlier file, or no permissions on this file system.
                 shutil.copymode(target, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-            if sys.platform == "win32":  # It cannot rename an open file. Elsewhere, hold the lock to the end.
-                file.close()
-            os.replace(temporary, target)
+        os.replace(temporary, target)
     finally:
-        with suppress(OSError):
-            temporary.unlink()
-    return True
-
-
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Delete the temporary files of killed writers. A living writer holds a lock on its own."""
-    for temporary in folder.glob(glob.escape(prefix) + "[0-9a-f]" * 16 + _SUFFIX):
-        with suppress(OSError), open(temporary, "r+b") as file:
-            lock_file(file, wait=False)
-            if sys.platform == "win32":  # It refuses to delete a file that anyone has open, which is the lock.
-                file.close()
-            temporary.unlink()
-
-
-def lock_file(file: BinaryIO, *, wait: bool) -> None:
-    """Lock it until it is closed. Without `wait`, raise BlockingIOError if another has locked it."""
-    if sys.platform != "win32":
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        temporary.unlink(missing_ok=True)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -21,6 +21,7 @@ from tnn._model_file.contents import (
     ModelFile,
     checksum,
 )
+from tnn._model_file.migration import migrated
 from tnn._model_file.user_metadata import USER_KEY
 
 # How a file of ours goes on after the header's length. It tells a cut-off model from a foreign file.
@@ -45,8 +46,6 @@ _FIELD_CHECKS = {
     "optimizer": lambda value: value is None or isinstance(value, dict),
     "extras": lambda value: isinstance(value, dict) and isinstance(value.get(USER_KEY, {}), dict),
 }
-# The optional fields, as a file without them means them.
-_SINCE_1_0: dict[str, Any] = {"noise_counter": 0, "built_in_types": []}
 
 
 def damaged(path: object, cause: str) -> TNNError:
@@ -63,7 +62,7 @@ def read(path: str | os.PathLike[str]) -> ModelFile:
         raise TNNError(
             f"Cannot read the model {printable(file)}: {printable(error.strerror or error)}. Check the path."
         ) from error
-    description = _SINCE_1_0 | description
+    description = migrated(description)
     for name, is_valid in _FIELD_CHECKS.items():
         if name not in description or not is_valid(description[name]):
             raise damaged(file, f"its {name} is missing or wrong ({quoted(description.get(name))})")

@@ -7,7 +7,7 @@ import numpy as np
 
 from tnn._errors import TNNError, quoted
 
-USER_KEY = "user"  # Among the extras, which release 1.0 hands on from file to file.
+USER_KEY = "user"  # Among the extras.
 _DEEPEST = 100
 
 

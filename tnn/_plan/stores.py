@@ -133,3 +133,12 @@ def segments(steps: int) -> int:
 def segment_of(step: int) -> range:
     """Its step in a store that has one for each segment."""
     return range(step // SEGMENT, step // SEGMENT + 1)
+
+
+class Learned(NamedTuple):
+    """A parameter, as an optimiser sees it."""
+
+    store: Store
+    seen: Store | None  # Which of an embedding's rows have a gradient.
+    lr_scale: float = 1.0
+    decays: bool = True

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from typing import ClassVar, NamedTuple, dataclass_transform
 
 from tnn._errors import ConfigError
-from tnn._primitives.types import LARGEST_SIZE, Shape, Type
+from tnn._primitives.types import LARGEST_SIZE, Type
 
 
 class Axis(Flag):
@@ -135,7 +135,7 @@ _known_type_of = lru_cache(maxsize=1024)(_type_of)
 class Node:
     """One vector of its type for each step and row. Nodes are equal only if they are the same object."""
 
-    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "values", "width")
+    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "width")
 
     def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...], rate: int) -> None:
         self.builder = builder
@@ -148,7 +148,6 @@ class Node:
         self.width: int = self.type.width
         self.owner = builder.owner  # The layer whose definition first made it.
         self.number = len(builder.nodes)  # Arguments always have lower numbers.
-        self.values: dict[Shape, Any] | None = None  # See `value_of`.
 
     def __repr__(self) -> str:
         return f"{self.owner}:{self.primitive.name}{self.number}"

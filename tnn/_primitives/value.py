@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from numbers import Number, Real
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -28,7 +27,6 @@ from tnn._primitives.axes import spread
 from tnn._primitives.matmul import matmul
 from tnn._primitives.node import Builder, Node, Primitive
 from tnn._primitives.pattern import Pattern
-from tnn._primitives.slicing import slice_of
 from tnn._primitives.types import Shape
 
 _MULTIPLIED_OUT = 8  # Whole powers up to this one.
@@ -37,19 +35,12 @@ _MULTIPLIED_OUT = 8  # Whole powers up to this one.
 class Value:
     """One step's array, in a layer's definition. It has NumPy's arithmetic, comparisons, indexing and `@`."""
 
-    __slots__ = ("_made",)
+    __slots__ = ("_node", "_shape")
+    __hash__ = object.__hash__
     __array_ufunc__ = None  # NumPy's arrays and scalars must defer to the operators below.
 
     def __init__(self, node: Node, shape: Shape) -> None:
-        self._made = node, shape
-
-    @property
-    def _parts(self) -> tuple[Node, Shape]:
-        return self._made
-
-    @property
-    def _node(self) -> Node:
-        return self._parts[0]
+        self._node, self._shape = node, shape
 
     @property
     def width(self) -> int:
@@ -59,7 +50,7 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         """One to four axes, none of them for rows or time."""
-        return self._parts[1]
+        return self._shape
 
     @property
     def T(self) -> Value:
@@ -77,28 +68,20 @@ class Value:
     def __repr__(self) -> str:
         return f"<tnn.Value of {f'width {self.width}' if len(self.shape) == 1 else f'shape {self.shape}'}>"
 
-    def __hash__(self) -> int:
-        return hash(self._parts)
-
     def __bool__(self) -> bool:
-        raise ConfigError("a value is not known while a layer is defined, so `if` cannot test it. Use tnn.ops.where.")
+        raise ConfigError(
+            "a value is not known while a layer is defined, so `if` cannot test it. "
+            "Use tnn.ops.where, or `is` for whether two are the same object."
+        )
 
     def __iter__(self) -> NoReturn:
         raise ConfigError("a value's columns cannot be looped over. Use tnn.ops.sum, tnn.ops.max or tnn.ops.split.")
 
-    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        """For a list of values, as in `np.sum([a, b], axis=0)`."""
-        warnings.warn(
-            "NumPy takes a layer's value for one element, and does not see its columns. Use Python's operators, "
-            "`sum([a, b])` or tnn.ops.",
-            stacklevel=2,
-        )
-        element = np.empty((), object)
-        element[()] = self
-        return element
+    def __array_function__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ConfigError("NumPy's functions do not work on a layer's values. Use `sum([a, b])`, or those in tnn.ops.")
 
-    def __array_function__(self, *_: Any) -> NoReturn:
-        raise ConfigError("NumPy's functions do not work on a layer's values. Use those in tnn.ops.")
+    if not TYPE_CHECKING:  # Which would take a value for an array.
+        __array__ = __array_function__
 
     def __add__(self, other: Operand) -> Value:
         return apply(Add(), self, other)
@@ -163,51 +146,19 @@ class Value:
         return self._equality(other, negated=True)
 
     def __getitem__(self, index: Any) -> Value:
-        if type(index) is slice and len(self.shape) == 1 and not self._node.type.expanded:  # The usual case.
-            chosen = shapes.places(index, self.width, self.shape)
-            if chosen.step == 1:
-                return value_of(slice_of(self._node, chosen.start, len(chosen)))
         return self._seen_as(*shapes.indexed(self.shape, index))
 
     def _seen_as(self, shape: Shape, pattern: Pattern) -> Value:
         return value_of(spread(self._node, pattern), shape)
 
     def _equality(self, other: Any, negated: bool) -> Value:
-        if isinstance(other, Value):
-            return _EqualityOfValues(self, other, negated)
-        if isinstance(other, Number | np.bool_ | np.ndarray):
-            return _equal(self, other, negated)
-        return NotImplemented  # Python then answers, as for `x == None`.
-
-
-class _EqualityOfValues(Value):
-    """`a == b`. Its node is made on first use, since `a in [b]` asks only for its truth, and widths may then differ."""
-
-    __slots__ = ("_negated", "_sides")
-
-    def __init__(self, left: Value, right: Value, negated: bool) -> None:
-        self._sides, self._negated = (left, right), negated
-
-    @property
-    def _parts(self) -> tuple[Node, Shape]:
-        return _equal(*self._sides, self._negated)._parts
-
-    def __bool__(self) -> bool:
-        warnings.warn(
-            "The truth of `a == b` tells whether two values are the same value, not whether their numbers are equal. "
-            "Write `a is b` for that, or use tnn.ops.where(a == b, ...).",
-            stacklevel=2,
-        )
-        left, right = self._sides
-        return (left._parts == right._parts) != self._negated
+        if not isinstance(other, Value | Number | np.bool_ | np.ndarray):
+            return NotImplemented  # Python then answers, as for `x == None`.
+        equal = apply(Equal(), self, cast(Operand, other))
+        return 1 - equal if negated else equal
 
 
 Operand = Value | float | np.ndarray
-
-
-def _equal(left: Value, right: Any, negated: bool) -> Value:
-    equal = apply(Equal(), left, right)
-    return 1 - equal if negated else equal
 
 
 def _matmul(left: Value | np.ndarray, right: Value | np.ndarray) -> Value:
@@ -218,13 +169,7 @@ def _matmul(left: Value | np.ndarray, right: Value | np.ndarray) -> Value:
 
 
 def value_of(node: Node, shape: Shape | None = None) -> Value:
-    """A node has one value for each shape, so that `is` tells whether two are the same."""
-    shape = shape or (node.width,)
-    if node.values is None:
-        node.values = {}
-    if (value := node.values.get(shape)) is None:
-        value = node.values[shape] = Value(node, shape)
-    return value
+    return Value(node, shape or (node.width,))
 
 
 def node_of(value: Value) -> Node:
@@ -260,10 +205,6 @@ def broadcast_to(value: Value, shape: Shape) -> Node:
 
 def apply(primitive: Primitive, *operands: Operand) -> Value:
     """Apply a pointwise primitive to values, numbers and arrays, which broadcast."""
-    if all(type(operand) is float or (type(operand) is Value and len(operand._made[1]) == 1) for operand in operands):
-        nodes = [operand._made[0] if isinstance(operand, Value) else operand for operand in operands]
-        if len({node.width for node in nodes if isinstance(node, Node)}) == 1:  # The usual case, with no axes to match.
-            return value_of(compute(primitive, *nodes))  # type: ignore[arg-type]
     values = as_values(primitive.name, *operands)
     shape = shapes.broadcast(primitive.name, [value.shape for value in values])
     return value_of(compute(primitive, *[broadcast_to(value, shape) for value in values]), shape)

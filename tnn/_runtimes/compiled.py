@@ -17,9 +17,9 @@ from tnn._codegen.translation import Schedule, Translation
 from tnn._errors import DeviceError, printable
 from tnn._plan.commands import Command, Plan
 from tnn._plan.layout import Extent
-from tnn._plan.stores import GRADIENTS, PARAMETERS, Place
+from tnn._plan.stores import GRADIENTS, PARAMETERS, Learned, Place
 from tnn._runtimes.cache import read_entry, write_entry
-from tnn._runtimes.interface import Buffer, Buffers, Executable, Replay, Runtime, Segment, Update, Updater
+from tnn._runtimes.interface import Buffer, Buffers, Executable, Replay, Runtime, Update, Updater
 
 Built = TypeVar("Built")
 Recording = Callable[[Buffers, list[np.ndarray]], None]
@@ -76,10 +76,10 @@ class CompiledRuntime(Runtime):
         return _Executable(self, plan, phases, disabled)
 
     def updater(
-        self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
+        self, learned: Sequence[Learned], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
     ) -> Updater:
         buffers = {PARAMETERS: parameters, GRADIENTS: gradients, **dict(zip(updates.MOMENTS, slots, strict=False))}
-        return _Updater(self, segments, buffers, len(slots))
+        return _Updater(self, learned, buffers, len(slots))
 
     def with_first_that_fits(self, tiles: list[Tiles], build: Callable[[Family], Built]) -> Built:
         """A kernel's own limits are known only once it is built. Tiles that do not fit are taken off the list."""
@@ -141,9 +141,9 @@ class _Executable(Executable):
 class _Updater(Updater):
     """It is built at its first step, by when the network's first pass has compiled its kernels along with others."""
 
-    def __init__(self, runtime: CompiledRuntime, segments: Sequence[Segment], buffers: Buffers, slots: int) -> None:
+    def __init__(self, runtime: CompiledRuntime, learned: Sequence[Learned], buffers: Buffers, slots: int) -> None:
         self._runtime, self._slots = runtime, slots
-        self._stores = [(segment.store, segment.seen, segment.lr_scale) for segment in segments]
+        self._learned = learned
         own = {updates.SUMS: runtime.allocate(updates.MOST_TEAMS + 1), updates.SETTINGS: runtime.allocate(9)}
         self._buffers = {**buffers, **own}
         self._recording: Recording | None = None
@@ -159,7 +159,7 @@ class _Updater(Updater):
         return float(self._runtime.read([(self._buffers[updates.SUMS], self._teams, 1)])[0][0])
 
     def _record(self, family: Family) -> Recording:
-        launches = updates.update_launches(family, self._stores, self._slots)
+        launches = updates.update_launches(family, self._learned, self._slots)
         linker = self._runtime.linker(family.tiles, {})
         linker.add([launch.call for launch in launches])
         self._teams = launches[0].grid.teams

@@ -10,7 +10,7 @@ import numpy as np
 
 from tnn._plan.commands import Command, Plan
 from tnn._plan.layout import Extent
-from tnn._plan.stores import Place, Store
+from tnn._plan.stores import Learned, Place
 
 Buffer = Any  # A flat array of the runtime's own kind.
 Buffers = Mapping[str, Buffer]  # By space. The caller leaves one unchanged once it has handed it over.
@@ -24,15 +24,6 @@ VIEW_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 
 
 @dataclass(frozen=True)
-class Segment:
-    """A learned parameter, as an optimiser sees it."""
-
-    store: Store
-    lr_scale: float
-    seen: Store | None
-
-
-@dataclass(frozen=True)
 class Update:
     """One optimiser step. With g the clipped gradient plus weight_decay * parameter:
 
@@ -40,7 +31,8 @@ class Update:
     one slot: m = decay1 * m + g; parameter -= lr * m
     two slots: m and v are averages of g and g * g; parameter -= lr * m / (sqrt(v) * correction + eps)
 
-    Before that, parameter *= 1 - shrink. A segment's lr_scale multiplies lr and shrink.
+    Before that, parameter *= 1 - shrink. A parameter's lr_scale multiplies lr and shrink.
+    For one that is exempt from decay, weight_decay and shrink are 0.
     """
 
     lr: float
@@ -123,5 +115,5 @@ class Runtime(ABC):
 
     @abstractmethod
     def updater(
-        self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
+        self, learned: Sequence[Learned], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
     ) -> Updater: ...

@@ -26,12 +26,16 @@ def best_sequences(
         candidates = totals[:, None] + log_probabilities(predictor.logits_after(unread), "The network's logits")
         if banned is not None:
             candidates[:, banned] = -np.inf
-        going_on = []
-        for parent, token in zip(*(axis.tolist() for axis in highest(candidates, beam)), strict=True):
-            if token == end or count == length:
-                finished.append(([*live[parent], token], float(candidates[parent, token]) * count**-length_penalty))
-            else:
-                going_on.append((parent, token))
+        # One that ends takes no live one's place. At most `beam` candidates end, so twice as many are enough.
+        ranked = list(zip(*(axis.tolist() for axis in highest(candidates, 2 * beam)), strict=True))
+        going_on = [(parent, token) for parent, token in ranked if token != end][:beam]
+        if count == length or (beam == 1 and ranked[0][1] == end):  # A beam of one is greedy.
+            ended, going_on = ranked[:beam], []
+        else:
+            ended = [(parent, end) for parent in range(len(live)) if end is not None and beam > 1]
+        for parent, token in ended:
+            if (total := float(candidates[parent, token])) > -np.inf:
+                finished.append(([*live[parent], token], total * count**-length_penalty))
         finished = sorted(finished, key=lambda found: -found[1])[:beam]
         if not going_on:
             break

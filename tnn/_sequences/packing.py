@@ -90,15 +90,15 @@ def pack(net: BaseNetwork, sequences: list[Arrays], order: Iterable[int], extend
     for pieces in lay_out(net, {index: extended_length(sequences[index], extend) for index in order}, whole):
         if (net.batch_size, net.chunk_size) != sizes:
             raise TNNError("The network was resized while its batches were being read. Call tnn.batches again.")
-        yield filled(net, pieces, sequences, extend)
+        yield filled(net, pieces, sequences, extend, net.batch_size)
 
 
 def filled(
-    net: BaseNetwork, pieces: list[Piece], sequences: Mapping[int, Arrays] | Sequence[Arrays], extend: int = 0
+    net: BaseNetwork, pieces: list[Piece], sequences: Mapping[int, Arrays] | Sequence[Arrays], extend: int, rows: int
 ) -> Chunk:
-    steps = max(piece.at + piece.steps for piece in pieces)
-    feed = {key: blank(net, net.inputs[key], (steps, net.batch_size)) for key in sequences[pieces[0].sequence]}
-    flags = np.zeros((steps, net.batch_size), np.int32)
+    shape = max(piece.at + piece.steps for piece in pieces), rows
+    feed = {key: blank(net, net.inputs[key], shape) for key in sequences[pieces[0].sequence]}
+    flags = np.zeros(shape, np.int32)
     has_input, has_label, starts, ends = map(int, Flag)  # Arithmetic on the flags themselves is slow.
     for index, row, at, start, count in pieces:
         length = steps_of(sequences[index])

@@ -2,14 +2,17 @@
 
 import errno
 import json
+import os
+import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from tnn._errors import TNNError, printable
 from tnn._model_file.atomic import PathLike, as_path, write_atomically
-from tnn._training.folder_lock import FolderLock
+from tnn._model_file.locks import locked
 from tnn._training.wording import Spelling, flag
 
 Record = dict[str, Any]
@@ -22,7 +25,8 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
-        self._lock = FolderLock(self.path, spell)
+        self._lock = self.path.absolute() / ".lock"  # A file, since NFS does not pass on a folder's lock.
+        self._claims, self._claimed_file = ExitStack(), 0
         self._out, self._resume, self._overwrite = spell("out"), spell("resume", True), spell("overwrite", True)
         self._has_warned = False
 
@@ -33,17 +37,32 @@ class RunFolder:
             raise TNNError(f"{self._resume} goes on with a run and {self._overwrite} replaces it. Give one of them.")
         if self.path.exists() and not self.path.is_dir():
             raise TNNError(f"{printable(self.path)} is a file. Give a folder as {self._out}.")
-        try:
-            if self.path.exists() or not resume:
-                self._lock.hold()
+        with self._claims:
+            for folder in reversed([folder for folder in self._lock.parents if not folder.exists()]):
+                self._claims.callback(_remove_if_empty, folder)
+            self.confirm_claim()
             self._check_contents(resume=resume, overwrite=overwrite)
             yield
-        finally:
-            self._lock.release()
 
     def confirm_claim(self) -> None:
         """Call this before writing: the folder may have been deleted, and even given to another run."""
-        self._lock.hold()
+        shown, remedy = printable(self.path), f"Choose another {self._out}"
+        try:
+            if self._lock.exists() and self._lock.stat().st_ino == self._claimed_file:
+                return
+            self._lock.parent.mkdir(parents=True, exist_ok=True)
+            if not self._claims.enter_context(locked(self._lock, wait=False)):
+                warnings.warn(f"{shown} cannot be locked, so take care that no other run is given it.", stacklevel=1)
+            self._claimed_file = self._lock.stat().st_ino
+        except TimeoutError:
+            owner = ""
+            with suppress(OSError):
+                owner = f" ({printable(self._lock.read_text(errors='replace')[:200])})"
+            raise TNNError(f"{shown} is in use by another run{owner}. {remedy}, or stop that run first.") from None
+        except OSError as error:
+            raise TNNError(f"Cannot write in {shown}: {error.strerror}. {remedy}.") from error
+        with suppress(OSError):  # This only adds to the refusal above.
+            self._lock.write_text(f"process {os.getpid()} on {platform.node()}")
 
     def clear_earlier_run(self) -> None:
         """Delete an earlier run's logs. Its best model stays until the new run has one to put in its place."""
@@ -109,6 +128,11 @@ class RunFolder:
         if not self._has_warned:
             warnings.warn(f"Training goes on, but {printable(self.metrics)} is not kept up. {error}", stacklevel=1)
         self._has_warned = True
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def series(records: list[Record], key: str) -> tuple[list[int], list[float]]:

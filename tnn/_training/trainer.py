@@ -2,11 +2,14 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NoReturn
 
 import numpy as np
 
 from tnn._errors import TNNError, printable
+from tnn._model_file import ModelFile
 from tnn._mpi import Job
 from tnn._optimizers import SGD, Adam, AdamW, Optimizer
 from tnn._training.checkpoints import Checkpoints, get_weights, set_weights
@@ -22,7 +25,9 @@ class _Stopped(Exception):
 
 
 class Trainer:
-    def __init__(self, task: Task, folder: RunFolder, job: Job, stop: StopSignal, visible: bool) -> None:
+    def __init__(
+        self, task: Task, checkpoint: ModelFile | None, folder: RunFolder, job: Job, stop: StopSignal, visible: bool
+    ) -> None:
         self._task, self._net = task, task.net
         self._settings, self._position = task.run.settings, task.run.position
         self._job, self._stop = job, stop
@@ -32,10 +37,10 @@ class Trainer:
             self._epoch_end = task.lay_out(self._position.epoch)
             self._optimizer = self._make_optimizer()
         self._checkpoints = Checkpoints(folder, self._net, self._optimizer, task.run, job)
-        if task.checkpoint is None:
+        if checkpoint is None:
             self._checkpoints.start()
         else:
-            self._checkpoints.resume(task.checkpoint)
+            self._checkpoints.resume(checkpoint)
         self._metrics = Metrics(folder, task, job)
         visible = visible and job.rank == 0
         self._progress = Progress(self._position.step, self._total_steps(), task.frames_are, visible=visible)
@@ -72,9 +77,11 @@ class Trainer:
         net, position, settings, started = self._net, self._position, self._settings, time.perf_counter()
         self._optimizer.lr = position.learning_rate(settings, self._total_steps())
         with np.errstate(all="ignore"):  # What is not finite is reported below, once.
-            done, grad_norm = self._task.propagate(position.offset), 0.0
+            with self._saving_on_error() if self._task.runs_users_code else nullcontext():
+                chunk = self._task.read(position.offset)
+            done, grad_norm = self._task.propagate(chunk), 0.0
             if done.weight:
-                net.backpropagate(dict.fromkeys(self._task.objective, done.weight))
+                done.net.backpropagate(dict.fromkeys(self._task.objective, done.weight))
                 self._job.sum_gradients(net)
                 self._optimizer.step()
                 grad_norm = self._optimizer.grad_norm
@@ -111,7 +118,9 @@ class Trainer:
         position = self._position
         self._check_weights()
         self._progress.show_validating()
-        figures, self._signal = self._job.on_first(self._validation_figures)
+        with self._saving_on_error():
+            outcome = self._validation_figures() if self._job.rank == 0 else (None, 0)
+        figures, self._signal = self._job.gather(outcome)[0]
         if figures is None:
             return
         loss = figures.get("valid_loss")
@@ -147,6 +156,20 @@ class Trainer:
             set_weights(self._net, self._checkpoints.plateau_weights)
             rate = position.learning_rate(self._settings, self._total_steps())
             self._progress.say(f"No better: back to the best weights, at lr {rate:.3g}")
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """For the user's code, between steps. An error in it, on any rank, costs no step that has been taken."""
+        try:
+            with self._job.failing_together(Exception, SystemExit):
+                yield
+        except (Exception, SystemExit) as error:
+            step, settings = self._position.step, self._settings
+            if self._checkpoints.saved_step != step:
+                self._save()
+            last, resume = printable(self._checkpoints.folder.last), settings.spell("resume", True)
+            error.add_note(f"All {step:,} steps are saved in {last}. Mend this, and go on with {resume}.")
+            raise
 
     def _save(self) -> None:
         self._check_weights()

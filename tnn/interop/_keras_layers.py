@@ -28,9 +28,7 @@ def read_layers(layer: Any, outer: str = "") -> list[ForeignLayer]:
             "get_layer(name). Assign other weights through net.params."
         )
     kind = base.__name__
-    check_not_overridden(
-        layer, base, "call", label, "the list from its get_weights()", warn=kind in {*_RECURRENT, "Bidirectional"}
-    )
+    check_not_overridden(layer, base, "call", label, "the list from its get_weights()")
     if kind == "Bidirectional":
         return read_layers(layer.forward_layer) + read_layers(layer.backward_layer)
     if kind == "TimeDistributed":

@@ -1,6 +1,5 @@
 """Which of a library's own classes a layer is, and whether it still computes what that class does."""
 
-import warnings
 from collections.abc import Container
 
 from tnn._errors import TNNError, printable
@@ -12,18 +11,10 @@ def library_class(layer: object, names: Container[str], packages: tuple[str, ...
     return next((base for base in bases if base.__name__ in names and base.__module__.startswith(packages)), None)
 
 
-def check_not_overridden(layer: object, base: type, method: str, label: str, weights: str, *, warn: bool) -> None:
-    """`method` is the one that computes the outputs, and `weights` says how to pass the weights alone.
-
-    `warn` is for the classes whose subclasses release 1.0 took. Many only change how the layer is called, and
-    programs that convert those must keep working.
-    """
-    if getattr(type(layer), method) is getattr(base, method):
-        return
-    message = (
-        f"{label} is a {printable(type(layer).__name__)} with a {method}() of its own, which TNN does not follow. "
-        f"If it computes what a plain {base.__name__} does, pass {weights} instead."
-    )
-    if not warn:
-        raise TNNError(message)
-    warnings.warn(message, stacklevel=2)
+def check_not_overridden(layer: object, base: type, method: str, label: str, weights: str) -> None:
+    """`method` is the one that computes the outputs, and `weights` says how to pass the weights alone."""
+    if getattr(type(layer), method) is not getattr(base, method):
+        raise TNNError(
+            f"{label} is a {printable(type(layer).__name__)} with a {method}() of its own, which TNN does not follow. "
+            f"If it computes what a plain {base.__name__} does, pass {weights} instead."
+        )

@@ -50,8 +50,6 @@ def config_from_torch(source: Any, module: str = "", *, nonlinearity: str | None
     layers: dict[str, Any] = {}
     for name, cell in zip(cell_names(depth, sides == 2), cells, strict=True):
         options = {option: value for option, value in cell.options.items() if value}
-        if cell.type == "LSTM":  # PyTorch's activations are the defaults, so release 1.0 can read the table too.
-            del options["activation"], options["recurrent_activation"]
         unbiased = {"bias": False} if cell.type == "GRU" and "bias_ih" not in cell.params else {}
         layers[name] = {"type": cell.type, **options, **activation, **unbiased}
     connections, port = [], "<input>.x"

@@ -12,14 +12,7 @@ Options = Mapping[str, Any]
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 REQUIRED = inspect.Parameter.empty
-COMMON_OPTIONS = ("type", "dim", "params", "init", "frozen", "lr_scale", "reverse")
-# The types of release 1.0. This list is final: programs may have had types of any other name, so theirs win.
-_FIRST_TYPES = """
-    Abs Add Affine BatchNorm Bias Combiner Concat Constant Divide Dropout Embedding Exp Graph GRU Identity LSTM
-    LayerNorm Log MSE Maximum Mean Multiply Parameter RNN ReLU Reciprocal Repeat SELU Scale Sigmoid SigmoidCE Softmax
-    SoftmaxCE Softplus Split Sqrt Square StopGradient Subtract Tanh Transpose
-"""
-RESERVED = frozenset(_FIRST_TYPES.split())
+COMMON_OPTIONS = ("type", "dim", "params", "init", "frozen", "lr_scale", "weight_decay", "reverse")
 
 
 @dataclass(frozen=True)
@@ -65,8 +58,7 @@ def layer(
             return h_prev + ops.sigmoid(z) * (candidate - h_prev)
 
     Args:
-        name: The `type` in a table. Registering it again replaces it. The names that release 1.0 had built in are
-            refused; yours wins over a type that was built in later.
+        name: The `type` in a table. Registering it again replaces it, even a built-in one, for later networks.
         outputs: The output ports' names (default "y", or "loss"), or a function from the options to a count
             of numbered ports.
         indices: The input ports that take an index.
@@ -77,11 +69,11 @@ def layer(
     """
     if not isinstance(name, str):
         raise TNNError('tnn.layer needs the name of the type, as in @tnn.layer("MyCell").')
+    if name == "Graph":
+        raise TNNError('"Graph" is the type of a nested table. Give yours another name.')
 
     def register(define: Definition) -> Definition:
         is_ours = str(getattr(define, "__module__", "")).startswith("tnn.layers.") and name not in BUILT_IN
-        if name in RESERVED and not is_ours:
-            raise TNNError(f"{quoted(name)} is a built-in layer type. Give yours another name.")
         inputs, options = _read_signature(name, define)
         named = () if callable(outputs) else _names(outputs or ["loss" if loss else "y"])
         if len(set(named)) < len(named) or not all(isinstance(port, str) and port.isidentifier() for port in named):
@@ -99,7 +91,7 @@ def layer(
         kind = LayerType(name, define, inputs, ports, options, own_loops, _names(indices), loss, same_width, widths)
         if is_ours:
             BUILT_IN[name] = kind
-        TYPES[name] = TYPES.get(name, kind) if is_ours else kind
+        TYPES[name] = kind
         return define
 
     return register

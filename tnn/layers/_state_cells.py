@@ -1,6 +1,7 @@
 """Cells that keep a state of their own, and whose gates do not depend on it."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,12 @@ def _step_size_bias(random: np.random.Generator, shape: tuple[int, ...]) -> np.n
     return np.log(np.expm1(np.exp(random.uniform(math.log(0.001), math.log(0.1), shape))))
 
 
-def _unit_length(x: Value) -> Value:
-    return x * (1 / ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) + 1e-6))
+def _decay_rate_log(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.log(16 * (1 - random.random(shape)))
+
+
+def _of_length(x: Value, length: float) -> Value:
+    return x * (length / ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) + 1e-6))
 
 
 @layer("Mamba", same_width=True)
@@ -32,10 +37,11 @@ def mamba(
     u = ops.silu(u + step.parameter("conv_bias", inner, fan_in=conv))
     low, b, c = ops.split(step.linear(u, "x_proj", rank + 2 * state), [rank, state, state])
     dt = ops.softplus(step.linear(low, "dt_proj", inner) + step.parameter("dt_bias", inner, _step_size_bias))
-    a = -ops.exp(step.parameter("a_log", (inner, state), np.log(np.arange(1, state + 1))))
+    a = -ops.exp(step.parameter("a_log", (inner, state), np.log(np.arange(1, state + 1)), weight_decay=False))
     h = ops.exp(dt[:, None] * a) * step.state("h", (inner, state)) + (dt * u)[:, None] * b
     step.update("h", h)
-    return step.linear((h @ c + step.vector("d", inner, 1.0) * u) * ops.silu(gate), "out_proj", x.width)
+    y = h @ c + step.vector("d", inner, 1.0, weight_decay=False) * u
+    return step.linear(y * ops.silu(gate), "out_proj", x.width)
 
 
 @layer("mLSTM", outputs=["h"])
@@ -43,12 +49,13 @@ def mlstm(step: Step, x: Value, *, heads: Size) -> Value:
     """Beck et al. 2024. `c` and `n` are kept divided by exp(m), so that the input gate cannot overflow."""
     dim, size = step.dim, head_size(step.dim, heads)
 
-    def affine(name: str, width: int, bias: float | np.ndarray = 0.0) -> Value:
-        y = step.linear(x, f"weight_{name}", width) + step.vector(f"bias_{name}", width, bias)
+    def affine(name: str, width: int, weight: Any = "uniform", bias: Any = 0.0) -> Value:
+        y = step.linear(x, f"weight_{name}", width, init=weight) + step.parameter(f"bias_{name}", width, bias)
         return y.reshape(heads, -1)
 
     q, k, v, o = (affine(name, dim) for name in "qkvo")
-    log_i, log_f = affine("i", heads), -ops.softplus(-affine("f", heads, np.linspace(3, 6, heads)))
+    log_i = affine("i", heads, 0.0, lambda random, shape: random.normal(0, 0.1, shape))
+    log_f = -ops.softplus(-affine("f", heads, 0.0, np.linspace(3, 6, heads)))
     kept = log_f + step.state("m", (heads, 1))
     m = ops.maximum(kept, log_i)
     f, added = ops.exp(kept - m), ops.exp(log_i - m) * k / math.sqrt(size)
@@ -61,16 +68,17 @@ def mlstm(step: Step, x: Value, *, heads: Size) -> Value:
 
 
 @layer("DeltaNet")
-def delta_net(step: Step, x: Value, *, heads: Size, gated: bool = True) -> Value:
+def delta_net(step: Step, x: Value, *, heads: Size, gated: bool = True, scale: float | None = None) -> Value:
     """Yang et al. 2024: the memory moves what it holds for the key k a share `beta` of the way to v."""
     size = head_size(step.dim, heads)
     q, k, v = (ops.silu(step.linear(x, f"weight_{name}", step.dim)).reshape(heads, 1, size) for name in "qkv")
-    q, k = _unit_length(q), _unit_length(k)
+    q, k = _of_length(q, size**-0.5 if scale is None else scale), _of_length(k, 1.0)
     beta = ops.sigmoid(step.linear(x, "weight_beta", heads))[:, None, None]
     memory = step.state("memory", (heads, size, size))
     if gated:
-        rate = ops.exp(step.parameter("a_log", heads, lambda random, shape: np.log(random.uniform(1, 16, shape))))
-        dt = ops.softplus(step.linear(x, "weight_dt", heads) + step.parameter("dt_bias", heads, _step_size_bias))
+        rate = ops.exp(step.parameter("a_log", heads, _decay_rate_log, weight_decay=False))
+        dt_bias = step.parameter("dt_bias", heads, _step_size_bias, weight_decay=False)
+        dt = ops.softplus(step.linear(x, "weight_dt", heads) + dt_bias)
         memory = ops.exp(-rate * dt)[:, None, None] * memory
     memory += k.transpose(0, 2, 1) * (beta * (v - k @ memory))
     step.update("memory", memory)

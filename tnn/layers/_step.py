@@ -43,7 +43,8 @@ class Declaration:
     fan_in: int = 1
     value: float | tuple[float, ...] = 0.0  # A vector's initial value: for all columns, or for each.
     added: tuple[float, ...] = ()  # Added to equal parts of the initial vector, whatever `init` says.
-    init: str | dict[str, Any] | Draw | None = None  # The definition's own initialiser.
+    init: float | str | dict[str, Any] | Draw | None = None  # The definition's own initialiser.
+    weight_decay: bool = True
 
 
 class Step:
@@ -79,33 +80,55 @@ class Step:
         """Whether this is the step for `train=True`. Declare the same parameters either way."""
         return self._training
 
-    def linear(self, x: Value, name: str, width: int, *, transpose: bool = False, drop_connect: float = 0.0) -> Value:
+    def linear(
+        self,
+        x: Value,
+        name: str,
+        width: int,
+        *,
+        transpose: bool = False,
+        drop_connect: float = 0.0,
+        init: float | str | dict[str, Any] | Draw = "uniform",
+        weight_decay: bool = True,
+    ) -> Value:
         """`x @ W.T` along the last axis, for a parameter W of shape (width, that axis); with `transpose`, `x @ W`."""
         width, source, (*others, depth) = size(f"the width of {name}", width), at_every_step(node_of(x)), x.shape
         shape = (depth, width) if transpose else (width, depth)
-        parameter = self._parameter(Declaration(name, shape, "matrix", fan_in=depth))
+        parameter = self._parameter(Declaration(name, shape, "matrix", depth, init=init, weight_decay=weight_decay))
         band = Band(parameter, 0, *shape, self._mask(name, drop_connect, locked=True))
         matrix = Matrix((band,), bool(transpose), Parts(repeats=x.width // depth))
         return value_of(compute(MatMul(matrix), source), (*others, width))
 
     def parameter(
-        self, name: str, shape: int | Sequence[int], init: Any = "uniform", *, fan_in: int | None = None
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        init: Any = "uniform",
+        *,
+        fan_in: int | None = None,
+        weight_decay: bool = True,
     ) -> Value:
         """A learned array. `init` is a number, an array, an initialiser as in a config, or `init(random, shape)`.
 
         An initialiser with no scale draws within 1 / sqrt(fan_in), which is the last axis's length unless it is given.
+        With `weight_decay=False`, no optimiser's decay pulls on it.
         """
         shape = shapes.as_shape(f"its parameter {name}", shape)
         fan_in = _within(f"the fan_in of {name}", shape[-1] if fan_in is None else fan_in, 1, LARGEST_SIZE)
         if isinstance(init, str | dict) or callable(init):
             role: Literal["vector", "matrix"] = "vector" if callable(init) else "matrix"
-            return self._vector(Declaration(name, shape, role, fan_in, value=math.nan, init=init))
-        return self._vector(Declaration(name, shape, "vector", fan_in, _initial(name, shape, init)))
+            return self._vector(
+                Declaration(name, shape, role, fan_in, value=math.nan, init=init, weight_decay=weight_decay)
+            )
+        return self._vector(
+            Declaration(name, shape, "vector", fan_in, _initial(name, shape, init), weight_decay=weight_decay)
+        )
 
-    def vector(self, name: str, width: int, value: ArrayLike = 0.0) -> Value:
+    def vector(self, name: str, width: int, value: ArrayLike = 0.0, *, weight_decay: bool = True) -> Value:
         """A learned vector that starts at `value`: one number, or one for each column."""
         width = size(f"the width of {name}", width)
-        return self._vector(Declaration(name, (width,), "vector", fan_in=width, value=_initial(name, (width,), value)))
+        start = _initial(name, (width,), value)
+        return self._vector(Declaration(name, (width,), "vector", width, start, weight_decay=weight_decay))
 
     def embed(self, ids: Value, name: str, vocab: int, width: int, *, word_dropout: float = 0.0) -> Value:
         """The rows of a parameter of shape (vocab, width) that an index port names."""

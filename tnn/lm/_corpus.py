@@ -1,15 +1,16 @@
 """The files that make up one text, and the order they are read in."""
 
 import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import PathLike, as_path
-from tnn.lm._source import Source, reading
-from tnn.lm._unpacking import is_hidden, unpack
+from tnn.lm._unpacking import Source, is_hidden, reading, unpack
 
 Paths = PathLike | Iterable[PathLike]
 
@@ -36,13 +37,11 @@ class Corpus:
         """Each plain file, unpacked. Read it before asking for the next."""
         self._names_read = []
         for path in self.files:
-            with ExitStack() as stack:
-                for source in unpack(_open(path, stack)):
+            name = "standard input" if path == STANDARD_INPUT else printable(path)
+            with reading(name), _open(path) as file, closing(unpack(name, file)) as sources:
+                for source in sources:
                     self._names_read.append(source.name)
                     yield source
-
-    def can_be_read_again(self) -> bool:
-        return all(isinstance(path, Path) and path.is_file() for path in self.files)
 
     def origin(self) -> str:
         """For people to check: the files that were read, where there were several."""
@@ -66,32 +65,35 @@ def _listed(paths: Paths) -> list[Path | str]:
     return [STANDARD_INPUT if isinstance(path, str) and path == STANDARD_INPUT else as_path(path) for path in given]
 
 
-def _files_of(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """`above` are the real paths of the folders that led here."""
+def _files_of(path: Path) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
     with reading(printable(path)):
-        path.stat()  # so that a missing file is refused before the others are read
-        children = sorted(os.listdir(path)) if path.is_dir() else None
-    if children is None:
-        if above and not path.is_file():
-            raise TNNError(f"{printable(path)} is a pipe or a device. Move it out of the folder, or name the files.")
-        yield path
-        return
-    if (real := path.resolve()) in above:
-        raise TNNError(f"{printable(path)} is a link to a folder that holds it. Remove it, or name the files.")
-    files = [file for name in children if not is_hidden(name) for file in _files_of(path / name, (*above, real))]
-    if not (files or above):
+        if not stat.S_ISDIR(path.stat().st_mode):  # So a missing file is refused before the others are read.
+            return [path]
+        files = []
+        for folder, folders, names in os.walk(path, onerror=fail, followlinks=True):
+            folders[:] = [name for name in folders if not is_hidden(name)]
+            for file in (Path(folder, name) for name in names if not is_hidden(name)):
+                if not file.is_file():
+                    raise TNNError(
+                        f"{printable(file)} is a pipe, a device, or a link that leads nowhere or in a circle. "
+                        "Move it out of the folder, or name the files."
+                    )
+                files.append(file)
+    if not files:
         raise TNNError(f"The folder {printable(path)} holds no files, or only hidden ones. Give one with text in it.")
-    yield from files
+    return sorted(files, key=lambda file: file.parts)
 
 
-def _open(path: Path | str, stack: ExitStack) -> Source:
+def _open(path: Path | str) -> AbstractContextManager[BinaryIO]:
     if path != STANDARD_INPUT:
-        with reading(printable(path)):
-            return Source(printable(path), stack.enter_context(open(path, "rb")))
+        return open(path, "rb")
     stream = getattr(sys.stdin, "buffer", None)
     if stream is None or stream.closed:
         raise TNNError("Standard input is closed. Pipe the text in, or give a file's path in place of -.")
-    return Source("standard input", stream)
+    return nullcontext(stream)
 
 
 def _abridged(names: list[str], separator: str) -> str:

@@ -9,7 +9,7 @@ from tnn import _model_file
 from tnn._engine import model_of, noise, take_noise
 from tnn._errors import TNNError, printable, quoted
 from tnn._load import build
-from tnn._model_file import Extras, ModelFile
+from tnn._model_file import Extras
 from tnn._model_file.atomic import PathLike
 from tnn._model_file.reading import damaged
 from tnn._model_file.user_metadata import USER_KEY
@@ -172,19 +172,20 @@ def _finite(log_probabilities: np.ndarray) -> np.ndarray:
 def load(path: PathLike, **options: Any) -> LanguageModel:
     """Open a model that `train` or `LanguageModel.save` wrote. `options` are those of `tnn.load`."""
     file = _model_file.read(path)
-    vocabulary, batching = read_vocabulary(file, path)
+    vocabulary, batching = read_vocabulary(file.extras, path)
     return LanguageModel(build(file, path, **options), vocabulary, batching=batching)
 
 
-def read_vocabulary(file: ModelFile, path: PathLike) -> tuple[Vocabulary, str]:
+def read_vocabulary(extras: Extras, path: object) -> tuple[Vocabulary, str]:
     """The vocabulary and the batching that a model file holds."""
-    metadata = file.extras.metadata
+    metadata = extras.metadata
     if "vocabulary" not in metadata:
         raise TNNError(
             f"{printable(path)} holds a network but no vocabulary, so it cannot read text. "
             "Use a file from `tnn train`, or save it with tnn.lm.LanguageModel(network, vocabulary).save(path)."
         )
     try:
-        return Vocabulary(**metadata["vocabulary"]), checked("batching", metadata.get("batching", "stream"))
+        saved = {"form": None} | metadata["vocabulary"]  # One that names no form read text as it came.
+        return Vocabulary(**saved), checked("batching", metadata.get("batching", "stream"))
     except (TypeError, TNNError) as error:
         raise damaged(path, f"its vocabulary cannot be read ({printable(error)})") from error

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tnn._errors import TNNError
 from tnn._training.settings import Settings, choice, number
@@ -26,6 +26,14 @@ class TextSettings(Settings):
     def spell_vars(vars: Mapping[str, Any]) -> str:
         return " ".join(f"--set {name}={value}" for name, value in vars.items())
 
+    @classmethod
+    def for_new_run(cls, table: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        if given.get("unit") == "byte" != table.get("unit"):
+            table = {name: value for name, value in table.items() if name not in ("max_vocab", "min_count")}
+        settings = super().for_new_run(table, given)
+        check_vocabulary_limits(settings.unit, settings.max_vocab, settings.min_count)
+        return settings
+
 
 RULES = TextSettings.rules()
 
@@ -33,15 +41,6 @@ RULES = TextSettings.rules()
 def checked(name: str, value: object) -> Any:
     """The value of a setting, in its proper type."""
     return RULES[name].check(name, value)
-
-
-def for_new_run(config: Mapping[str, Any], given: Mapping[str, Any]) -> TextSettings:
-    table = TextSettings.in_config(config)
-    if given.get("unit") == "byte" != table.get("unit"):
-        table = {name: value for name, value in table.items() if name not in ("max_vocab", "min_count")}
-    settings = TextSettings.for_new_run(table, given)
-    check_vocabulary_limits(settings.unit, settings.max_vocab, settings.min_count)
-    return settings
 
 
 def check_vocabulary_limits(unit: str, max_vocab: int | None, min_count: int) -> None:

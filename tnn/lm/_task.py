@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tnn._engine import model_of
-from tnn._model_file import ModelFile
 from tnn._mpi import Job
 from tnn._training.position import Run
-from tnn._training.task import Figures, Propagated, Task
+from tnn._training.task import Chunk, Figures, Propagated, Task
 from tnn.lm._batching import training_rows
 from tnn.lm._model import LanguageModel
-from tnn.lm._run_texts import Texts
 from tnn.lm._scoring import evaluation_rows, log_probabilities, perplexity
 from tnn.lm._settings import UNIT_NAMES, TextSettings
 
@@ -27,11 +25,10 @@ class TextTask(Task):
         model: LanguageModel,
         run: Run[TextSettings],
         job: Job,
-        texts: Texts,
-        origins: tuple[str, str],
-        checkpoint: ModelFile | None = None,
+        texts: tuple[np.ndarray, np.ndarray | None],
+        origins: list[str],
     ) -> None:
-        super().__init__(model.network, run, checkpoint)
+        super().__init__(model.network, run)
         self.model, self.stride = model, run.settings.chunk_size
         self._settings, self._origins = run.settings, origins
         self._text, self._valid_text = texts
@@ -42,14 +39,17 @@ class TextTask(Task):
         self._rows = training_rows(self._text, settings.batching, settings.batch_size, settings.seed, epoch)
         return self._rows.length
 
-    def propagate(self, offset: int) -> Propagated:
-        settings, steps = self._settings, self._settings.chunk_size
-        chunk = self._rows.chunk(offset, steps + self.net.lookahead, self._own_rows)
-        outputs = self.net.propagate(chunk.feed, chunk.flags, train=True, outputs=self.objective)
+    def read(self, offset: int) -> Chunk:
+        chunk = self._rows.chunk(offset, self._settings.chunk_size + self.net.lookahead, self._own_rows)
+        return chunk.feed, chunk.flags
+
+    def propagate(self, chunk: Chunk) -> Propagated:
+        (feed, flags), settings, steps = chunk, self._settings, self._settings.chunk_size
+        outputs = self.net.propagate(feed, flags, train=True, outputs=self.objective)
         # The global sizes, so that a token weighs the same on any rank, and in a short last chunk.
         weight = 1 / (settings.batch_size * (steps if settings.average == "tokens" else 1))
-        tokens = int(np.count_nonzero(chunk.flags[:steps]))
-        return Propagated(outputs, weight, tokens, tokens)
+        tokens = int(np.count_nonzero(flags[:steps]))
+        return Propagated(self.net, outputs, weight, tokens, tokens)
 
     def validate(self, before_chunk: Callable[[], None]) -> Figures:
         if self._valid_text is None:
@@ -60,7 +60,7 @@ class TextTask(Task):
 
     def introduce(self) -> Iterator[str]:
         vocabulary, texts = self.model.vocabulary, (self._text, self._valid_text)
-        for name, text, origin in zip(("Training", "Validation"), texts, self._origins, strict=True):
+        for name, text, origin in zip(("Training", "Validation"), texts, self._origins, strict=False):
             if text is not None:
                 unknown = np.count_nonzero(text == vocabulary._unknown_id)
                 yield f"{name} text: {len(text) - 1:,} tokens, {unknown:,} unknown{origin and f', from {origin}'}"

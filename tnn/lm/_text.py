@@ -1,22 +1,16 @@
 """Reading text as editors leave it: any encoding, and any line ends."""
 
-import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator
 
+from tnn._encodings import marked_encoding
 from tnn._errors import TNNError, printable, quoted
 from tnn.lm._corpus import Corpus
-from tnn.lm._signatures import binary_format_of
-from tnn.lm._source import Source
+from tnn.lm._unpacking import NOT_TEXT, Source, reading
 
 BLOCK_BYTES = 1 << 20
-_BYTE_ORDER_MARKS = {  # UTF-32's come first, since one starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_UNDECODED = "\udc80-\udcff"  # What "surrogateescape" makes of a byte.
 
 
 def read_blocks(corpus: Corpus, unit: str, encoding: str | None) -> Iterator[str]:
@@ -72,8 +66,9 @@ def _in_full_blocks(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _bytes_as_characters(source: Source) -> Iterator[str]:
-    while block := source.read(BLOCK_BYTES):
-        yield block.decode("latin-1")
+    with reading(source.name):
+        while block := source.file.read(BLOCK_BYTES):
+            yield block.decode("latin-1")
 
 
 def _check_encoding(unit: str, encoding: str | None) -> None:
@@ -88,41 +83,25 @@ def _check_encoding(unit: str, encoding: str | None) -> None:
 
 
 def _decode(source: Source, given: str | None, translate: bool) -> Iterator[str]:
-    shown, raw = source.name, source.read(BLOCK_BYTES)
-    if kind := binary_format_of(source.head):
-        raise TNNError(f"{shown} is {kind}, not text. Leave it out, or save the text in it as a plain file.")
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
-    encoding = marked or given or "utf-8"
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line_ends = io.IncrementalNewlineDecoder(None, translate=translate)
-    bytes_read, line = 0, 1
-    while True:
-        bytes_read += len(raw)
+    name, file, kind = source
+    if kind in NOT_TEXT:
+        raise TNNError(f"{name} is {NOT_TEXT[kind]}, not text. Leave it out, or save the text in it as a plain file.")
+    marked = marked_encoding(file.peek())
+    encoding, line = marked or given or "utf-8", 1
+    remedy = "If it is text, name its encoding with --encoding, such as cp1252 or utf-16-le (or utf-8, to keep NULs)."
+    remedy = "Its byte-order mark says that it is, and overrides --encoding: mend the file." if marked else remedy
+    # UTF-16 with no mark may pass for UTF-8, but for its NULs.
+    wrong = re.compile(f"[{_UNDECODED}]" if given else f"[\0{_UNDECODED}]")
+    stream = io.TextIOWrapper(file, encoding, "surrogateescape", None if translate else "")
+    with reading(name):
         try:
-            text = line_ends.decode(decoder.decode(raw, final=not raw), final=not raw)
-        except UnicodeDecodeError as error:
-            # The error's bytes end where this block ends, but may start with some held over from the last.
-            offset = bytes_read - len(error.object) + error.start
-            line += line_ends.decode(error.object[: error.start].decode(encoding, "replace"), final=True).count("\n")
-            remedy = (
-                f"Its byte-order mark says {encoding}, which overrides --encoding: mend the file there."
-                if marked
-                else "Name the file's encoding with --encoding, such as --encoding cp1252."
-            )
-            raise TNNError(
-                f"{shown}: byte 0x{error.object[error.start]:02x} at offset {offset} (line {line}) "
-                f"is not {printable(encoding)}. {remedy}"
-            ) from None
+            while text := stream.read(BLOCK_BYTES):
+                if found := wrong.search(text):
+                    line += text.count("\n", 0, found.start())
+                    raise UnicodeError(f"line {line} has the byte 0x{ord(found[0]) & 0xFF:02x}")
+                line += text.count("\n")
+                yield text
         except UnicodeError as error:
-            raise TNNError(f"{shown}: {error}. Give the byte order too, as in --encoding utf-16-le.") from None
-        if given is None and (nul := text.find("\0")) >= 0:
-            line += text.count("\n", 0, nul)
-            raise TNNError(
-                f"{shown}: line {line} holds a NUL character, so this may be UTF-16 with no byte-order mark, or not "
-                "text. Name its encoding with --encoding, such as utf-16-le (or utf-8, to keep the NULs)."
-            )
-        line += text.count("\n")
-        yield text
-        if not raw:
-            return
-        raw = source.read(BLOCK_BYTES)
+            raise TNNError(f"{name} is not {printable(encoding)} text: {error}. {remedy}") from None
+        finally:
+            stream.detach()

@@ -4,16 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tnn._model_file.atomic import PathLike
-from tnn._mpi import Job
 from tnn._training.launch import launch
-from tnn._training.networks import plain_vars
-from tnn._training.run_folder import RunFolder
+from tnn._training.start import Arguments
 from tnn.lm._corpus import Paths
 from tnn.lm._model import LanguageModel
-from tnn.lm._preparation import Arguments, prepare_new, prepare_resumed
-from tnn.lm._run_texts import RunTexts
+from tnn.lm._preparation import prepare
 from tnn.lm._settings import TextSettings
-from tnn.lm._task import TextTask
 
 
 def train(
@@ -41,12 +37,8 @@ def train(
 
         model = lm.train("lstm_lm", "train.txt", "runs/words", valid="valid.txt", unit="word", vars={"hidden": 256})
     """
-
-    def prepare(folder: RunFolder, job: Job) -> TextTask:
-        with job.failing_together():
-            plain, given, texts = plain_vars(vars), TextSettings.check_given(settings), RunTexts(train, valid)
-            texts.check_apart(folder.path, warn=job.rank == 0)
-            arguments = Arguments(config, texts, plain, encoding, given, backend, device)
-            return prepare_resumed(arguments, folder, job) if resume else prepare_new(arguments, job)
-
-    return launch(prepare, out, TextSettings.spell, resume=resume, overwrite=overwrite, progress=progress).model
+    if isinstance(config, LanguageModel):  # Its network may have been given to another since.
+        config = LanguageModel(config.network, config.vocabulary, batching=config.batching)
+    given = config.network if isinstance(config, LanguageModel) else config
+    arguments = Arguments(given, out, vars, settings, resume, overwrite, backend, device, progress)
+    return launch(arguments, TextSettings, lambda start: prepare(start, train, valid, encoding)).model

@@ -1,54 +1,81 @@
 """Taking files out of compressions and archives, or refusing those as what they are."""
 
+import gzip
+import io
+import re
 import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+
+import filetype
 
 from tnn._errors import TNNError, printable
-from tnn.lm._decompression import COMPRESSIONS, decompressed
-from tnn.lm._signatures import packing_of
-from tnn.lm._source import Source, damaged, reading
 
-_UNPACKERS = {
-    "Zstandard": "zstd -d",
-    "LZ4": "lz4 -d",
-    "compress (.Z)": "gzip -d",
-    "lzip": "lzip -d",
-    "lzop": "lzop -d",
-    "7-Zip": "7z x",
-    "RAR": "unrar x",
-}
+_COMPRESSIONS, _ARCHIVES = ("gz", "bz2", "xz", "lzma"), ("tar", "zip")
+_UNREAD = {"zst": "Zstandard", "lz4": "LZ4", "7z": "7-Zip", "rar": "RAR", "Z": "compress", "lzo": "lzop", "lz": "lzip"}
+NOT_TEXT = {"pdf": "a PDF document", "doc": "an office document", "sqlite": "a database", "png": "a picture"}
+NOT_TEXT |= {"jpg": "a picture", "parquet": "a Parquet table", "pickle": "a Python pickle"}
+_KINDS = [kind for name in (*_ARCHIVES, *_COMPRESSIONS, *_UNREAD, *NOT_TEXT) if (kind := filetype.get_type(ext=name))]
+_UNKNOWN_TO_FILETYPE = {"lzma": rb"(?s)]\0\0.{8}(\0\0|\xff\xff)", "parquet": b"PAR1\x15", "pickle": b"\x80[\4\5]\x95"}
+
 _MAX_DEPTH = 8  # An archive can be made to hold itself.
 _CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
 _OFFICE_MEMBERS = ("[Content_Types].xml", "META-INF/manifest.xml", "META-INF/container.xml")
-_ENCRYPTED = 1  # a bit of a zip member's flags
 
 
-def unpack(source: Source, depth: int = 0) -> Iterator[Source]:
+class Source(NamedTuple):
+    name: str
+    file: io.BufferedReader
+    kind: str | None  # The usual extension of its format, which is told from its first bytes.
+
+
+def unpack(name: str, stream: Any, depth: int = 0) -> Generator[Source, None, None]:
     """The plain files within a file, or else the file itself. Read each before asking for the next."""
-    packing = packing_of(source.head)
-    if packing is None:
-        yield source
-        return
-    if depth == _MAX_DEPTH:
-        raise TNNError(f"{source.name} is packed more than {_MAX_DEPTH} times over. Unpack it first.")
-    if packing in COMPRESSIONS:
-        contents: Iterable[Source] = [decompressed(source, packing)]
-    elif packing in ("zip", "tar"):
-        contents = _zip_members(source) if packing == "zip" else _tar_members(source)
-    else:
-        command = f" ({_UNPACKERS[packing]})" if packing in _UNPACKERS else ""
-        raise TNNError(
-            f"{source.name} is packed with {packing}, a compression or archive format that TNN does not read. "
-            f"Unpack it first{command}, or pack the text with gzip, bzip2, xz, zip or tar."
-        )
-    for content in contents:
-        yield from unpack(content, depth + 1)
+    file = io.BufferedReader(stream)  # Its first look fills the buffer, even from a pipe.
+    try:
+        with reading(name):
+            head = file.peek()
+            known = (kind for kind, start in _UNKNOWN_TO_FILETYPE.items() if re.match(start, head))
+            kind = found.extension if (found := filetype.match(head, _KINDS)) else next(known, None)
+            if kind in _UNREAD:
+                raise TNNError(
+                    f"{name} is packed with {_UNREAD[kind]}, which TNN does not read. Unpack it first, or pipe it in."
+                )
+            if kind not in (*_COMPRESSIONS, *_ARCHIVES):
+                yield Source(name, file, kind)
+            elif depth == _MAX_DEPTH:
+                raise TNNError(f"{name} is packed more than {_MAX_DEPTH} times over. Unpack it first.")
+            elif kind in _COMPRESSIONS:
+                with gzip.open(file) if kind == "gz" else io.BufferedReader(_Streams(file, kind)) as content:
+                    yield from unpack(name, content, depth + 1)
+            else:
+                with _seekable(file, is_packed=depth > 0) as whole:
+                    for member, content in (_zip_members if kind == "zip" else _tar_members)(name, whole):
+                        yield from unpack(f"{name}:{printable(member)}", content, depth + 1)
+    finally:
+        file.detach()  # Standard input stays open.
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn a failure to read into a refusal that names the file."""
+    try:
+        yield
+    except (TNNError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor has exceptions of its own, and damage can raise nearly any.
+        if isinstance(error, OSError) and error.strerror:
+            remedy = "Check the path, and that TMPDIR has room if it is an archive"
+            raise TNNError(f"Cannot read {name}: {error.strerror}. {remedy}.") from error
+        if isinstance(error, RuntimeError | ImportError):  # A password, or a method that this Python lacks.
+            raise TNNError(f"Cannot unpack {name}: {printable(error)}. Unpack it first.") from error
+        raise TNNError(f"{name} is cut off or damaged ({printable(error)}). Copy it again.") from error
 
 
 def is_hidden(name: str) -> bool:
@@ -56,68 +83,64 @@ def is_hidden(name: str) -> bool:
     return name in _CLUTTER or (name.startswith(".") and name != "..")
 
 
-def _zip_members(source: Source) -> Iterator[Source]:
-    with _seekable(source) as file, reading(source.name, "zip"), zipfile.ZipFile(file) as archive:
-        members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
-        if any(name in members for name in _OFFICE_MEMBERS):
-            raise TNNError(f"{source.name} is an office document or an e-book, not text. Save it as plain text.")
-        if any(member.flag_bits & _ENCRYPTED for member in members.values()):
-            raise TNNError(f"{source.name} is a zip archive with a password. Unpack it first.")
-        try:
-            yield from _members(source, "zip", members, archive.open)
-        except NotImplementedError as error:
-            raise TNNError(
-                f"{source.name} is a zip archive that TNN cannot unpack ({error}). Unpack it first."
-            ) from error
+class _Streams(io.RawIOBase):
+    """Parallel compressors write many streams to a file. `bz2.open` and `lzma.open` end quietly at a damaged one."""
+
+    def __init__(self, file: IO[bytes], kind: str) -> None:
+        # Imported only now, since Python is often built without them.
+        self._new = import_module("bz2").BZ2Decompressor if kind == "bz2" else import_module("lzma").LZMADecompressor
+        self._packed, self._stream = iter(lambda: file.read(1 << 16), b""), self._new()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            data = b""
+            if self._stream.eof:
+                unpadded = (more.lstrip(b"\0") for part in ([self._stream.unused_data], self._packed) for more in part)
+                if not (data := next(filter(None, unpadded), b"")):
+                    return 0
+                self._stream = self._new()
+            elif self._stream.needs_input and not (data := next(self._packed, b"")):
+                raise EOFError("it ends in the middle of a stream")
+            if plain := self._stream.decompress(data, len(buffer)):
+                buffer[: len(plain)] = plain
+                return len(plain)
 
 
-def _tar_members(source: Source) -> Iterator[Source]:
-    def open_member(name: str) -> IO[bytes]:
-        try:
-            content = archive.extractfile(members[name])
-        except (KeyError, RecursionError):
-            content = None
-        if content is None:
-            raise TNNError(f"{source.name}:{printable(name)} is a device, or a link to no file. Unpack the archive.")
-        return content
+def _zip_members(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    with zipfile.ZipFile(file) as archive:
+        members = [member.filename for member in archive.infolist() if not member.is_dir()]
+        if any(member in members for member in _OFFICE_MEMBERS):
+            raise TNNError(f"{name} is an office document or an e-book, not text. Save it as plain text.")
+        yield from _in_order(name, members, archive.open)
 
-    with _seekable(source) as file, reading(source.name, "tar"), tarfile.open(fileobj=file, mode="r:") as archive:
+
+def _tar_members(name: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    with tarfile.open(fileobj=file, mode="r:") as archive:
         members = {str(PurePosixPath(member.name)): member for member in archive if not member.isdir()}
         # tarfile takes a missing or damaged header for the end, and would drop the files after it.
         file.seek(archive.offset)
-        padding = iter(lambda: file.read(tarfile.RECORDSIZE), b"")
-        if {any(block) for block in padding} != {False}:
-            raise damaged(source.name, "tar", f"it does not end where its list of files does, at byte {archive.offset}")
-        yield from _members(source, "tar", members, open_member)
+        if {any(block) for block in iter(lambda: file.read(tarfile.RECORDSIZE), b"")} != {False}:
+            raise EOFError(f"it does not end where its list of files does, at byte {archive.offset}")
+        yield from _in_order(name, members, lambda member: archive.extractfile(members[member]) or io.BytesIO())
 
 
-def _members(
-    archive: Source, packing: str, names: Iterable[str], open_member: Callable[[str], IO[bytes]]
-) -> Iterator[Source]:
+def _in_order(name: str, members: Iterable[str], open_member: Callable[[str], Any]) -> Iterator[tuple[str, Any]]:
     """An archive's files, chosen and ordered as they would be in the folder that it unpacks to."""
-    parts = {name: PurePosixPath(name).parts for name in names}
-    visible = [name for name in parts if not any(map(is_hidden, parts[name]))]
-    if not visible:
-        raise TNNError(f"{archive.name} is an archive with no files, or only hidden ones. Give one with text.")
-    for name in sorted(visible, key=parts.__getitem__):
-        with open_member(name) as file:
-            yield Source(f"{archive.name}:{printable(name)}", file, packing)
+    parts = {member: PurePosixPath(member).parts for member in members}
+    if not (visible := [member for member in parts if not any(map(is_hidden, parts[member]))]):
+        raise TNNError(f"{name} is an archive with no files, or only hidden ones. Give one with text.")
+    return ((member, open_member(member)) for member in sorted(visible, key=parts.__getitem__))
 
 
 @contextmanager
-def _seekable(source: Source) -> Iterator[Any]:
+def _seekable(file: IO[bytes], is_packed: bool) -> Iterator[IO[bytes]]:
     """Members are not read in their stored order, and each step back in compressed data would start it again."""
-    if source.packing is None and source.file.seekable() and source.file.tell() == len(source.head):
-        source.file.seek(0)
-        yield source.file
-        return
-    try:
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(source, copy)
-            copy.seek(0)
-            yield copy
-    except OSError as error:
-        raise TNNError(
-            f"Cannot unpack {source.name} into a temporary file: {error.strerror}. "
-            "Set TMPDIR to a folder with room, or unpack it first."
-        ) from error
+    with ExitStack() as stack:
+        if is_packed or not file.seekable():
+            stream, file = file, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, file)
+            file.seek(0)
+        yield file

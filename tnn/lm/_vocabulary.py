@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tnn._errors import TNNError, quoted, suggest
+from tnn.lm._accents import Form, form_of, in_form
 from tnn.lm._corpus import Corpus, Paths, as_corpus
 from tnn.lm._settings import check_vocabulary_limits, checked
 from tnn.lm._text import clean, read_blocks
@@ -23,12 +24,21 @@ class Vocabulary:
     `unknown` stands for every token that is not listed. `end` closes each line and is the start token as well;
     it is "\\n" for characters, and "<eos>" by default for words. Both must be among `tokens`.
     For bytes, `tokens` is chr(0) to chr(255), so that an id is a byte's value; `end` is "\\n" and `unknown` is None.
+    `form` is the Unicode form that text is put in, "NFC" or "NFD", or None to leave it. By default it is the tokens'.
 
         vocabulary = Vocabulary(["<unk>", "<eos>", "the", "cat"], "word")
         vocabulary.encode("the dog\\n")  # array([2, 0, 1])
     """
 
-    def __init__(self, tokens: Iterable[str], unit: str, *, unknown: str = UNKNOWN, end: str | None = None) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[str],
+        unit: str,
+        *,
+        unknown: str = UNKNOWN,
+        end: str | None = None,
+        form: str | None = "auto",
+    ) -> None:
         self.unit: str = checked("unit", unit)
         self.tokens = tuple(tokens)
         self.unknown: str | None = None if unit == "byte" else unknown
@@ -54,6 +64,9 @@ class Vocabulary:
                 )
         if self.end == unknown or (unit == "char" and self.end != "\n"):
             raise TNNError('The end token must differ from the unknown one, and for characters it is always "\\n".')
+        if form not in ("auto", "NFC", "NFD", None):
+            raise TNNError(f'form is {quoted(form)}. Give "NFC", "NFD" or None, or leave it out.')
+        self.form: Form = None if unit == "byte" else form_of(self.tokens) if form == "auto" else cast(Form, form)
 
     @classmethod
     def from_file(
@@ -70,8 +83,7 @@ class Vocabulary:
         min_count = checked("min_count", min_count)
         check_vocabulary_limits(checked("unit", unit), max_vocab, min_count)
         corpus = Corpus(path)
-        tokens = tokenize(read_blocks(corpus, unit, encoding), unit, ENDS[unit])
-        return cls._from_tokens(tokens, corpus, unit, max_vocab, min_count)
+        return cls._from_tokens(read_tokens(corpus, unit, encoding), corpus, unit, max_vocab, min_count)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -83,7 +95,7 @@ class Vocabulary:
         """
         if self.unit == "byte":
             return np.frombuffer(_as_bytes(text), np.uint8).astype(np.int32)
-        text = clean(text)
+        text = "".join(in_form([clean(text)], self.form))
         return self._look_up(text if self.unit == "char" else split_words(text, self.end))
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -116,7 +128,7 @@ class Vocabulary:
             raise TNNError(f"No token occurs {min_count} times in {corpus}. Lower --min-count.")
         if not kept:
             raise TNNError(f"{corpus} is empty, or holds only blank lines. Give a file with text in it.")
-        return cls([*special, *kept][:max_vocab], unit)
+        return cls([*special, *kept][:max_vocab], unit, form="NFC")
 
     @property
     def _unknown_id(self) -> int:
@@ -145,7 +157,7 @@ class Vocabulary:
     def _read(self, paths: Paths | Corpus, encoding: str | None) -> np.ndarray:
         """The start token, then the ids of a text."""
         corpus = as_corpus(paths)
-        return self._number(tokenize(read_blocks(corpus, self.unit, encoding), self.unit, self.end), corpus)
+        return self._number(read_tokens(corpus, self.unit, encoding, self.end, self.form), corpus)
 
     def _number(self, tokens: Tokens, corpus: Corpus) -> np.ndarray:
         """The start token, then the ids of `tokens`, in the narrowest type that holds them."""
@@ -155,7 +167,13 @@ class Vocabulary:
         return np.concatenate([np.array([self._end_id], table.dtype), *(table[block] for block in tokens.blocks)])
 
     def _to_json(self) -> dict[str, Any]:
-        return {"unit": self.unit, "tokens": list(self.tokens), "unknown": self.unknown, "end": self.end}
+        tokens = list(self.tokens)
+        return {"unit": self.unit, "tokens": tokens, "unknown": self.unknown, "end": self.end, "form": self.form}
+
+
+def read_tokens(corpus: Corpus, unit: str, encoding: str | None, end: str | None = None, form: Form = "NFC") -> Tokens:
+    blocks = in_form(read_blocks(corpus, unit, encoding), None if unit == "byte" else form)
+    return tokenize(blocks, unit, ENDS[unit] if end is None else end)
 
 
 def _as_bytes(text: object) -> bytes:

@@ -114,3 +114,28 @@ def test_the_self_test_can_fail(factor):
     found = expected | {"the gradient of lstm.bias": expected["the gradient of lstm.bias"] * factor}
     with pytest.raises(tnn.TNNError, match=r"the gradient of lstm\.bias is off"):
         self_test.largest_error(found, expected)
+
+
+def test_the_hosts_signal_handlers_environment_and_collector_stay(tmp_path):
+    script = """
+import ctypes, gc, itertools, signal
+library = ctypes.CDLL(None)
+
+def settings():
+    actions = {number: ctypes.create_string_buffer(512) for number in signal.valid_signals()}
+    for number, action in actions.items():
+        library.sigaction(number, None, action)
+    variables = ctypes.POINTER(ctypes.c_char_p).in_dll(library, "environ")
+    variables = set(itertools.takewhile(bool, (variables[n] for n in itertools.count())))
+    return {*((number, action.raw[:8]) for number, action in actions.items()), *variables, gc.isenabled()}
+
+signal.signal(signal.SIGUSR1, lambda *_: print("heard"))
+from test_processes import train
+before = settings()
+train()[1].grad_norm
+assert settings() == before, settings() ^ before
+signal.raise_signal(signal.SIGUSR1)
+"""
+    for _ in "compiling", "cached":
+        result = python(script, POCL_CACHE_DIR=tmp_path, PYTHONPATH=os.pathsep.join(sys.path))
+        assert result.stdout == "heard\n", result.stderr

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tnn._plan.commands import Plan
+from tnn._plan.stores import Learned
 from tnn._primitives.node import Node
 from tnn._runtimes.host import memory_size
-from tnn._runtimes.interface import Buffer, Executable, Runtime, Segment, Update, Updater
+from tnn._runtimes.interface import Buffer, Executable, Runtime, Update, Updater
 from tnn._runtimes.numpy.executable import NumpyExecutable
 from tnn._runtimes.numpy.forms import Place, evaluate
 from tnn._runtimes.numpy.runs import Largest
@@ -50,14 +51,14 @@ class NumpyRuntime(Runtime):
         return NumpyExecutable(self, plan)
 
     def updater(
-        self, segments: Sequence[Segment], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
+        self, learned: Sequence[Learned], parameters: Buffer, gradients: Buffer, slots: Sequence[Buffer]
     ) -> Updater:
-        return NumpyUpdater(segments, parameters, gradients, slots)
+        return NumpyUpdater(learned, parameters, gradients, slots)
 
 
 @dataclass
 class NumpyUpdater(Updater):
-    segments: Sequence[Segment]
+    learned: Sequence[Learned]
     parameters: np.ndarray
     gradients: np.ndarray
     slots: Sequence[np.ndarray]
@@ -65,12 +66,12 @@ class NumpyUpdater(Updater):
 
     @np.errstate(all="ignore")
     def step(self, update: Update) -> None:
-        spans = [slice(segment.store.offset, segment.store.offset + segment.store.size) for segment in self.segments]
+        spans = [slice(each.store.offset, each.store.offset + each.store.size) for each in self.learned]
         self.norm = math.sqrt(sum(np.square(self.gradients[span]).sum(dtype=np.float64) for span in spans))
         clip = 1.0 if update.clip_norm is None else float(np.minimum(1, update.clip_norm / (self.norm + 1e-6)))
-        for segment, span in zip(self.segments, spans, strict=True):
+        for each, span in zip(self.learned, spans, strict=True):
             change = clip * self.gradients[span]
-            if update.weight_decay:
+            if update.weight_decay and each.decays:
                 change += update.weight_decay * self.parameters[span]
             moments = [slot[span] for slot in self.slots]
             if len(moments) == 1:
@@ -79,9 +80,9 @@ class NumpyUpdater(Updater):
                 moments[0] += (1 - update.decay1) * (change - moments[0])
                 moments[1] += (1 - update.decay2) * (change * change - moments[1])
                 change = moments[0] / (np.sqrt(moments[1]) * update.correction + update.eps)
-            if update.shrink:
-                self.parameters[span] *= 1 - update.shrink * segment.lr_scale
-            self.parameters[span] -= update.lr * segment.lr_scale * change
+            if update.shrink and each.decays:
+                self.parameters[span] *= 1 - update.shrink * each.lr_scale
+            self.parameters[span] -= update.lr * each.lr_scale * change
 
     def gradient_norm(self) -> float:
         return self.norm

@@ -42,7 +42,7 @@ def align(stage: Align, chunk: ChunkMemory) -> None:
         if stage.loss.zero_infinity and loss == np.inf:
             continue
         if stage.seed is None:
-            y[step, row] = loss
+            y[step, row] = np.maximum(loss, 0)  # Rounding can take the paths' total just past 1.
         elif seed := _whole(stage.seed, chunk)[step, row, 0]:
             shares = np.exp(before + _reaching(scores[::-1, ::-1], classes[::-1])[::-1, ::-1] + loss)
             by_class = np.zeros((stage.x.width, len(scores)))

@@ -5,8 +5,10 @@ of too few. TNN therefore makes its own list, and shows the loader a folder that
 """
 
 import contextlib
+import ctypes
 import importlib.util
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +21,7 @@ VENDOR_FOLDERS = (f"{sys.prefix}/etc/OpenCL/vendors", "/etc/OpenCL/vendors", "/r
 # Containers are often given NVIDIA's library without the nvidia.icd that announces it.
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 LIBRARY_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/local/nvidia/lib64")
+_SIGACTION_BYTES = 512  # More than the struct takes on any system.
 
 
 def find_drivers() -> list[str]:
@@ -82,6 +85,21 @@ def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
         yield
     finally:
         _set_environment(earlier)
+
+
+@contextlib.contextmanager
+def signal_handlers_kept() -> Iterator[None]:
+    """A driver and its compiler put in handlers of their own. Python's `signal` does not see those, nor the host's."""
+    saved = {}
+    if sys.platform != "win32":
+        sigaction = ctypes.CDLL(None).sigaction
+        saved = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in signal.valid_signals()}
+    saved = {number: action for number, action in saved.items() if sigaction(number, None, action) == 0}
+    try:
+        yield
+    finally:
+        for number, action in saved.items():
+            sigaction(number, action, None)
 
 
 def _set_environment(settings: Mapping[str, str | None]) -> None:

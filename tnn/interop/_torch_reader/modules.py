@@ -10,7 +10,6 @@ from tnn.interop._subclasses import check_not_overridden, library_class
 _PACKAGE = "torch.nn.modules."
 # PyTorch's classes, and our type for each.
 _TYPES = {name: name for name in ("LSTM", "GRU", "RNN", "Embedding")} | {"Linear": "Affine"}
-_TAKEN_BY_1_0 = frozenset(_TYPES)
 _TYPES |= {"LSTMCell": "LSTM", "GRUCell": "GRU", "RNNCell": "RNN"}
 _TYPES |= {"LayerNorm": "LayerNorm", "BatchNorm1d": "BatchNorm", "SyncBatchNorm": "BatchNorm"}
 _TYPES |= {"RMSNorm": "RMSNorm", "Conv1d": "Conv", "MultiheadAttention": "Attention", "MambaBlock": "Mamba"}
@@ -97,8 +96,7 @@ def _class_name(module: Any, label: str) -> str:
         if package.startswith(f"__torch__.{_PACKAGE}") and name in _TYPES:
             return name
     elif base := library_class(module, _TYPES, (_PACKAGE,)) or library_class(module, _OF_MAMBAPY, ("mambapy.",)):
-        warn = base.__name__ in _TAKEN_BY_1_0
-        check_not_overridden(module, base, "forward", label, "the state_dict()", warn=warn)
+        check_not_overridden(module, base, "forward", label, "the state_dict()")
         return base.__name__
     else:
         name = type(module).__name__
