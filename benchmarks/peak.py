@@ -12,7 +12,7 @@ _MULTIPLY_ADDS = f"""{{
     for (long turn = 0; turn < turns; turn++)
         _Pragma("unroll") for (int i = 0; i < {SUMS}; i++) sums[i] = sums[i] * factor + term;
     _Pragma("unroll") for (int i = 1; i < {SUMS}; i++) sums[0] += sums[i];
-    store(x + 64 * (TEAM + 1), sums[0]);
+    store(x + 64 * (WORK_GROUP + 1), sums[0]);
 }}"""
 
 

@@ -1,4 +1,4 @@
-// What generated sweeps need for work along axes. A team's lanes share each of these out, except the takes.
+// What generated fusions need for work along axes. A work-group's threads share each of these out, except the takes.
 
 INLINE void fetch(__global const float *from, int width) {
     for (int j = 0; j < width; j += 16) PREFETCH(from + j);
@@ -15,7 +15,7 @@ INLINE void copy_columns(__global const float *from, __global float *to, int wid
 // Running sums in place, along the middle axis of (anything, length, inner).
 INLINE void add_up_along(__global float *x, int width, int length, int inner, bool backwards) {
     const int across = (inner + V - 1) / V;
-    for (int line = LANE; line < width / (length * inner) * across; line += LANES) {
+    for (int line = THREAD; line < width / (length * inner) * across; line += THREADS) {
         const int j = line % across * V;
         vec sum = 0.0f;
         for (int i = 0; i < length; i++) {

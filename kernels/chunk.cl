@@ -1,6 +1,6 @@
 // What every kernel knows of the chunk, and how work is shared out.
 //
-// A work-group is a team of LANES work-items: one on a CPU. Teams share the rows, and a team's lanes share a row's
+// A work-group has THREADS threads: one on a CPU. Work-groups share the rows, and a work-group's threads share a row's
 // columns. `chunk` points to the feed, which opens with the control integers: `FeedLayout` has the rest.
 // A site is a step and a row, numbered t * rows + b.
 
@@ -10,8 +10,9 @@ typedef __global const int *Chunk;  // Not `restrict`: Oclgrind cannot run inlin
 INLINE long cut(long total, int part, int parts) { return total * part / parts; }
 
 #define FOR_SHARE(i, total) \
-    for (long i = cut(total, TEAM, TEAMS), i##_end = cut(total, TEAM + 1, TEAMS); i < i##_end; i++)
-#define FOR_COLUMNS(j, width) for (int j = LANE * V; j < (width); j += LANES * V)
+    for (long i = cut(total, WORK_GROUP, WORK_GROUPS), i##_end = cut(total, WORK_GROUP + 1, WORK_GROUPS); \
+         i < i##_end; i++)
+#define FOR_COLUMNS(j, width) for (int j = THREAD * V; j < (width); j += THREADS * V)
 
 INLINE long sites(Chunk chunk) { return (long)chunk[STEPS] * chunk[ROWS]; }
 

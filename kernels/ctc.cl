@@ -1,4 +1,4 @@
-// Connectionist temporal classification (Graves et al. 2006), in log space. A team takes one sequence at a time.
+// Connectionist temporal classification (Graves et al. 2006), in log space. A work-group takes one sequence at a time.
 //
 // With n labels, a *row* of the lattice holds the n + 1 blanks' states and, `room` floats on, the n labels'. The float
 // before those is -inf, as all unused ones are. The backward recursion is the forward one on reversed labels and frames.
@@ -10,8 +10,8 @@ INLINE vec log_add(vec a, vec b) {
 }
 
 INLINE void start_row(__global float *row, int room) {
-    for (int i = LANE; i < 2 * room; i += LANES) row[i] = i ? -INFINITY : 0.0f;
-    TEAM_BARRIER;
+    for (int i = THREAD; i < 2 * room; i += THREADS) row[i] = i ? -INFINITY : 0.0f;
+    BARRIER;
 }
 
 // One step of every path. A label follows the one before it with no blank between, unless they are equal.
@@ -21,8 +21,8 @@ INLINE void move_on(__global const float *from, __global float *to, __global con
         store(to + i, either);
         store(to + room + i, log_add(load(from + room + i), load(labels + i) != load(labels + i - 1) ? either : blank));
     }
-    if (LANE == 0) to[room - 1] = -INFINITY;
-    TEAM_BARRIER;
+    if (THREAD == 0) to[room - 1] = -INFINITY;
+    BARRIER;
 }
 
 // Add a frame's scores. Returns what was taken off every state.
@@ -39,29 +39,29 @@ INLINE float emit(
         store(row + room + i, of_labels);
         most = larger(most, larger(of_blanks, of_labels));
     }
-    TEAM_BARRIER;
-    const float largest = team_max(most, shared), taken = largest == -INFINITY ? 0.0f : largest;
+    BARRIER;
+    const float largest = work_group_max(most, shared), taken = largest == -INFINITY ? 0.0f : largest;
     FOR_COLUMNS(i, n + 1) {
         store(row + i, load(row + i) - taken);
         store(row + room + i, load(row + room + i) - taken);
     }
-    TEAM_BARRIER;
+    BARRIER;
     return taken;
 }
 
-// Add `scale` times each state's share of the paths to its class's column. One lane owns a class, so the sums repeat.
+// Add `scale` times each state's share of the paths to its class's column. One thread owns a class, so the sums repeat.
 INLINE void add_shares(
     __global const float *before, __global const float *after, __global float *shares, float scale,
     __global float *to, int blank, __global const float *labels, int n, int room, SHARED
 ) {
     float own = -INFINITY;
-    for (int i = LANE; i < n + V; i += LANES) {
+    for (int i = THREAD; i < n + V; i += THREADS) {
         shares[i] = i <= n ? before[i] + after[n - i] : -INFINITY;
         shares[room + i] = i < n ? before[room + i] + after[room + n - 1 - i] : -INFINITY;
         own = larger1(own, larger1(shares[i], shares[room + i]));
     }
-    TEAM_BARRIER;
-    const float most = team_max(own, shared);
+    BARRIER;
+    const float most = work_group_max(own, shared);
     vec of_blanks = 0.0f, of_labels = 0.0f;
     FOR_COLUMNS(i, n + 1) {
         const vec share = fast_exp(load(shares + room + i) - most);
@@ -69,28 +69,28 @@ INLINE void add_shares(
         of_labels += share;
         of_blanks += fast_exp(load(shares + i) - most);
     }
-    TEAM_BARRIER;
-    const float blanks = team_sum(of_blanks, shared), unit = scale / (blanks + team_sum(of_labels, shared));
-    if (blank % LANES == LANE) to[blank] += unit * blanks;
-    TEAM_BARRIER;
+    BARRIER;
+    const float blanks = work_group_sum(of_blanks, shared), unit = scale / (blanks + work_group_sum(of_labels, shared));
+    if (blank % THREADS == THREAD) to[blank] += unit * blanks;
+    BARRIER;
     for (int i = 0; i < n; i++)
-        if ((int)labels[i] % LANES == LANE) to[(int)labels[i]] += unit * shares[room + i];
-    TEAM_BARRIER;
+        if ((int)labels[i] % THREADS == THREAD) to[(int)labels[i]] += unit * shares[room + i];
+    BARRIER;
 }
 
 // y = each sequence's loss or, with `goes_back`, the gradient of x. That keeps a row for each `segment` frames, and
 // works a segment's rows out again when it gets back to them.
 KERNEL(ctc) {
-    TEAM_MEMORY;
+    LOCAL_MEMORY;
     const int rows = chunk[ROWS];
-    for (long site = TEAM; site < sites(chunk); site += TEAMS) {
+    for (long site = WORK_GROUP; site < sites(chunk); site += WORK_GROUPS) {
         const Run run = run_of(chunk, site, every, spans, fine[STEPS]);
         const Run fed = run_of(chunk, site, ids_every, spans, INT_MAX);
         const long b = site % rows, first = (long)run.first * rows + b;
         const float scale = goes_back ? -seed[seed_origin + site * seed_pitch] : 1.0f;
         for (int t = run.low; t < run.high && goes_back; t++)
             FOR_COLUMNS(j, width) store_part(y + y_origin + (t * (long)rows + b) * y_pitch + j, 0.0f, width - j);
-        TEAM_BARRIER;
+        BARRIER;
 
         // One label more than there are frames is enough to leave no path.
         const int frames = scale == 0.0f ? 0 : max(run.count, 0), most = min(fed.count, frames + 1);
@@ -98,14 +98,14 @@ KERNEL(ctc) {
         int n = 0;
         while (n < most && is_index(given[(long)n * rows * ids_pitch], width)) n++;
         const int room = n + V + 1, size = 2 * room, segments = (frames + segment - 1) / segment;
-        __global float *const labels = scratch + TEAM * team_size + 1, *const reversed = labels + room;
+        __global float *const labels = scratch + WORK_GROUP * work_group_size + 1, *const reversed = labels + room;
         __global float *const shares = labels + size, *const after = shares + size, *const alphas = after + 2 * size;
         __global float *const saved = alphas + segment * size;
-        for (int i = LANE - 1; i < n + V; i += LANES) {
+        for (int i = THREAD - 1; i < n + V; i += THREADS) {
             labels[i] = i >= 0 && i < n ? given[(long)i * rows * ids_pitch] : -1.0f;
             reversed[i] = i >= 0 && i < n ? given[(long)(n - 1 - i) * rows * ids_pitch] : -1.0f;
         }
-        TEAM_BARRIER;
+        BARRIER;
         start_row(saved, room);
         start_row(after + frames % 2 * size, room);
 
@@ -122,9 +122,9 @@ KERNEL(ctc) {
                 taken = add_carefully(taken, emit(row, frame, blank, labels, n, room, shared), &lost);
                 last = row;
             }
-            for (int i = LANE; i < size; i += LANES) saved[(number + 1L) * size + i] = last[i];
+            for (int i = THREAD; i < size; i += THREADS) saved[(number + 1L) * size + i] = last[i];
             if (turn == segments - 1) loss = -first_lane(taken + log_add(last[n], last[room + n - 1]));
-            TEAM_BARRIER;
+            BARRIER;
             const bool has_gradient = goes_back && turn >= segments - 1 && !(zero_infinity && loss == INFINITY);
             for (int t = low + count - 1; t >= low && has_gradient; t--) {
                 __global float *row = after + t % 2 * size;
@@ -136,7 +136,7 @@ KERNEL(ctc) {
             }
         }
         if (loss <= 0.0f) loss = 0.0f;  // Rounding can take the paths' total just past 1.
-        if (!goes_back && LANE == 0) y[y_origin + site * y_pitch] = zero_infinity && loss == INFINITY ? 0.0f : loss;
-        TEAM_BARRIER;
+        if (!goes_back && THREAD == 0) y[y_origin + site * y_pitch] = zero_infinity && loss == INFINITY ? 0.0f : loss;
+        BARRIER;
     }
 }

@@ -9,7 +9,8 @@ INLINE int flags_of(Chunk chunk, int t, int b) {
 KERNEL(ages) {
     const int rows = feed[ROWS], steps = feed[STEPS], pitch = feed[FEED_PITCH];
     __global float *const ages = (__global float *)feed + ages_at(feed);
-    for (int b = cut(rows, TEAM, TEAMS) + LANE; b < cut(rows, TEAM + 1, TEAMS); b += LANES) {
+    const int end = cut(rows, WORK_GROUP + 1, WORK_GROUPS);
+    for (int b = cut(rows, WORK_GROUP, WORK_GROUPS) + THREAD; b < end; b += THREADS) {
         const int end = row_end(feed, b);
         int age = feed[by_row_at(feed, AGE) + b], next = age;
         for (int t = 0; t < steps; t++) {
@@ -26,7 +27,7 @@ KERNEL(ages) {
         __global float *const inputs = (__global float *)feed + INPUTS + site * pitch;
         const int flags = flags_of(feed, (uint)site / rows, (uint)site % rows);
         if (!flags) FOR_COLUMNS(j, pitch) move_part(blank + j, inputs + j, pitch - j, false);
-        else if (labelled >= 0 && LANE == 0) inputs[labelled] = flags & HAS_LABEL && feed[HAS_LABELS];
+        else if (labelled >= 0 && THREAD == 0) inputs[labelled] = flags & HAS_LABEL && feed[HAS_LABELS];
     }
 }
 
@@ -34,7 +35,7 @@ KERNEL(ages) {
 KERNEL(slower_ages) {
     const int rows = feed[ROWS];
     __global float *const floats = (__global float *)feed;
-    for (long site = TEAM * LANES + LANE; site < sites(feed); site += TEAMS * LANES) {
+    for (long site = WORK_GROUP * THREADS + THREAD; site < sites(feed); site += WORK_GROUPS * THREADS) {
         const long first = site / rows * every * rows + site % rows;
         const int full_age = age(fine, first);
         floats[ages_at(feed) + site] = full_age < 0 ? -1 : full_age / every;

@@ -1,12 +1,12 @@
 // One optimiser step is two launches: the gradient's norm, then the update. The host reads nothing between them.
 
-// Teams take a parameter's rows in turn: an embedding's seen rows tend to lie together.
+// Work-groups take a parameter's rows in turn: an embedding's seen rows tend to lie together.
 #define FOR_ROWS_OF(job, number) \
-    for (long row = (TEAM + number) % TEAMS, start = row * job.width; start < job.size; \
-         row += TEAMS, start = row * job.width)
+    for (long row = (WORK_GROUP + number) % WORK_GROUPS, start = row * job.width; start < job.size; \
+         row += WORK_GROUPS, start = row * job.width)
 
 KERNEL(sum_squares) {
-    TEAM_MEMORY;
+    LOCAL_MEMORY;
     vec total = 0.0f;
     for (int number = 0; number < count; number++) {
         const ParameterJob job = jobs[number];
@@ -21,8 +21,8 @@ KERNEL(sum_squares) {
             total += sum;
         }
     }
-    const float sum = team_sum(total, shared);
-    if (LANE == 0) sums[TEAM] = sum;
+    const float sum = work_group_sum(total, shared);
+    if (THREAD == 0) sums[WORK_GROUP] = sum;
 }
 
 // `Update` in tnn/_runtimes/interface.py gives the formulas. A clip_norm of 0 is no clipping.
@@ -30,10 +30,10 @@ KERNEL(update) {
     const float lr = settings[0], clip_norm = settings[2], decay = settings[3];
     const float rate1 = settings[4], rate2 = settings[5], correction = settings[6], eps = settings[7];
     float squares = 0.0f;
-    for (int i = 0; i < TEAMS; i++) squares += sums[i];
+    for (int i = 0; i < WORK_GROUPS; i++) squares += sums[i];
     const float norm = sqrt(squares), ratio = clip_norm / (norm + 1e-6f);
     const float clip = clip_norm == 0.0f || ratio >= 1.0f ? 1.0f : ratio;  // Not fmin, which would hide a NaN.
-    if (TEAM == 0 && LANE == 0) sums[TEAMS] = norm;
+    if (WORK_GROUP == 0 && THREAD == 0) sums[WORK_GROUPS] = norm;
 
     for (int number = 0; number < count; number++) {
         const ParameterJob job = jobs[number];

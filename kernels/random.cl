@@ -9,7 +9,7 @@
 
 // `t` is 0 for a mask that lasts the chunk.
 INLINE uint row_bits(Chunk chunk, uint name, int t, uint row) {
-    const uint seed = chunk[SEED], step = (uint)chunk[COUNTER] + t;
+    const uint seed = chunk[NOISE_KEY], step = (uint)chunk[COUNTER] + t;
     uint bits = name;
     MIX_BITS(bits, seed)
     MIX_BITS(bits, step)

@@ -27,21 +27,21 @@ KERNEL(clear) {
                 FOR_COLUMNS(j, width) store_part(gradients + job.origin + start + j, 0.0f, width - j);
             }
     }
-    TEAM_BARRIER;
+    BARRIER;
     for (int number = 0; number < count; number++)
-        if (jobs[number].seen >= 0 && LANE == 0)
+        if (jobs[number].seen >= 0 && THREAD == 0)
             FOR_SHARE(row, jobs[number].size / jobs[number].width) gradients[jobs[number].seen + row] = 0.0f;
 }
 
-// Add each site's row of `source` to the row of the embedding's gradient that its id names. One team owns an id. It
-// links that id's sites into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
+// Add each site's row of `source` to the row of the embedding's gradient that its id names. One work-group owns an id.
+// It links that id's sites into a list, and adds them up in order, so the sums repeat bit for bit with no atomics.
 KERNEL(scatter) {
 #define IF_OWN_ID(id, site) \
     const float number = ids[ids_origin + (site) * ids_pitch]; \
     const int id = is_index(number, vocab) ? (int)number : -1; \
-    if (id >= 0 && id % TEAMS == TEAM)
+    if (id >= 0 && id % WORK_GROUPS == WORK_GROUP)
     __global int *const first = links, *const next = links + vocab;
-    const int count = STEP_COUNT * chunk[ROWS], linked = LANE == 0 ? count : 0;
+    const int count = STEP_COUNT * chunk[ROWS], linked = THREAD == 0 ? count : 0;
     ids_origin += FIRST_STEP * chunk[ROWS] * ids_pitch, source_origin += FIRST_STEP * chunk[ROWS] * source_pitch;
     for (int site = 0; site < linked; site++) {
         IF_OWN_ID(id, site) first[id] = -1;
@@ -52,7 +52,7 @@ KERNEL(scatter) {
             first[id] = site;
         }
     }
-    TEAM_BARRIER;
+    BARRIER;
     for (int site = 0; site < count; site++) {
         IF_OWN_ID(id, site) {
             if (first[id] != site) continue;
@@ -64,7 +64,7 @@ KERNEL(scatter) {
                     sum = add_carefully(sum, load_part(from + i * source_pitch, width - j), &lost);
                 store_part(to + j, sum, width - j);
             }
-            if (seen >= 0 && LANE == 0) gradients[seen + id] = 1.0f;
+            if (seen >= 0 && THREAD == 0) gradients[seen + id] = 1.0f;
         }
     }
 #undef IF_OWN_ID
@@ -73,9 +73,9 @@ KERNEL(scatter) {
 // Give every row the sum of the rows with input: at its own step or, with `over_steps`, at all.
 KERNEL(sum_rows) {
     const long sums = over_steps ? 1 : STEP_COUNT, terms = (long)STEP_COUNT * chunk[ROWS] / sums;
-    const int across = (width + LANES * V - 1) / (LANES * V);
+    const int across = (width + THREADS * V - 1) / (THREADS * V);
     FOR_SHARE(i, sums * across) {
-        const long first = (FIRST_STEP + i / across) * chunk[ROWS], j = (i % across * LANES + LANE) * V;
+        const long first = (FIRST_STEP + i / across) * chunk[ROWS], j = (i % across * THREADS + THREAD) * V;
         if (j >= width) continue;
         __global const float *from = x + x_origin + x_has_steps * first * x_pitch + j;
         __global float *to = y + y_origin + y_has_steps * first * y_pitch + j;

@@ -46,7 +46,7 @@ VECTORS = table(
 
 @tnn.layer("Axes")
 def axes(step, x):
-    """Windows, folds of each kind, products in parts, computed weights, running sums, takes and noise."""
+    """Windows, reductions of each kind, products in parts, computed weights, running sums, takes and noise."""
     window = step.window(x, 3, dilation=2, ahead=1) + 0.1 * step.noise("normal", (3, x.width))
     heads = window[:, None, :] @ step.parameter("heads", (3, x.width, 6))
     mixed = step.linear(heads, "shared", 17)[:, 0] @ ops.tanh(step.parameter("computed", (17, 2)))
@@ -131,7 +131,7 @@ def whole_sequences(feed, flags):
             feed["units"][start:stop, row][: len(units)] = units[: stop - start]
 
 
-# A table, its rows and its chunk. A scan's feed has a second segment, and two teams share its middle row.
+# A table, its rows and its chunk. A scan's feed has a second segment, and two work-groups share its middle row.
 NETWORKS = {
     "vectors": (VECTORS, 5, 3),
     "indices": (INDICES, 3, 3),

@@ -156,7 +156,7 @@ def stop_gradient(x: Value) -> Value:
 
 def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The sum along an axis, or several, or all."""
-    return _folded(axes.fold_sum, x, axis, keepdims)
+    return _reduced(axes.reduce_sum, x, axis, keepdims)
 
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -167,7 +167,7 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """The largest along an axis, or several, or all. Ties share the gradient."""
-    return _folded(axes.fold_max, x, axis, keepdims)
+    return _reduced(axes.reduce_max, x, axis, keepdims)
 
 
 def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -272,7 +272,7 @@ def concat(*parts: Value | np.ndarray, axis: int = -1) -> Value:
     # The parts interleave, so each is put in its places among zeros.
     placed, start, strides = [], 0, row_major(shape)
     for value in values:
-        placed.append(axes.fold_sum(node_of(value), Pattern.strided(value.shape, strides, start), math.prod(shape)))
+        placed.append(axes.reduce_sum(node_of(value), Pattern.strided(value.shape, strides, start), math.prod(shape)))
         start += value.shape[axis] * strides[axis]
     return reduce(Value.__add__, (value_of(node, shape) for node in placed))
 
@@ -309,10 +309,10 @@ def split(x: Value, parts: int | Sequence[int], axis: int = -1) -> list[Value]:
     return pieces
 
 
-def _folded(fold: Callable[[Node, Pattern, int], Node], x: Value, axis: Axes, keepdims: bool) -> Value:
+def _reduced(reduction: Callable[[Node, Pattern, int], Node], x: Value, axis: Axes, keepdims: bool) -> Value:
     node = node_of(x)
     shape, pattern = shapes.reduced(x.shape, axis, keepdims)
-    return value_of(fold(node, pattern, math.prod(shape)), shape)
+    return value_of(reduction(node, pattern, math.prod(shape)), shape)
 
 
 def _parts(name: str, parts: Sequence[Value | np.ndarray]) -> list[Value]:

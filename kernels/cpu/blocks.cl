@@ -1,5 +1,5 @@
 // Products over many rows. The right operand is cut into blocks of at most BLOCK floats, which stay in the L2 cache
-// while every row of the left one passes. Teams form a grid: COLUMN_TEAMS across the result, the rest down it.
+// while every row of the left one passes. Work-groups form a grid over the result, COLUMN_WORK_GROUPS wide.
 
 // `multiply_any_rows` for a number of vectors that is known only at run time too.
 INLINE void any_tile(
@@ -22,9 +22,9 @@ INLINE int even_part(long total, int most) {
     return (total + parts - 1) / parts;
 }
 
-// A team's columns [*first, *last): whole panels.
-INLINE void own_columns(long width, int team, int column_teams, int *first, int *last) {
+// A work-group's columns [*first, *last): whole panels.
+INLINE void own_columns(long width, int work_group, int column_work_groups, int *first, int *last) {
     const long panels = (width + PANEL - 1) / PANEL;
-    *first = PANEL * cut(panels, team % column_teams, column_teams);
-    *last = min(PANEL * cut(panels, team % column_teams + 1, column_teams), width);
+    *first = PANEL * cut(panels, work_group % column_work_groups, column_work_groups);
+    *last = min(PANEL * cut(panels, work_group % column_work_groups + 1, column_work_groups), width);
 }

@@ -46,17 +46,17 @@ OUT_OF_LINE void multiply_strip(
 // It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL(multiply_transposed) {
     const long depth = sites(chunk), moved = shift * chunk[ROWS];
-    const long top = cut(height, TEAM / COLUMN_TEAMS, TEAMS / COLUMN_TEAMS);
-    const long bottom = cut(height, TEAM / COLUMN_TEAMS + 1, TEAMS / COLUMN_TEAMS);
+    const long top = cut(height, WORK_GROUP / COLUMN_WORK_GROUPS, WORK_GROUPS / COLUMN_WORK_GROUPS);
+    const long bottom = cut(height, WORK_GROUP / COLUMN_WORK_GROUPS + 1, WORK_GROUPS / COLUMN_WORK_GROUPS);
     left += left_origin - (gradient_is_left ? 0 : moved * left_pitch);
     right += right_origin - (gradient_is_left ? moved * right_pitch : 0);
-    __global float *const panels = scratch + (long)TEAM * SCRATCH, *const strip = panels + BLOCK;
+    __global float *const panels = scratch + (long)WORK_GROUP * SCRATCH, *const strip = panels + BLOCK;
     __global float *const edge = strip + BLOCK_DEPTH * STRIP;
     int first, last;
-    own_columns(width, TEAM, COLUMN_TEAMS, &first, &last);
+    own_columns(width, WORK_GROUP, COLUMN_WORK_GROUPS, &first, &last);
     const int deep = even_part(depth, BLOCK_DEPTH), own_panels = (last - first + PANEL - 1) / PANEL;
     const int wide = PANEL * even_part(own_panels, BLOCK / PANEL / deep);
-    // The left operand is worth fetching only if this team uses most of each row. A turn fetches at most a cache line.
+    // The left operand is worth fetching only if most of each row is used here. A turn fetches at most a cache line.
     const long left_fetched = left_pitch <= 2 * (bottom - top) + PANEL ? left_pitch : 0;
     const long tiles = max((bottom - top) / TILE_ROWS * own_panels - 2, 1L);
     const long pace = min((left_fetched + right_pitch) / tiles + 1, 16L);

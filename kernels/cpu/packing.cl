@@ -52,8 +52,8 @@ KERNEL(pack) {
         const PackJob job = jobs[i];
         const long last = job.first_column + job.columns, vectors = (job.columns + V - 1) / V + 1;
         const long start = job.first_column / V;
-        const int from = clamp(V * (start + cut(vectors, TEAM, TEAMS)), job.first_column, last);
-        const int to = clamp(V * (start + cut(vectors, TEAM + 1, TEAMS)), job.first_column, last);
+        const int from = clamp(V * (start + cut(vectors, WORK_GROUP, WORK_GROUPS)), job.first_column, last);
+        const int to = clamp(V * (start + cut(vectors, WORK_GROUP + 1, WORK_GROUPS)), job.first_column, last);
         pack_columns(weights + job.source + (from - job.first_column) * (job.by_column ? job.pitch : 1), job.pitch,
                      job.by_column, job.depth, from, to, packed + job.target + job.first_depth * PANEL, job.stride);
     }

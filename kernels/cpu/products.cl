@@ -43,17 +43,17 @@ INLINE void multiply_part(
 // x and y are cut into groups * repeats parts, and each group has its own right operand.
 KERNEL(multiply) {
     const long total = (long)STEP_COUNT * chunk[ROWS], before = (long)FIRST_STEP * chunk[ROWS];
-    const long top = cut(total, TEAM / COLUMN_TEAMS, TEAMS / COLUMN_TEAMS);
-    const long own = cut(total, TEAM / COLUMN_TEAMS + 1, TEAMS / COLUMN_TEAMS) - top;
+    const long top = cut(total, WORK_GROUP / COLUMN_WORK_GROUPS, WORK_GROUPS / COLUMN_WORK_GROUPS);
+    const long own = cut(total, WORK_GROUP / COLUMN_WORK_GROUPS + 1, WORK_GROUPS / COLUMN_WORK_GROUPS) - top;
     // A read ahead has no memory to take past the last step fed.
     const long rows = clamp(sites(chunk) + shift * chunk[ROWS] - before - top, 0L, own);
     x += x_origin + (x_has_steps * before + top - shift * chunk[ROWS]) * x_pitch;
     y += y_origin + (y_has_steps * before + top) * y_pitch;
     int first, last;
-    own_columns(width, TEAM, COLUMN_TEAMS, &first, &last);
+    own_columns(width, WORK_GROUP, COLUMN_WORK_GROUPS, &first, &last);
     for (long part = 0; part < groups * repeats; part++, x += depth, y += width) {
         multiply_part(rows, first, last, depth, x, x_pitch, w + w_origin + part / repeats * group_size, w_pitch,
-                      by_column, y, y_pitch, scratch + (long)TEAM * SCRATCH);
+                      by_column, y, y_pitch, scratch + (long)WORK_GROUP * SCRATCH);
         if (shift) clear_unfound(chunk, before + top, own, shift, y + first, y_pitch, last - first);
     }
 }

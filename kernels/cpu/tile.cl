@@ -88,7 +88,7 @@ DEFINE_PANELS(4)
     if (vectors == 3) multiply_panels3 arguments; \
     if (vectors == 4) multiply_panels4 arguments
 
-// y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
+// y (rows, width) = x (rows, depth) @ packed, for the rows that a work-group owns inside a loop's kernel.
 // `depth` and `width` are constants. Rows of y have room for whole vectors.
 // Meanwhile it fetches `ahead_size` floats from `ahead` on, at an even pace.
 // Every other step takes the panels backwards, and so begins with those that are still in the cache.

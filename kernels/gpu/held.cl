@@ -1,7 +1,7 @@
 // Weights that a loop's kernel holds in local memory: (depth / 4, width) vectors, each of four places along the depth.
 
 INLINE void hold(__global const float *packed, const int depth, const int width, __local float4 *held) {
-    for (int at = LANE; at < (depth + 3) / 4 * width; at += LANES) {
+    for (int at = THREAD; at < (depth + 3) / 4 * width; at += THREADS) {
         const int k = at / width * 4, pitch = PACKED_PITCH(width);
         __global const float *from = packed + k * pitch + at % width;
         held[at] = (float4)(from[0], k + 1 < depth ? from[pitch] : 0.0f, k + 2 < depth ? from[2 * pitch] : 0.0f,

@@ -1,4 +1,4 @@
-// Products over many rows: each team makes one tile of the result.
+// Products over many rows: each work-group makes one tile of the result.
 
 KERNEL(pack) {
     for (int i = 0; i < count; i++) {
@@ -13,8 +13,8 @@ KERNEL(pack) {
 // x and y are cut into groups * repeats parts, and each group has its own right operand.
 KERNEL(multiply) {
     TILE_MEMORY;
-    const int part = TEAM % (int)(groups * repeats), tile = TEAM / (int)(groups * repeats);
-    const long m = (long)(tile / COLUMN_TEAMS) * TILE_M, n = tile % COLUMN_TEAMS * TILE_N;
+    const int part = WORK_GROUP % (int)(groups * repeats), tile = WORK_GROUP / (int)(groups * repeats);
+    const long m = (long)(tile / COLUMN_WORK_GROUPS) * TILE_M, n = tile % COLUMN_WORK_GROUPS * TILE_N;
     const long before = (long)FIRST_STEP * chunk[ROWS];
     x += x_origin + (x_has_steps * before + m - shift * chunk[ROWS]) * x_pitch + part * depth;
     y += y_origin + (y_has_steps * before + m) * y_pitch + part * width + n;
@@ -45,8 +45,9 @@ INLINE void add_to_gradient(
 // With several `splits`, each takes a run of the sites and leaves its sums for `add_splits`.
 KERNEL(multiply_transposed) {
     TILE_MEMORY;
-    const int split = TEAM % (int)splits, group = TEAM / (int)splits % (int)groups, tile = TEAM / (int)(splits * groups);
-    const long top = (long)(tile / COLUMN_TEAMS) * TILE_M, first = tile % COLUMN_TEAMS * TILE_N;
+    const int split = WORK_GROUP % (int)splits, group = WORK_GROUP / (int)splits % (int)groups;
+    const int tile = WORK_GROUP / (int)(splits * groups);
+    const long top = (long)(tile / COLUMN_WORK_GROUPS) * TILE_M, first = tile % COLUMN_WORK_GROUPS * TILE_N;
     const int before = FIRST_STEP * chunk[ROWS], covered = STEP_COUNT * chunk[ROWS], moved = shift * chunk[ROWS];
     const int slabs = (covered + TILE_K * (int)splits - 1) / (TILE_K * (int)splits);
     const long low = before + split * slabs * TILE_K, high = min(low + slabs * TILE_K, (long)before + covered);
@@ -56,37 +57,37 @@ KERNEL(multiply_transposed) {
 
 #define COUNTS(site) (site < high && (!shift || finds(chunk, site, shift, true)))
     float sums[EACH_M][EACH_N], part[EACH_M][EACH_N];
-    FOR_SUMS_OF_LANE(i, j) sums[i][j] = part[i][j] = 0.0f;
+    FOR_SUMS_OF_THREAD(i, j) sums[i][j] = part[i][j] = 0.0f;
     for (long turn = 0, start = low; turn < (low < high) * repeats * slabs; turn++, start += TILE_K) {
         if (start >= low + slabs * TILE_K) start = low, left += height, right += width;
         __global const float *gradient = gradient_is_left ? left : right;
-        for (int at = 4 * LANE; at < TILE_K * TILE_M; at += 4 * LANES) {
+        for (int at = 4 * THREAD; at < TILE_K * TILE_M; at += 4 * THREADS) {
             const long k = start + at / TILE_M, m = top + at % TILE_M;
             const float4 four = load_four(left + k * left_pitch + m, COUNTS(k) ? height - m : 0);
             slab_a[(at / TILE_M * SLAB_M + at % TILE_M) / 4] = unless_unreached(four, gradient + k * pitch, size);
         }
-        for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
+        for (int at = 4 * THREAD; at < TILE_K * TILE_N; at += 4 * THREADS) {
             const long k = start + at / TILE_N, n = first + at % TILE_N;
             const float4 four = load_four(right + k * right_pitch + n, COUNTS(k) ? width - n : 0);
             slab_b[at / 4] = unless_unreached(four, gradient + k * pitch, size);
         }
         add_slabs(part, slab_a, slab_b);
         if ((turn + 1) % SLABS_IN_A_PART == 0 || turn + 1 == repeats * slabs)
-            FOR_SUMS_OF_LANE(i, j) {
+            FOR_SUMS_OF_THREAD(i, j) {
                 sums[i][j] += part[i][j];
                 part[i][j] = 0.0f;
             }
     }
 #undef COUNTS
     if (splits > 1) {
-        FOR_SUMS_OF_LANE(i, j) {
+        FOR_SUMS_OF_THREAD(i, j) {
             const long m = top + ROW_OF_SUM(i), n = first + COLUMN_OF_SUM(j);
             if (m < height && n < width) split_sums[((split * groups + group) * height + m) * width + n] = sums[i][j];
         }
         return;
     }
     for (int number = 0; number < count; number++)
-        FOR_SUMS_OF_LANE(i, j)
+        FOR_SUMS_OF_THREAD(i, j)
             add_to_gradient(chunk, FIRST_STEP == 0, sums[i][j], group, top + ROW_OF_SUM(i), first + COLUMN_OF_SUM(j),
                             height, width, gradients, jobs[number]);
 }
@@ -94,7 +95,7 @@ KERNEL(multiply_transposed) {
 // In a fixed order, so that a run repeats bit for bit.
 KERNEL(add_splits) {
     const int size = groups * height * width;
-    for (int at = TEAM * LANES + LANE; at < size; at += TEAMS * LANES) {
+    for (int at = WORK_GROUP * THREADS + THREAD; at < size; at += WORK_GROUPS * THREADS) {
         float sum = 0.0f;
         for (int split = 0; split < splits; split++) sum += split_sums[split * size + at];
         const int row = at / (int)width;

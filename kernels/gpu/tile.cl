@@ -1,21 +1,21 @@
-// Products on a GPU. A team makes a TILE_M x TILE_N part of the result, from slabs of both operands that are
-// TILE_K deep and lie in local memory. Each lane keeps EACH_M x EACH_N sums in registers.
+// Products on a GPU. A work-group makes a TILE_M x TILE_N part of the result, from slabs of both operands that are
+// TILE_K deep and lie in local memory. Each thread keeps EACH_M x EACH_N sums in registers.
 //
 // A packed right operand is (depth, width), with rows a multiple of 4 floats apart.
 
-#define LANES_N (TILE_N / EACH_N)
-#define LANES_M (TILE_M / EACH_M)
+#define THREADS_N (TILE_N / EACH_N)
+#define THREADS_M (TILE_M / EACH_M)
 #define SLAB_M (TILE_M + 4)  // The padding spreads a transposed store over the memory banks.
 #define TILE_MEMORY __local float4 slab_a[TILE_K * SLAB_M / 4], slab_b[TILE_K * TILE_N / 4]
 #define SLABS __local float4 *slab_a, __local float4 *slab_b
 #define PACKED_PITCH(width) (((width) + 3) / 4 * 4)
 #define PANEL 0  // Only a CPU fetches ahead by panels.
 
-// A lane's sums come in fours, which are interleaved with its neighbours'. So all read neighbouring vectors.
-#define FOR_SUMS_OF_LANE(i, j) \
+// A thread's sums come in fours, which are interleaved with its neighbours'. So all read neighbouring vectors.
+#define FOR_SUMS_OF_THREAD(i, j) \
     _Pragma("unroll") for (int i = 0; i < EACH_M; i++) _Pragma("unroll") for (int j = 0; j < EACH_N; j++)
-#define ROW_OF_SUM(i) (4 * (LANE / LANES_N + i / 4 * LANES_M) + i % 4)
-#define COLUMN_OF_SUM(j) (4 * (LANE % LANES_N + j / 4 * LANES_N) + j % 4)
+#define ROW_OF_SUM(i) (4 * (THREAD / THREADS_N + i / 4 * THREADS_M) + i % 4)
+#define COLUMN_OF_SUM(j) (4 * (THREAD % THREADS_N + j / 4 * THREADS_N) + j % 4)
 
 // The first `count` floats, and zeros after them.
 INLINE float4 load_four(__global const float *from, long count) {
@@ -40,7 +40,7 @@ INLINE void add_slabs(float sums[EACH_M][EACH_N], SLABS) {
         for (int i = 0; i < EACH_M; i += 4) a[i / 4] = slab_a[k * (SLAB_M / 4) + ROW_OF_SUM(i) / 4];
         #pragma unroll
         for (int j = 0; j < EACH_N; j += 4) b[j / 4] = slab_b[k * (TILE_N / 4) + COLUMN_OF_SUM(j) / 4];
-        FOR_SUMS_OF_LANE(i, j) sums[i][j] += one_of(a[i / 4], i % 4) * one_of(b[j / 4], j % 4);
+        FOR_SUMS_OF_THREAD(i, j) sums[i][j] += one_of(a[i / 4], i % 4) * one_of(b[j / 4], j % 4);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 }
@@ -52,27 +52,27 @@ INLINE void multiply_tile(
     __global const float *w, long w_pitch, __global float *y, long y_pitch, SLABS
 ) {
     float sums[EACH_M][EACH_N];
-    FOR_SUMS_OF_LANE(i, j) sums[i][j] = 0.0f;
+    FOR_SUMS_OF_THREAD(i, j) sums[i][j] = 0.0f;
     for (long start = 0; start < depth; start += TILE_K) {
-        for (int at = 4 * LANE; at < TILE_M * TILE_K; at += 4 * LANES) {
+        for (int at = 4 * THREAD; at < TILE_M * TILE_K; at += 4 * THREADS) {
             const int m = at / TILE_K, k = at % TILE_K;
             const bool is_there = m < rows && (!shift || finds(chunk, site + m, shift, true));
             const float4 four = load_four(x + m * x_pitch + start + k, is_there ? depth - start - k : 0);
             #pragma unroll
             for (int i = 0; i < 4; i++) ((__local float *)slab_a)[(k + i) * SLAB_M + m] = one_of(four, i);
         }
-        for (int at = 4 * LANE; at < TILE_K * TILE_N; at += 4 * LANES) {
+        for (int at = 4 * THREAD; at < TILE_K * TILE_N; at += 4 * THREADS) {
             const long k = start + at / TILE_N, n = at % TILE_N;
             slab_b[at / 4] = load_four(w + k * w_pitch + n, k < depth ? columns - n : 0);
         }
         add_slabs(sums, slab_a, slab_b);
     }
-    FOR_SUMS_OF_LANE(i, j)
+    FOR_SUMS_OF_THREAD(i, j)
         if (ROW_OF_SUM(i) < rows && COLUMN_OF_SUM(j) < columns)
             y[ROW_OF_SUM(i) * y_pitch + COLUMN_OF_SUM(j)] = sums[i][j];
 }
 
-// Each lane takes a column, and uses each weight for `height` rows: a constant, at most TILE_ROWS.
+// Each thread takes a column, and uses each weight for `height` rows: a constant, at most TILE_ROWS.
 INLINE void multiply_columns(
     const int height, int rows, const int depth, const int width,
     __global const float *x, const int x_pitch, __global const float *packed, __global float *y, const int y_pitch
@@ -92,7 +92,7 @@ INLINE void multiply_columns(
         }
 }
 
-// y (rows, width) = x (rows, depth) @ packed, for the rows that a team owns inside a loop's kernel.
+// y (rows, width) = x (rows, depth) @ packed, for the rows that a work-group owns inside a loop's kernel.
 // `depth` and `width` are constants. Nothing is fetched ahead.
 INLINE void multiply_own_rows(
     int rows, const int depth, const int width,

@@ -1,7 +1,7 @@
 // Runs a list of launches on the caller's thread and on helpers that the whole process shares.
 //
-// Each team has a home thread, so that its data stays in one core's cache. A thread that has waited a little takes
-// whatever is left of the earliest launch. So a helper that is asleep, busy elsewhere or never started holds up nothing.
+// Each work-group has a home thread, so that its data stays in one core's cache. A thread that has waited a little
+// takes what is left of the earliest launch. So a helper that is asleep, busy or never started holds up nothing.
 // It includes no header: threads and locks are the host's own, which Python has on every system.
 
 typedef long long Number;
@@ -21,19 +21,20 @@ typedef struct {
     unsigned long (*start_thread)(void (*function)(void *), void *argument);
 } Threading;
 
-typedef void Entry(int first_step, int step_count, int column_teams, int team, int teams, const Number *slots);
+typedef void Entry(int first_step, int step_count, int column_work_groups, int work_group, int work_groups,
+                   const Number *slots);
 
 typedef struct {
-    int done;        // teams
-    char claimed[];  // by team
+    int done;        // work-groups
+    char claimed[];  // by work-group
 } Progress;
 
 // tnn/_runtimes/native/pool.py lays these two out.
 typedef struct {
     Entry *entry;
     const Number *slots;
-    Number first_step, step_count, column_teams, teams;
-    Number home;  // The thread of team 0.
+    Number first_step, step_count, column_work_groups, work_groups;
+    Number home;  // The thread of work-group 0.
     Progress *progress;
     const Number *after;  // The earlier launches that it waits for,
     Number waits;         // and how many they are.
@@ -136,28 +137,29 @@ static void await_state(Helper *helper, int state, Sleeper *sleeper) {
         }
 }
 
-static void run_team(const Job *job, const Launch *launch, int team) {
+static void run_work_group(const Job *job, const Launch *launch, int work_group) {
     if (!LOAD(&job->is_cancelled))
-        launch->entry(launch->first_step, launch->step_count, launch->column_teams, team, launch->teams, launch->slots);
+        launch->entry(launch->first_step, launch->step_count, launch->column_work_groups, work_group,
+                      launch->work_groups, launch->slots);
 }
 
-// Whether the team was still to be had. All that the launch waits for must be done.
-static int take_team(const Crew *crew, const Launch *launch, int team) {
+// Whether the work-group was still to be had. All that the launch waits for must be done.
+static int take_work_group(const Crew *crew, const Launch *launch, int work_group) {
     Progress *const progress = launch->progress;
-    if (EXCHANGE(&progress->claimed[team], 1)) return 0;
-    run_team(crew->job, launch, team);
-    if (__atomic_add_fetch(&progress->done, 1, __ATOMIC_SEQ_CST) == launch->teams) {
+    if (EXCHANGE(&progress->claimed[work_group], 1)) return 0;
+    run_work_group(crew->job, launch, work_group);
+    if (__atomic_add_fetch(&progress->done, 1, __ATOMIC_SEQ_CST) == launch->work_groups) {
         wake(&crew->helpers[0]->caller);
         for (int i = 0; i < crew->size; i++) wake(&crew->helpers[i]->self);
     }
     return 1;
 }
 
-static int is_done(const Launch *launch) { return LOAD(&launch->progress->done) == launch->teams; }
+static int is_done(const Launch *launch) { return LOAD(&launch->progress->done) == launch->work_groups; }
 
 static int steal(const Crew *crew, const Launch *launch) {
-    for (int team = launch->teams - 1; team >= 0; team--)
-        if (!LOAD(&launch->progress->claimed[team]) && take_team(crew, launch, team)) return 1;
+    for (int work_group = launch->work_groups - 1; work_group >= 0; work_group--)
+        if (!LOAD(&launch->progress->claimed[work_group]) && take_work_group(crew, launch, work_group)) return 1;
     return 0;
 }
 
@@ -181,10 +183,10 @@ static void work(const Crew *crew, int seat, Sleeper *sleeper) {
     const Launch *const first = crew->job->launches, *const end = first + crew->job->count, *earliest = first;
     const int seats = crew->size + 1;
     for (const Launch *launch = first; launch < end; launch++) {
-        int team = (seat + seats - (int)launch->home % seats) % seats;
-        for (Number i = 0; team < launch->teams && i < launch->waits; i++)
+        int work_group = (seat + seats - (int)launch->home % seats) % seats;
+        for (Number i = 0; work_group < launch->work_groups && i < launch->waits; i++)
             await_launch(crew, first + launch->after[i], &earliest, sleeper);
-        for (; team < launch->teams; team += seats) take_team(crew, launch, team);
+        for (; work_group < launch->work_groups; work_group += seats) take_work_group(crew, launch, work_group);
     }
     for (const Launch *launch = end - 1; !seat && launch >= earliest; launch--)
         await_launch(crew, launch, &earliest, sleeper);
@@ -258,7 +260,8 @@ static void run_job(Crew *crew) {
         for (int i = 0; i < crew->size; i++) STORE(&crew->helpers[i]->holder, FREE);
     } else
         for (const Launch *launch = job->launches; launch < job->launches + job->count; launch++)
-            for (int team = 0; team < launch->teams; team++) run_team(job, launch, team);
+            for (int work_group = 0; work_group < launch->work_groups; work_group++)
+                run_work_group(job, launch, work_group);
     if (job->threads > 1) STORE(&last_end, ticks());
     swap_float_mode(mode);
 }

@@ -52,12 +52,14 @@ static void copy_floats(const char *from, char *to, Number count) {
     *(Line *)(to + 4 * (count - 16)) = *(const Line *)(from + 4 * (count - 16));
 }
 
-// Teams share the rows of the first two axes or, where those are too few, the last axis.
-static void move(const Move *own, int writes, int team, int teams) {
+// Work-groups share the rows of the first two axes or, where those are too few, the last axis.
+static void move(const Move *own, int writes, int work_group, int work_groups) {
     const Number inner = own->shape[1], rows = own->shape[0] * inner, width = own->shape[2], pace = own->byte_strides[2];
-    const int by_rows = rows >= teams;
-    const Number first_row = by_rows ? rows * team / teams : 0, last_row = by_rows ? rows * (team + 1) / teams : rows;
-    const Number first = by_rows ? 0 : width * team / teams, count = by_rows ? width : width * (team + 1) / teams - first;
+    const int by_rows = rows >= work_groups;
+    const Number first_row = by_rows ? rows * work_group / work_groups : 0;
+    const Number last_row = by_rows ? rows * (work_group + 1) / work_groups : rows;
+    const Number first = by_rows ? 0 : width * work_group / work_groups;
+    const Number count = by_rows ? width : width * (work_group + 1) / work_groups - first;
     const int is_plain = own->type == FLOAT32 && !own->is_whole && pace == 4 && count >= 16;
     for (Number row = first_row, i = row / inner, j = row % inner; row < last_row; row++, j++) {
         if (j == inner) i++, j = 0;
@@ -77,9 +79,11 @@ static void move(const Move *own, int writes, int team, int teams) {
 }
 
 // An `Entry`. Its steps are the moves that it makes, and its slots are the recording.
-EXPORTED void enter_moves(int first, int count, int column_teams, int team, int teams, const Number *slots) {
+EXPORTED void enter_moves(int first, int count, int column_work_groups, int work_group, int work_groups,
+                          const Number *slots) {
     const Recording *const recording = (const Recording *)slots;
-    for (int i = first; i < first + count; i++) move(recording->moves + i, i >= recording->reads, team, teams);
+    for (int i = first; i < first + count; i++)
+        move(recording->moves + i, i >= recording->reads, work_group, work_groups);
 }
 
 // Whether the buffer is what the place takes. One with no axes stands for all elements.

@@ -1,12 +1,13 @@
 // What the kernels need when clang compiles them for a processor: the part of OpenCL C's library that they use.
 
-// A kernel is a function, which the pool calls once for each team. The first three numbers are as in opencl.cl.
-#define SHARE const int FIRST_STEP, const int STEP_COUNT, const int COLUMN_TEAMS, const int TEAM, const int TEAMS
+// A kernel is a function, which the pool calls once for each work-group. The first three numbers are as in opencl.cl.
+#define SHARE \
+    const int FIRST_STEP, const int STEP_COUNT, const int COLUMN_WORK_GROUPS, const int WORK_GROUP, const int WORK_GROUPS
 #define KERNEL(name) static void name(SHARE, ARGUMENTS_##name)
 
 // The pool knows no kernel's signature, so it goes through an entry that takes each argument from a slot.
 #define ENTRY(name) __attribute__((visibility("default"))) void enter_##name(SHARE, __global const long *slots)
-#define OWN_SHARE FIRST_STEP, STEP_COUNT, COLUMN_TEAMS, TEAM, TEAMS
+#define OWN_SHARE FIRST_STEP, STEP_COUNT, COLUMN_WORK_GROUPS, WORK_GROUP, WORK_GROUPS
 #define POINTER_IN(slot) ((__global void *)*(__global const long *)(slot))
 
 #define PREFETCH(address) __builtin_prefetch((const void *)(long)(address), 0, 2)

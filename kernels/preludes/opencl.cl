@@ -1,11 +1,11 @@
 // What the kernels need when an OpenCL driver compiles them.
 
-// A launch covers STEP_COUNT steps from FIRST_STEP, and COLUMN_TEAMS of its teams share a product's columns.
+// A launch covers STEP_COUNT steps from FIRST_STEP, and COLUMN_WORK_GROUPS work-groups share a product's columns.
 #define KERNEL(name) \
-    __kernel __attribute__((reqd_work_group_size(LANES, 1, 1))) void name( \
-        const int FIRST_STEP, const int STEP_COUNT, const int COLUMN_TEAMS, ARGUMENTS_##name)
-#define TEAM ((int)get_group_id(0))
-#define TEAMS ((int)get_num_groups(0))
+    __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void name( \
+        const int FIRST_STEP, const int STEP_COUNT, const int COLUMN_WORK_GROUPS, ARGUMENTS_##name)
+#define WORK_GROUP ((int)get_group_id(0))
+#define WORK_GROUPS ((int)get_num_groups(0))
 
 // OpenCL's own prefetch does nothing on PoCL, and clang's is not portable.
 #ifdef CAN_PREFETCH

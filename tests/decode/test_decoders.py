@@ -140,7 +140,8 @@ def test_a_narrow_beam_finds_what_one_that_never_stops_early_does(beam, penalty)
             log_softmax(out["logits"])[range(count), tokens].sum() for tokens, out in zip(longer, runs, strict=True)
         ]
         ranked = sorted(zip(totals, longer, strict=True), reverse=True)
-        finished += [(own, total / count**penalty) for total, own in ranked[:beam] if own[-1] == 2 or count == 8]
+        seen = ranked[:1] if beam == 1 else ranked
+        finished += [(own, total / count**penalty) for total, own in seen if own[-1] == 2 or count == 8]
         live = [tokens for _, tokens in ranked if tokens[-1] != 2][: 0 if beam == 1 and finished else beam]
     found = decode.beam_search(net, [1], 8, beam, end=2, length_penalty=penalty)
     assert_same_ranking(found, sorted(finished, key=lambda pair: -pair[1])[:beam])

@@ -22,7 +22,7 @@ CELL = one_layer({"type": "GRU", "dim": 5, "drop_connect": 0.3}, width=3)
 def start(model, feed, flags, state, request, counter=0):
     rows, steps = next(iter(feed.values())).shape[1::-1]
     sizes = model.sizes(rows, steps)
-    prepared = feeds.prepare(model, feed, flags, sizes, state, draws=Draws(counter, 0, model.seed_hash))
+    prepared = feeds.prepare(model, feed, flags, sizes, state, draws=Draws(counter, 0, model.noise_key))
     frame = Frame(model, model.programs.load(request, sizes), prepared, state)
     return frame, frame.forward()
 

@@ -22,19 +22,19 @@ from reference.tensor_cases import (
     random_params,
     random_tensor_case,
 )
+from seeds import seeds_for_kernels
 
 import tnn
 from tnn._check.plan_order import misordered_read
 from tnn._engine import plan_for
 from tnn._plan import PASSES, parts, scans
-from tnn._plan.commands import Product, ScanLoop, Sweeps
+from tnn._plan.commands import Fusions, Product, ScanLoop
 from tnn._plan.planner import GradientRequest
 from tnn._plan.stores import SEGMENT
 from tnn._primitives.axes import Window
 from tnn._primitives.reductions import SegmentSum
 
 CASES = int(os.environ.get("TNN_TEST_GRAPHS", 36))
-KERNEL_CASES = int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 1))
 FIRST_KERNEL_SEED = 3
 PLANNER_PASSES = [name for name in PASSES if name not in ("loop_kernels", "chain", "wavefront")]
 
@@ -99,16 +99,16 @@ def test_a_saved_model_runs_and_streams_in_any_chunks(seed, network, tmp_path):
     assert_close(streamed, expected[0], 1e-9, floor=FLOOR, name="stream")
 
 
-@pytest.mark.parametrize("seed", range(FIRST_KERNEL_SEED, FIRST_KERNEL_SEED + KERNEL_CASES))
+@seeds_for_kernels(FIRST_KERNEL_SEED, quick=1)
 def test_kernels(seed, kernels, network):
     case = random_tensor_case(seed, steady=True)
     options = {4: {"schedule": "dfs"}, 7: {"disable": ["loop_kernels"]}}.get(seed % 10, {})
     check_tensor_case(network(case, seed, backend=kernels, **options), case, 1e-4)
 
 
-def sweeps_of(commands):
+def fusions_of(commands):
     stages = [stage for command in commands for stage in getattr(command, "stages", [command])]
-    return [sweep for stage in stages if isinstance(stage, Sweeps) for sweep in stage.sweeps]
+    return [fusion for stage in stages if isinstance(stage, Fusions) for fusion in stage.fusions]
 
 
 def reached(case, net):
@@ -116,8 +116,8 @@ def reached(case, net):
     with patch.object(scans, "in_two_steps", wraps=parts.in_two_steps) as in_two_steps:
         plan = training_plan(net)
     replays = [command for command in plan.backward if isinstance(command, ScanLoop) and command.replay]
-    written = [node.primitive for sweep in sweeps_of(replays) for node, _ in sweep.writes]
-    computed = [node.primitive for sweep in sweeps_of(plan.forward) for node in sweep.computed()]
+    written = [node.primitive for fusion in fusions_of(replays) for node, _ in fusion.writes]
+    computed = [node.primitive for fusion in fusions_of(plan.forward) for node in fusion.computed()]
     return {
         "a replay of several segments": bool(replays) and max(len(call.flags) for call in case.calls) > SEGMENT,
         "a replay with look-ahead": bool(replays) and case.lookahead > 0,

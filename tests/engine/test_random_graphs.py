@@ -7,11 +7,11 @@ import os
 
 import pytest
 from reference import check_case, random_case
+from seeds import seeds_for_kernels
 
 import tnn
 
 GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 40))
-KERNEL_GRAPHS = int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 3))
 
 
 def network(case, seed, **options):
@@ -35,7 +35,7 @@ def test_numpy(seed):
         check_case(net, case, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(10_000, 10_000 + KERNEL_GRAPHS))
+@seeds_for_kernels(10_000, quick=3)
 def test_kernels(seed, kernels):
     case = random_case(seed, steady=seed % 4 != 3)
     schedule = "dfs" if seed % 5 == 2 else "fused"

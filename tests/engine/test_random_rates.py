@@ -15,6 +15,7 @@ from compare import assert_close
 from reference.cases import FLOOR
 from reference.rate_cases import check_rated_case, packed_feed, random_rated_case, roundabout
 from reference.rates import POOLED, RatedReference, RatedWiring
+from seeds import seeds_for_kernels
 from tables import END, LIVE, exact, in_chunks, random_feed, table
 
 import tnn
@@ -24,7 +25,6 @@ from tnn._engine import frame_of
 from tnn._plan import PASSES
 
 GRAPHS = int(os.environ.get("TNN_TEST_GRAPHS", 6))
-KERNEL_GRAPHS = -(-int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 1)) // 8)  # These have many more kernels.
 
 
 def network(case, seed, **options):
@@ -159,7 +159,7 @@ def test_gradients_pass_through_the_carried_state_in_pytorch(seed):
     assert_close({key: tensor.detach().numpy() for key, tensor in found.items()}, expected, floor=FLOOR)
 
 
-@pytest.mark.parametrize("seed", range(10_000, 10_000 + KERNEL_GRAPHS))
+@seeds_for_kernels(10_000, quick=1, one_in=8)
 def test_kernels(seed, kernels):
     case = random_rated_case(seed, steady=True)
     options = [{}, {"disable": ["loop_kernels"]}, {}, {"schedule": "dfs"}][seed % 4]

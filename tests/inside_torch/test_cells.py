@@ -168,7 +168,7 @@ def test_a_cell_gives_what_its_loop_does(name):
     assert_like_the_loop(*CASES[name](), lengths=LENGTHS, backend="native")
 
 
-def test_contexts_lengths_and_a_seed_for_the_state_on_opencls_gpu_kernels(monkeypatch):
+def test_contexts_lengths_and_a_key_for_the_state_on_opencls_gpu_kernels(monkeypatch):
     def step(self, x, state, gain, memory):
         h = torch.tanh(self.linear(torch.cat([x, state[0]], 1)) + gain)
         matrix = 0.8 * state[1] + memory * h[:, None]

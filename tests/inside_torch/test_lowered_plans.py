@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import tnn.torch
 from benchmarks import torch_cells
 from tnn._engine import Frame
-from tnn._plan.commands import Loop, OuterProducts, Product, ScanLoop, Sweeps, stages_of
+from tnn._plan.commands import Fusions, Loop, OuterProducts, Product, ScanLoop, stages_of
 
 STEPS, ROWS, WIDTH = 32, 2, 64
 OUT = {"type": "Affine", "dim": WIDTH, "bias": False}
@@ -59,14 +59,14 @@ def stages(commands, kind):
 
 
 def copied(plan):
-    """The floats at each site that sweeps only move."""
-    sweeps = [
-        sweep
-        for stage in stages(plan.forward + plan.backward, Sweeps)
-        if type(stage) is Sweeps
-        for sweep in stage.sweeps
+    """The floats at each site that fusions only move."""
+    fusions = [
+        fusion
+        for stage in stages(plan.forward + plan.backward, Fusions)
+        if type(stage) is Fusions
+        for fusion in stage.fusions
     ]
-    return sum(view.width for sweep in sweeps for node, view in sweep.writes if node in sweep.loads)
+    return sum(view.width for fusion in fusions for node, view in fusion.writes if node in fusion.loads)
 
 
 def scanned(plan):
@@ -83,7 +83,7 @@ def test_the_inputs_half_of_a_product_leaves_the_loop(kind, plans):
     assert {product.depth for product in stages([loop], Product)} == {WIDTH}
     assert [each.depth for each in plan.forward if isinstance(each, Product)] == [24]
     assert {product.width for product in stages([back], Product)} == {WIDTH} and not stages([back], OuterProducts)
-    assert not [stage for stage in stages(plan.forward, Sweeps) if stage.once], "the weights are copied"
+    assert not [stage for stage in stages(plan.forward, Fusions) if stage.once], "the weights are copied"
 
 
 # A cell, its layers, and the floats at each site that it may store beyond them: a vector state's gradient.

@@ -132,10 +132,10 @@ def test_from_onnx(theirs, cells):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("folded", [True, False])
-def test_a_model_that_torch_exported(folded, tmp_path):
+@pytest.mark.parametrize("reduced", [True, False])
+def test_a_model_that_torch_exported(reduced, tmp_path):
     module, path = torch.nn.GRU(5, 7, 2, bidirectional=True), tmp_path / "gru.onnx"
-    torch.onnx.export(module, (torch.tensor(X),), path, dynamo=False, do_constant_folding=folded)
+    torch.onnx.export(module, (torch.tensor(X),), path, dynamo=False, do_constant_folding=reduced)
     net = tnn.Network(config_from_torch(module), batch_size=3, chunk_size=6, backend="numpy")
     from_onnx(net, path, ["l0", "l0_reverse", "l1", "l1_reverse"])
     assert_close(outputs(net, ["y"]), module(torch.tensor(X))[0].detach().numpy())

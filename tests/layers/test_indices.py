@@ -133,11 +133,11 @@ def test_argmax_takes_the_first_of_the_largest_and_none_of_nan(engine):
 
 
 def test_argmax_reads_its_argument_from_memory():
-    """Two sweeps that each worked it out might round differently, and no column would then equal the maximum."""
+    """Two fusions that each worked it out might round differently, and no column would then equal the maximum."""
     layers = {"tanh": {"type": "Tanh"}, "pick": {"type": "Argmax"}}
     net = exact(table({"x": 9}, layers, ("<input>.x", "tanh"), ("tanh", "pick"), ("pick", "<output>.y")))
-    sweeps = [sweep for stage in plan_for(net, False).forward for sweep in stage.sweeps]
-    assert sum(node.primitive.name == "tanh" for sweep in sweeps for node in sweep.computed()) == 1
+    fusions = [fusion for stage in plan_for(net, False).forward for fusion in stage.fusions]
+    assert sum(node.primitive.name == "tanh" for fusion in fusions for node in fusion.computed()) == 1
 
 
 def test_scheduled_sampling_has_the_gradients_of_what_it_read(engine):

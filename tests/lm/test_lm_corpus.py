@@ -188,7 +188,7 @@ def test_text_that_starts_like_an_archive_is_text(start):
 def test_a_python_without_a_decompressor_says_so(monkeypatch):
     write({"text": PACKED["xz"]})
     monkeypatch.setitem(sys.modules, "lzma", None)
-    with pytest.raises(TNNError, match="Cannot unpack text: .*lzma"):
+    with pytest.raises(TNNError, match=r"Cannot unpack text: .*lzma"):
         read("text")
 
 

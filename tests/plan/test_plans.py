@@ -12,7 +12,7 @@ from tnn._check.plan_order import misordered_read
 from tnn._engine import frame_of, plan_for
 from tnn._explain.text import list_plan
 from tnn._plan import PASSES
-from tnn._plan.commands import AtStep, Loop, OuterProducts, Product, Sweeps, stages_of
+from tnn._plan.commands import AtStep, Fusions, Loop, OuterProducts, Product, stages_of
 
 AFFINE, TANH = {"type": "Affine", "dim": 5}, {"type": "Tanh"}
 
@@ -147,14 +147,14 @@ def test_stores_share_memory_and_inference_keeps_less():
     assert all(end <= start for (_, end), (start, _) in pairwise(apart))
 
 
-def sweeps(plan):
+def fusions(plan):
     stages = (stage for command in plan.forward for stage in stages_of(command))
-    return [sweep for stage in stages if isinstance(stage, Sweeps) for sweep in stage.sweeps]
+    return [fusion for stage in stages if isinstance(stage, Fusions) for fusion in stage.fusions]
 
 
 # What each pass makes smaller.
 COSTS = {
-    "push_slices": lambda plan: sum(view.width for sweep in sweeps(plan) for _, view in sweep.writes),
+    "push_slices": lambda plan: sum(view.width for fusion in fusions(plan) for _, view in fusion.writes),
     "merge_products": lambda plan: sum(len(weights_in(stages_of(c), Product)) for c in plan.forward),
     "fuse_pointwise": lambda plan: len(plan.stores),
     "shrink_stores": lambda plan: sum(store.size for store in plan.stores),
@@ -217,6 +217,6 @@ def test_gates_are_stored_and_a_softmax_is_recomputed_and_the_plan_says_so():
 def test_products_read_another_step_where_it_lies(reverse):
     plan = plan_of(one_layer({"type": "LSTM", "dim": 5, "reverse": reverse}, width=3))
     (loop,) = loops(plan.forward)
-    assert [type(stage) for stage in loop.stages] == [Product, Sweeps]
+    assert [type(stage) for stage in loop.stages] == [Product, Fusions]
     reads = [loop.stages[0].x, *(c.x for c in plan.backward if isinstance(c, OuterProducts) and c.x.shift)]
     assert [(view.store.name, view.shift) for view in reads] == [("layer.h", -1 if reverse else 1)] * 2

@@ -91,7 +91,7 @@ def test_nothing_expanded_is_stored_for_every_step(name, train):
 )
 def test_a_large_state_keeps_two_steps_to_infer_and_checkpoints_to_train(spec, width, state):
     def steps_kept(plan):
-        return sorted(store.left + store.steps for store in plan.stores if store.width == state and not store.timeless)
+        return sorted(store.left + store.steps for store in plan.stores if store.width == state and not store.invariant)
 
     assert steps_kept(plan_of(spec, width, train=False)) == [2]
     plan = plan_of(spec, width)
@@ -102,7 +102,7 @@ def test_a_large_state_keeps_two_steps_to_infer_and_checkpoints_to_train(spec, w
         translation = Translation(plan, ["forward", "backward"], family)
         for scan in forward, backward:
             ((call, rounds, *_),) = translation.launches(scan, 1, Extent(STEPS))
-            assert call.grid(1, len(rounds)).teams == 4  # One row, on every core.
+            assert call.grid(1, len(rounds)).work_groups == 4  # One row, on every core.
 
 
 def test_a_product_in_the_loop_does_not_bring_the_history_back():

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from tnn import ConfigError
-from tnn._codegen import sweep_source, translation
+from tnn._codegen import fusion_source, translation
 from tnn._plan import commands
 from tnn._primitives import arithmetic, by_row, functions, node, parameters
 from tnn._primitives.node import PRIMITIVES, Axis, Builder, Primitive, Work
@@ -15,9 +15,9 @@ from tnn._runtimes.numpy import executable as numpy_executable
 from tnn._runtimes.numpy import forms as numpy_forms
 from tnn.interop._onnx_writer import forms as onnx_forms
 
-IN_SWEEPS = {primitive for primitive in PRIMITIVES if primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)}
-IN_SWEEPS.add(by_row.StepTotal)  # Its stage is a sweep that goes through the steps.
-BACKENDS = [(numpy_forms.FORMS, numpy_executable.STAGES), (sweep_source.FORMS, translation.STAGES)]
+IN_FUSIONS = {primitive for primitive in PRIMITIVES if primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)}
+IN_FUSIONS.add(by_row.StepTotal)  # Its stage is a fusion that goes through the steps.
+BACKENDS = [(numpy_forms.FORMS, numpy_executable.STAGES), (fusion_source.FORMS, translation.STAGES)]
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +26,8 @@ def forget_new_primitives(monkeypatch):
 
 
 def test_every_table_is_complete():
-    assert len(IN_SWEEPS) > 25
-    assert set(numpy_forms.FORMS) == set(sweep_source.FORMS) == IN_SWEEPS
+    assert len(IN_FUSIONS) > 25
+    assert set(numpy_forms.FORMS) == set(fusion_source.FORMS) == IN_FUSIONS
     assert set(PRIMITIVES) <= set(onnx_forms.FORMS)
     stages = {kind for kind in vars(commands).values() if isinstance(kind, type) and issubclass(kind, commands.Stage)}
     assert set(numpy_executable.STAGES) == set(translation.STAGES) == stages - {commands.Stage, commands.OverRuns}
@@ -74,7 +74,7 @@ def test_whatever_holds_a_parameter_says_how_it_learns():
 
 def test_primitives_are_frozen_and_equal_by_kind_and_fields():
     assert parameters.OneHot(3) == parameters.OneHot(3) != parameters.OneHot(4)
-    assert arithmetic.Multiply() == arithmetic.Multiply() != arithmetic.Chain()
+    assert arithmetic.Multiply() == arithmetic.Multiply() != arithmetic.ChainRule()
     with pytest.raises(dataclasses.FrozenInstanceError):
         parameters.OneHot(3).width = 4
 

@@ -11,7 +11,7 @@ from tables import LIVE, START, exact, randomise, table
 
 import tnn
 from tnn import ops
-from tnn._primitives.arithmetic import Chain
+from tnn._primitives.arithmetic import ChainRule
 from tnn._primitives.node import PRIMITIVES, NoDerivative
 from tnn._primitives.parameters import ReadsParameters
 
@@ -84,7 +84,7 @@ STEPS_IN_OPS = {
     "take": (lambda s, a, b, i: ops.take(a, [3, 0, 0, -1, 0]), lambda a, b: a[..., [3, 0, 0, 3, 0]]),
     "stack": (lambda s, a, b, i: ops.stack(a, b, axis=1), lambda a, b: np.stack([a, b], -1).reshape(STEPS, ROWS, -1)),
     "computed_weights": (lambda s, a, b, i: a @ ops.exp(s.parameter("w", (WIDTH, 3))), None),
-    "timeless_beside_a_shift": (lambda s, a, b, i: s.linear(s.vector("v", 2), "w", WIDTH) * s.delay(a, 1), None),
+    "invariant_beside_a_shift": (lambda s, a, b, i: s.linear(s.vector("v", 2), "w", WIDTH) * s.delay(a, 1), None),
     "window": (lambda s, a, b, i: s.window(a, 3) * b, None),
     "batch_mean": (lambda s, a, b, i: ops.batch_mean(a) * b, None),
     "one_hot": (lambda s, a, b, i: ops.one_hot(i, WIDTH) * a, None),
@@ -196,7 +196,7 @@ def test_every_derivative_and_public_op_is_exercised(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *a, **k: used.add((owner, name)) or function(*a, **k), raising=False)
 
     for primitive in PRIMITIVES:
-        if not issubclass(primitive, NoDerivative | Chain):  # Only a backward pass has chains.
+        if not issubclass(primitive, NoDerivative | ChainRule):  # Only a backward pass has chains.
             note(primitive, "derivative")
         if issubclass(primitive, ReadsParameters):
             note(primitive, "parameter_gradient")

@@ -98,7 +98,7 @@ class Writer:
         return f"np.sin({self.random.randint(1, 9)} + np.arange({math.prod(shape)}) * 1.7).reshape({shape})"
 
     def parameter(self, shape):
-        """Timeless: a parameter, as it is or rearranged or computed, or a constant array."""
+        """Loop-invariant: a parameter, as it is or rearranged or computed, or a constant array."""
         name, order = repr(self.name("p")), self.random.sample(range(len(shape)), len(shape))
         forms = [
             *[f"step.parameter({name}, {shape})"] * 4,

@@ -162,7 +162,7 @@ def _made_up(
     flags[:: 1 if model_of(net).needs.ctc_layers else 3, 3::4] = Flag.HAS_INPUT  # CTC's labels count all or none.
     if PER_SEQUENCE in wiring.rates.values():
         flags = whole_sequences(flags, sized.chunk_size)
-    feed = made_up_feed(sized, steps, np.random.default_rng(model_of(sized).seed_hash), flags)
+    feed = made_up_feed(sized, steps, np.random.default_rng(model_of(sized).noise_key), flags)
     return Subject(net.config, arrays, feed, flags, sized.chunk_size, seed)
 
 

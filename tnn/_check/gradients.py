@@ -25,9 +25,9 @@ def _held_max(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: np.where(winners, x, 0).sum(-1, keepdims=True) / winners.sum(-1, keepdims=True)
 
 
-def _held_max_by(fold: axes.FoldMax, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    columns = fold.pattern.table()[0]
-    winners, by_column = x == y[:, :, columns], np.argsort(columns).reshape(fold.width, -1)
+def _held_max_by(reduction: axes.ReduceMax, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    columns = reduction.pattern.table()[0]
+    winners, by_column = x == y[:, :, columns], np.argsort(columns).reshape(reduction.width, -1)
     return lambda x: np.where(winners, x, 0)[:, :, by_column].sum(-1) / winners[:, :, by_column].sum(-1)
 
 
@@ -53,7 +53,7 @@ class _Holding:
             if isinstance(node.primitive, arithmetic.StopGradient | arithmetic.Comparison):
                 result = np.array(evaluate(node, place, args))
                 self._held[key] = lambda *_: result
-            elif isinstance(node.primitive, axes.FoldMax):
+            elif isinstance(node.primitive, axes.ReduceMax):
                 self._held[key] = _held_max_by(node.primitive, args[0], evaluate(node, place, args))
             elif hold := _HELD.get(type(node.primitive)):
                 self._held[key] = hold(*map(np.array, args))

@@ -39,8 +39,8 @@ class _Shadow:
         self.memory = {name: np.zeros(size, np.int64) for name, size in plan.spaces.items()}
         self.numbers = {store: number for number, store in enumerate(plan.stores, 1)}
         drops = [stage for stage in (*plan.forward, *plan.backward) if isinstance(stage, commands.DropWeights)]
-        self.timeless = {store for drop in drops for store in (drop.source, drop.target)}
-        self.timeless.update(store for store in plan.stores if store.timeless)
+        self.invariant = {store for drop in drops for store in (drop.source, drop.target)}
+        self.invariant.update(store for store in plan.stores if store.invariant)
         self.sums: dict[Store, str] = {}  # The gradients that a backward pass has "begun", "added to" or "used".
         self.place: object = ""
 
@@ -81,15 +81,15 @@ class _Shadow:
             for view, steps in reads:
                 self._read(view, steps)
             self._write(stage.y, self._all(stage.y))
-        elif type(stage) is commands.Sweeps:
+        elif type(stage) is commands.Fusions:
             # Steps may run in any order, so another step's value must be there before the stage starts.
-            for sweep in stage.sweeps:
-                for view, steps in self._steps_read(sweep.reads(), span):
+            for fusion in stage.fusions:
+                for view, steps in self._steps_read(fusion.reads(), span):
                     self._read(view, steps if steps != span else range(0))
-            for sweep in stage.sweeps:
-                for view, steps in self._steps_read(sweep.reads(), span):
+            for fusion in stage.fusions:
+                for view, steps in self._steps_read(fusion.reads(), span):
                     self._read(view, steps)
-                for node, view in sweep.writes:
+                for node, view in fusion.writes:
                     self._write(view, segment_of(span.start) if isinstance(node.primitive, SegmentSum) else span)
         else:
             for view, steps in reads:
@@ -149,7 +149,7 @@ class _Shadow:
     def _cells(self, view: View, steps: range) -> tuple[np.ndarray, np.ndarray]:
         """The view's shadow at these steps, and the tags that belong there."""
         store = view.store
-        steps = range(1) if store in self.timeless else steps
+        steps = range(1) if store in self.invariant else steps
         flat = self.memory[store.space][store.offset : store.offset + store.size]
         first, count = store.left + store.slot(steps.start), 1 if store.transient else len(steps)
         if len(flat) < store.size or first < 0 or first + count > store.shape[0] or count < len(steps):

@@ -17,13 +17,13 @@ _DENSE_ROW = 4096
 
 
 class Grid(NamedTuple):
-    teams: int
+    work_groups: int
     across: int = 1  # How many of them share a product's columns.
 
-    def within(self, teams: int) -> "Grid":
+    def within(self, work_groups: int) -> "Grid":
         """With no more than these. On a CPU, a kernel shares its work among any number."""
-        across = min(self.across, teams)
-        return Grid(across * min(self.teams // self.across, teams // across), across)
+        across = min(self.across, work_groups)
+        return Grid(across * min(self.work_groups // self.across, work_groups // across), across)
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Launch(NamedTuple):
     span: range  # The steps that it covers or, for a whole loop, the rounds.
     grid: Grid
     after: tuple[int, ...] | None = None  # How far back those lie that it waits for. By default it waits for all.
-    home: int = 0  # The thread that should take its first team.
+    home: int = 0  # The thread that should take its first work-group.
 
 
 def operand(name: str, view: View) -> dict[str, Any]:

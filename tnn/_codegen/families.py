@@ -21,20 +21,20 @@ from tnn._codegen.costs import (
 )
 from tnn._codegen.kernels import Kernel
 from tnn._codegen.operands import Operands
-from tnn._codegen.row_source import by_lanes, in_nests
+from tnn._codegen.row_source import by_threads, in_nests
 from tnn._codegen.tiles import CpuTiles, GpuTiles, Tiles
-from tnn._plan.commands import Command, Loop, Product, ScanLoop, Sweep
+from tnn._plan.commands import Command, Fusion, Loop, Product, ScanLoop
 from tnn._plan.stores import SEGMENT
 from tnn._primitives.types import LARGEST_SIZE
 
 _WORTH_A_CORE = 8192  # floats to move: for fewer, waking another thread costs more than it saves
 _WORTH_HELPERS = 8000  # nanoseconds
-_GPU_TEAMS_PER_CORE = 16
+_GPU_WORK_GROUPS_PER_CORE = 16
 _GPU_SMALL_WEIGHTS = 128 * 1024  # floats
 _MOST_LOCAL_BYTES, _SPARE_LOCAL_BYTES = 64 << 10, 1 << 10
 # A display's watchdog resets a GPU after a launch of two seconds. These leave room for one that is very slow.
 _LAUNCH_NANOSECONDS = 5e7  # By the estimate for a CPU's core, and for every eight compute units.
-_LAUNCH_SITES, _LAUNCH_ROUNDS = 1 << 16, 1 << 10  # A team may take them one after another.
+_LAUNCH_SITES, _LAUNCH_ROUNDS = 1 << 16, 1 << 10  # A work-group may take them one after another.
 
 
 class HeldWeights(NamedTuple):
@@ -56,7 +56,7 @@ class Family(ABC):
     longest_launch: ClassVar[int] = 4 * LARGEST_SIZE  # steps
 
     @abstractmethod
-    def teams(self, items: int, floats: int) -> Grid:
+    def work_groups(self, items: int, floats: int) -> Grid:
         """For independent items that move this many floats in all."""
 
     @abstractmethod
@@ -64,12 +64,12 @@ class Family(ABC):
         """For `parts` products of this size, whose results lie side by side."""
 
     @abstractmethod
-    def along_row(self, sweep: Sweep, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
-        """The source of a sweep at one site."""
+    def along_row(self, fusion: Fusion, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
+        """The source of a fusion at one site."""
 
     @abstractmethod
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
-        """Whether a loop is faster with each team taking its own rows through all steps than with launches a step."""
+        """Whether a loop is faster if each work-group takes its rows through all steps than with launches a step."""
 
     @abstractmethod
     def packed_shape(self, depth: int, width: int) -> tuple[int, int]:
@@ -113,13 +113,15 @@ class CpuFamily(Family):
     pack, multiply, multiply_transposed = library.CPU_PACK, library.CPU_MULTIPLY, library.CPU_MULTIPLY_TRANSPOSED
     packs_in_passing = True
 
-    def teams(self, items: int, floats: int) -> Grid:
+    def work_groups(self, items: int, floats: int) -> Grid:
         return Grid(max(1, min(self.cores, items, floats // _WORTH_A_CORE)))
 
     def product_grid(self, rows: int, depth: int, width: int, packs: bool, parts: int = 1) -> Grid:
-        # A ragged part's last vector runs over into the next part, so one team must write them in order.
+        # A ragged part's last vector runs over into the next part, so one work-group must write them in order.
         panels = 1 if parts > 1 and width % self.tiles.v else ceil_div(width, self.tiles.panel)
-        cores = self.teams(rows * panels, (rows + 8) * depth * width * parts // (16 if self.has_pool else 64)).teams
+        cores = self.work_groups(
+            rows * panels, (rows + 8) * depth * width * parts // (16 if self.has_pool else 64)
+        ).work_groups
 
         def time(across: int) -> float:
             own_rows = ceil_div(rows, min(cores // across, rows))
@@ -130,8 +132,8 @@ class CpuFamily(Family):
         across = min(range(1, min(cores, panels) + 1), key=time)
         return Grid(across * min(cores // across, rows), across)
 
-    def along_row(self, sweep: Sweep, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
-        return in_nests(sweep, operands, self.tiles.v, parts, fetching)
+    def along_row(self, fusion: Fusion, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
+        return in_nests(fusion, operands, self.tiles.v, parts, fetching)
 
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
         def time(own_rows: int, own_weights: float) -> float:
@@ -166,15 +168,15 @@ class GpuFamily(Family):
     pack, multiply, multiply_transposed = library.GPU_PACK, library.GPU_MULTIPLY, library.GPU_MULTIPLY_TRANSPOSED
     packs_in_passing = False
 
-    def teams(self, items: int, floats: int) -> Grid:
-        return Grid(max(1, min(self.cores * _GPU_TEAMS_PER_CORE, items)))
+    def work_groups(self, items: int, floats: int) -> Grid:
+        return Grid(max(1, min(self.cores * _GPU_WORK_GROUPS_PER_CORE, items)))
 
     def product_grid(self, rows: int, depth: int, width: int, packs: bool, parts: int = 1) -> Grid:
         across = ceil_div(width, self.tiles.tile_n)
         return Grid(ceil_div(rows, self.tiles.tile_m) * across * parts, across)
 
-    def along_row(self, sweep: Sweep, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
-        return by_lanes(sweep, operands, self.tiles.lanes, parts)
+    def along_row(self, fusion: Fusion, operands: Operands, parts: int, fetching: list[str]) -> list[str]:
+        return by_threads(fusion, operands, self.tiles.threads, parts)
 
     def prefers_one_kernel(self, loop: Loop, rows: int) -> bool:
         return weights_in(loop) <= _GPU_SMALL_WEIGHTS
@@ -189,7 +191,7 @@ class GpuFamily(Family):
             if (key := (product.blocks, product.transposed, product.parts.groups)) not in places:
                 places[key], size = size, size + product.parts.groups * held_size(product)
             origins[product] = places[key]
-        room = min(self.local_bytes, _MOST_LOCAL_BYTES) - 4 * self.tiles.lanes - _SPARE_LOCAL_BYTES
+        room = min(self.local_bytes, _MOST_LOCAL_BYTES) - 4 * self.tiles.threads - _SPARE_LOCAL_BYTES
         return HeldWeights(origins, size) if 16 * size <= room else HeldWeights({}, 0)
 
     def span_of_a_launch(self, command: Command, rows: int) -> int:

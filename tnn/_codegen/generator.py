@@ -1,4 +1,4 @@
-"""Generates kernels: a plan's sweeps, strung together with the pieces in kernels/."""
+"""Generates kernels: a plan's fusions, strung together with the pieces in kernels/."""
 
 from collections.abc import Callable
 
@@ -7,18 +7,18 @@ import numpy as np
 from tnn._codegen.calls import PACKED, TEMPORARY, Call, Grid, ceil_div
 from tnn._codegen.costs import floats_per_row
 from tnn._codegen.families import held_size, weights_stay_in_cache
+from tnn._codegen.fusion_source import FusionSource
 from tnn._codegen.kernels import CHUNK, WRITTEN, Kernel, Type
 from tnn._codegen.operands import Operands, block
 from tnn._codegen.products import Products
-from tnn._codegen.sweep_source import SweepSource
-from tnn._plan.commands import Checkpoint, ColumnSums, Loop, Product, ScanLoop, Stage, StepSums, Sweeps
+from tnn._plan.commands import Checkpoint, ColumnSums, Fusions, Loop, Product, ScanLoop, Stage, StepSums
 from tnn._plan.stores import FEED, SEGMENT, View, aligned
 from tnn._primitives.axes import Spread
 
 SITE = "const long site = (long)t * rows + b;"
 _TABLE = Type("long", is_pointer=True, is_alone=True)
 _LONGEST_FETCH = 512  # floats
-_OWN_ROWS = "const int top = cut(rows, TEAM, TEAMS), bottom = cut(rows, TEAM + 1, TEAMS);"
+_OWN_ROWS = "const int top = cut(rows, WORK_GROUP, WORK_GROUPS), bottom = cut(rows, WORK_GROUP + 1, WORK_GROUPS);"
 _ROUNDS = "for (int round = FIRST_STEP; round < FIRST_STEP + STEP_COUNT; round++)"
 
 
@@ -27,34 +27,34 @@ class Generator:
         self.products = products
         self.family = products.family
 
-    def sweeps(self, stage: Sweeps | Checkpoint) -> Call:
+    def fusions(self, stage: Fusions | Checkpoint) -> Call:
         family, operands, floats = self.family, Operands(), floats_per_row(stage)
-        if isinstance(stage, Sweeps) and stage.once:
+        if isinstance(stage, Fusions) and stage.once:
             lines = ["const int t = 0, b = 0;", *self._row(stage, operands)]
             return generated(lines, operands, lambda rows, steps: Grid(1), divisible=False)
         row = ["const int t = FIRST_STEP + (uint)i / rows, b = (uint)i % rows;", *self._row(stage, operands)]
         lines = block("FOR_SHARE(i, (long)STEP_COUNT * rows)", row)
-        return generated(lines, operands, lambda rows, steps: family.teams(rows * steps, rows * steps * floats))
+        return generated(lines, operands, lambda rows, steps: family.work_groups(rows * steps, rows * steps * floats))
 
     def column_sums(self, stage: ColumnSums) -> Call:
         """Each sum has a row of temporaries, for what rounding has lost from it so far."""
         family, operands, used = self.family, Operands(), 0
         first, end = ("0", "1") if stage.once else (f"(long){step} * rows" for step in _steps_summed(stage))
         lines = [f"const long first_term = {first}, terms = {end};"]
-        for sweep in stage.sweeps:
-            source = SweepSource(sweep, operands, family.tiles.v)
+        for fusion in stage.fusions:
+            source = FusionSource(fusion, operands, family.tiles.v)
             clearing, adding, storing = [], [], []
-            for number, (node, view) in enumerate(sweep.writes):
-                lost, used = operands.pointer((TEMPORARY, used), TEMPORARY, used), used + aligned(sweep.width)
+            for number, (node, view) in enumerate(fusion.writes):
+                lost, used = operands.pointer((TEMPORARY, used), TEMPORARY, used), used + aligned(fusion.width)
                 clearing.append(f"vec sum{number} = 0.0f;")
                 adding.append(f"sum{number} += {source.names[node]};")
                 target = f"{operands.start(view)}, {lost}"
-                storing.append(f"add_sum({target}, block == 0, sum{number}, start, {sweep.width}, shared);")
-            terms = block(f"FOR_TERMS({sweep.width})", source.setup + source.body + adding)
-            lines += block(f"FOR_SUMS({sweep.width})", clearing + terms + storing)
-        vectors, floats = ceil_div(max(sweep.width for sweep in stage.sweeps), 16), floats_per_row(stage)
+                storing.append(f"add_sum({target}, block == 0, sum{number}, start, {fusion.width}, shared);")
+            terms = block(f"FOR_TERMS({fusion.width})", source.setup + source.body + adding)
+            lines += block(f"FOR_SUMS({fusion.width})", clearing + terms + storing)
+        vectors, floats = ceil_div(max(fusion.width for fusion in stage.fusions), 16), floats_per_row(stage)
         call = generated(
-            lines, operands, lambda rows, steps: family.teams(vectors, rows * steps * floats), divisible=False
+            lines, operands, lambda rows, steps: family.work_groups(vectors, rows * steps * floats), divisible=False
         )
         call.temporaries, call.adds_up = used, not stage.once
         return call
@@ -64,13 +64,13 @@ class Generator:
         steps = block("for (int t = {}; t < {}; t++)".format(*_steps_summed(stage)), self._row(stage, operands))
         lines = block("FOR_SHARE(b, rows)", steps)
         call = generated(
-            lines, operands, lambda rows, steps: family.teams(rows, rows * steps * floats), divisible=False
+            lines, operands, lambda rows, steps: family.work_groups(rows, rows * steps * floats), divisible=False
         )
         call.adds_up = True
         return call
 
     def loop(self, loop: Loop) -> Call:
-        """For a loop whose rows never meet: each team takes its own through all the rounds that are launched."""
+        """For a loop whose rows never meet: each work-group takes its own through all the rounds that are launched."""
         if isinstance(loop, ScanLoop):
             return self._scan(loop)
         operands, stages, cores = Operands(), [], self.family.cores
@@ -83,7 +83,7 @@ class Generator:
         return generated(lines, operands, lambda rows, steps: Grid(min(rows, cores)))
 
     def _scan(self, scan: ScanLoop) -> Call:
-        """With no product to share among rows, a team takes one part of one row at a time, which stays in its cache."""
+        """With no product to share, a work-group takes one part of one row at a time, which stays in its cache."""
         family, operands, forwards = self.family, Operands(), scan.direction > 0
         has_products = any(isinstance(stage, Product) for stage in scan.stages)
 
@@ -110,28 +110,30 @@ class Generator:
         own = f"const int top = unit / {scan.parts}, bottom = top + 1, part = unit % {scan.parts};"
         lines += block(f"FOR_SHARE(unit, (long)rows * {scan.parts})", [own, *rounds])
         floats = SEGMENT * sum(map(floats_per_row, scan.stages))
-        return generated(lines, operands, lambda rows, rounds: family.teams(rows * scan.parts, rows * rounds * floats))
+        return generated(
+            lines, operands, lambda rows, rounds: family.work_groups(rows * scan.parts, rows * rounds * floats)
+        )
 
     def _at_step(self, loop: Loop, stage: Stage, operands: Operands, parts: int = 1) -> list[str]:
         """A loop's stage, for the rows from `top` to `last`."""
         if isinstance(stage, Product):
             return self._own_rows(loop, stage, operands)
-        assert isinstance(stage, Sweeps | Checkpoint)
+        assert isinstance(stage, Fusions | Checkpoint)
         return block("for (int b = top; b < last; b++)", self._row(stage, operands, parts))
 
-    def _row(self, stage: Sweeps | Checkpoint, operands: Operands, parts: int = 1) -> list[str]:
+    def _row(self, stage: Fusions | Checkpoint, operands: Operands, parts: int = 1) -> list[str]:
         lines = [SITE]
         if isinstance(stage, Checkpoint):
             own = stage.state.width // parts
             ends = [operands.row(stage.state), operands.row_of_segment(stage.saved)][:: 1 if stage.saves else -1]
             source, target = (end + f" + part * {own}" * (parts > 1) for end in ends)
-            return [*lines, f"copy_columns({source}, {target}, {own});", "TEAM_BARRIER;"]
-        first_reads = stage.sweeps[0].loads.values()
-        for number, sweep in enumerate(stage.sweeps):
-            # The first sweep waits for memory and the later ones do not, so they fetch its next row.
-            again = [view for view in sweep.loads.values() if number and view in first_reads and _is_streamed(view)]
+            return [*lines, f"copy_columns({source}, {target}, {own});", "BARRIER;"]
+        first_reads = stage.fusions[0].loads.values()
+        for number, fusion in enumerate(stage.fusions):
+            # The first fusion waits for memory and the later ones do not, so they fetch its next row.
+            again = [view for view in fusion.loads.values() if number and view in first_reads and _is_streamed(view)]
             fetching = [f"PREFETCH({operands.row(view)} + {view.store.pitch} + j);" for view in again]
-            lines += [*self.family.along_row(sweep, operands, parts, fetching), "TEAM_BARRIER;"]
+            lines += [*self.family.along_row(fusion, operands, parts, fetching), "BARRIER;"]
         return lines
 
     def _own_rows(self, loop: Loop, product: Product, operands: Operands) -> list[str]:
@@ -152,7 +154,7 @@ class Generator:
         if x.shift:
             lines.append(f"clear_unfound(chunk, site, last - top, {x.shift}, {y}, {width});")
         parts = block(f"for (int p = 0; p < {product.parts.number}; p++)", lines)
-        return ["const int b = top;", SITE, *parts, "TEAM_BARRIER;"]
+        return ["const int b = top;", SITE, *parts, "BARRIER;"]
 
     def _holding(self, loop: Loop, operands: Operands) -> list[str]:
         """Loads the loop's weights into local memory, if they fit."""
@@ -163,7 +165,7 @@ class Generator:
                 f"hold({source}, {product.depth}, {product.width}, held + {origin} + group * {held_size(product)});"
             )
             lines += block(f"for (int group = 0; group < {product.parts.groups}; group++)", [loading])
-        return [f"__local float4 held[{held.size}];", *lines, "TEAM_BARRIER;"] if lines else []
+        return [f"__local float4 held[{held.size}];", *lines, "BARRIER;"] if lines else []
 
     def _to_fetch(self, loop: Loop, product: Product, operands: Operands) -> str:
         """What a CPU fetches during a loop's product: the widest rows read after it, or weights that are far away."""
@@ -173,7 +175,7 @@ class Generator:
             view.store.view()._replace(shift=view.shift - loop.direction * (number < position))
             for number, stage in enumerate(loop.stages)
             for view in stage.reads()
-            if isinstance(stage, Sweeps) and view.store not in inner and not view.store.timeless
+            if isinstance(stage, Fusions) and view.store not in inner and not view.store.invariant
         ]
         if not cold or not weights_stay_in_cache(loop):
             return f"{self._packed(product, operands)} + {product.depth}L * PANEL, {product.depth * product.width}"
@@ -197,10 +199,10 @@ def pitched(view: View, operands: Operands) -> str:
 def _fetch_next_step(stages: list[Stage], operands: Operands, parts: int, direction: int) -> list[str]:
     """A part's small operands lie far apart from step to step, where no processor would think to look."""
     runs: dict[tuple[View, int], None] = {}  # The first part's columns, and how far on each next part's are.
-    for sweep in (sweep for stage in stages if isinstance(stage, Sweeps) for sweep in stage.sweeps):
-        for view in (*sweep.loads.values(), *(view for _, view in sweep.writes)):
+    for fusion in (fusion for stage in stages if isinstance(stage, Fusions) for fusion in stage.fusions):
+        for view in (*fusion.loads.values(), *(view for _, view in fusion.writes)):
             runs[view.part(0, view.width // parts or 1), view.width // parts] = None
-        for node, view in sweep.operands.items():
+        for node, view in fusion.operands.items():
             if isinstance(node.primitive, Spread) and (pattern := node.primitive.pattern).dims:
                 (size, stride, _), *rest = pattern.dims
                 span = 1 + sum((dim.size - 1) * dim.stride for dim in rest) + (-(-size // parts) - 1) * stride
@@ -208,18 +210,18 @@ def _fetch_next_step(stages: list[Stage], operands: Operands, parts: int, direct
     lines = [
         f"fetch({operands.row(view._replace(shift=view.shift - direction))} + part * {pace}, {view.width});"
         for view, pace in runs
-        if 0 < view.width <= _LONGEST_FETCH and not (view.store.timeless or view.store.rolls or view.store.transient)
+        if 0 < view.width <= _LONGEST_FETCH and not (view.store.invariant or view.store.rolls or view.store.transient)
     ]
     return block("", ["const int b = top;", SITE, *lines])
 
 
 def _is_streamed(view: View) -> bool:
-    return view.width > 1 and not (view.store.timeless or view.store.rolls)
+    return view.width > 1 and not (view.store.invariant or view.store.rolls)
 
 
 def generated(lines: list[str], operands: Operands, grid: Callable[[int, int], Grid], divisible: bool = True) -> Call:
     spaces = {f"space{number}": space for number, space in enumerate(operands.spaces)}
     signature = ("chunk", CHUNK), ("at", _TABLE), *((name, WRITTEN) for name in spaces)
-    body = "\n".join(block("", ["TEAM_MEMORY;", "const int rows = chunk[ROWS];", *lines]))
+    body = "\n".join(block("", ["LOCAL_MEMORY;", "const int rows = chunk[ROWS];", *lines]))
     args = {"chunk": FEED, "at": np.array(operands.table, np.int64), **spaces}
     return Call(Kernel(signature, body=body), args, grid, divisible=divisible)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from tnn._plan.commands import Ages, Assign, Command, DropWeights, Loop, Stage, Sweeps
+from tnn._plan.commands import Ages, Assign, Command, DropWeights, Fusions, Loop, Stage
 from tnn._plan.stores import Store, View
 
 
@@ -37,7 +37,7 @@ def accesses(command: Command, steps: int, span: range | None = None) -> Accesse
             first, stop = steps - stop, steps - first
         for view, writes in _views(stage):
             store = view.store
-            has_steps = not (store.transient or store.timeless or store.rolls) and store.rate == stage.rate
+            has_steps = not (store.transient or store.invariant or store.rolls) and store.rate == stage.rate
             low, high = (first - view.shift, stop - view.shift) if has_steps and store.steps > 1 else (-inf, inf)
             before = hulls.get((store, writes), (low, high))
             hulls[store, writes] = min(before[0], low), max(before[1], high)
@@ -51,5 +51,5 @@ def collide(one: Accesses, other: Accesses) -> bool:
 def _views(stage: Stage) -> Iterator[tuple[View, bool]]:
     yield from ((view, False) for view in stage.reads())
     yield from ((view, True) for view in stage.writes())
-    if isinstance(stage, Sweeps):
-        yield from ((view, False) for sweep in stage.sweeps for view in sweep.operands.values())
+    if isinstance(stage, Fusions):
+        yield from ((view, False) for fusion in stage.fusions for view in fusion.operands.values())

@@ -79,7 +79,7 @@ DROP_WEIGHTS = _kernel(
 )
 ASSIGN = _kernel("assign", _SMALL, _array("from", READ), _array("to", WRITTEN), _numbers("width"))
 
-_NORM = {"gradients": READ, "sums": WRITTEN} | _jobs("ParameterJob")  # sums: one for each team, and then the norm
+_NORM = {"gradients": READ, "sums": WRITTEN} | _jobs("ParameterJob")  # sums: one for each work-group, and then the norm
 SUM_SQUARES = _kernel("sum_squares", _SMALL, _NORM)
 UPDATE = _kernel(
     "update",
@@ -99,7 +99,7 @@ CTC = _kernel(
     _sites("ids", READ) | _numbers("ids_every"),  # (their own sites)
     _sites("seed", READ),  # (sites): the loss's gradient
     _numbers("blank zero_infinity goes_back"),
-    {"scratch": WRITTEN} | _numbers("team_size segment"),
+    {"scratch": WRITTEN} | _numbers("work_group_size segment"),
 )
 
 _PACK = {"weights": READ, "packed": WRITTEN} | _jobs("PackJob")  # packed is overwritten where the jobs say.

@@ -51,7 +51,7 @@ class Operands:
     def row(self, view: View) -> str:
         """Its address for this site."""
         store = view.store
-        if store.timeless:
+        if store.invariant:
             return self.start(view)
         site = "(long)b" if store.transient else f"(site - {view.shift}L * rows)" if view.shift else "site"
         if store.rolls:

@@ -49,7 +49,7 @@ class Products:
         return [self._pack(PARAMETERS)] if PARAMETERS in self._jobs else []
 
     def _pack(self, space: str) -> Call:
-        grid = self.family.teams(self.packed_size, self.packed_size)
+        grid = self.family.work_groups(self.packed_size, self.packed_size)
         args = {"weights": space, "packed": PACKED} | jobs(self._jobs.pop(space))
         return Call(self.family.pack, args, lambda *_: grid)
 
@@ -90,15 +90,15 @@ class Products:
         def grid(rows: int, steps: int) -> Grid:
             return family.product_grid(height, rows * steps * parts.repeats, width, True, parts.groups)
 
-        if not (splits := family.splits((tiles := grid(1, 1)).teams)):
+        if not (splits := family.splits((tiles := grid(1, 1)).work_groups)):
             return [
                 Call(family.multiply_transposed, args | {"scratch": TEMPORARY} | target, grid) for target in targets
             ]
         size, split = parts.groups * height * width, {"splits": splits, "split_sums": TEMPORARY}
         sizes = {name: args[name] for name in ("chunk", "height", "width", "groups")}
         spread, adders = (
-            tiles._replace(teams=splits * tiles.teams),
-            family.teams(ceil_div(size, family.tiles.lanes), size),
+            tiles._replace(work_groups=splits * tiles.work_groups),
+            family.work_groups(ceil_div(size, family.tiles.threads), size),
         )
         calls = [
             Call(family.multiply_transposed, args | split | own, lambda *_: spread, adds_up=True) for own in targets

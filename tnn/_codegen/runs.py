@@ -13,7 +13,7 @@ from tnn._primitives.time import SPAN
 from tnn._primitives.types import PER_SEQUENCE
 
 _SHORTEST_SEGMENT = 128  # frames
-_MOST_SCRATCH = 32 << 20  # floats, unless one team needs more
+_MOST_SCRATCH = 32 << 20  # floats, unless one work-group needs more
 
 
 def retime(stage: Retime, family: Family, plan: Plan) -> Call:
@@ -21,7 +21,7 @@ def retime(stage: Retime, family: Family, plan: Plan) -> Call:
     floats = stage.x.width * (plan.capacity.steps if stage.rate == PER_SEQUENCE else args["every"])
 
     def grid(rows: int, steps: int) -> Grid:
-        return family.teams(rows * steps, rows * steps * floats)
+        return family.work_groups(rows * steps, rows * steps * floats)
 
     return Call(library.POOL if stage.pools else library.UNPOOL, args, grid)
 
@@ -29,14 +29,16 @@ def retime(stage: Retime, family: Family, plan: Plan) -> Call:
 def align(stage: Align, family: Family, plan: Plan) -> Call:
     frames, loss = plan.extent.at(stage.fine), stage.loss
     segment = min(frames, max(_SHORTEST_SEGMENT, math.isqrt(frames)))
-    team_size = aligned((segment + frames // segment + 7) * 2 * (frames + family.tiles.v + 2))
-    most = family.teams(plan.capacity.rows * plan.extent.sequences, _MOST_SCRATCH).teams
-    most = max(1, min(most, _MOST_SCRATCH // team_size))
+    work_group_size = aligned((segment + frames // segment + 7) * 2 * (frames + family.tiles.v + 2))
+    most = family.work_groups(plan.capacity.rows * plan.extent.sequences, _MOST_SCRATCH).work_groups
+    most = max(1, min(most, _MOST_SCRATCH // work_group_size))
     args = _arguments(stage, plan) | operand("ids", stage.labels) | operand("seed", stage.seed or stage.x)
     args |= {"ids_every": stage.labels.store.rate, "goes_back": stage.seed is not None}
     args |= {"blank": loss.blank, "zero_infinity": loss.zero_infinity}
-    args |= {"scratch": TEMPORARY, "team_size": team_size, "segment": segment}
-    return Call(library.CTC, args, lambda rows, steps: Grid(min(most, rows * steps)), temporaries=most * team_size)
+    args |= {"scratch": TEMPORARY, "work_group_size": work_group_size, "segment": segment}
+    return Call(
+        library.CTC, args, lambda rows, steps: Grid(min(most, rows * steps)), temporaries=most * work_group_size
+    )
 
 
 def _arguments(stage: OverRuns, plan: Plan) -> dict[str, Any]:

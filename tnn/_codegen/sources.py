@@ -22,7 +22,7 @@ class Module(NamedTuple):
         return {kernel: kernel.name or f"generated{number}" for number, kernel in enumerate(self.kernels)}
 
     def source(self, tiles: Tiles, prelude: str) -> str:
-        """`prelude` spells what differs between the ways of compiling: KERNEL, TEAM, TEAMS, PREFETCH, SIN and COS."""
+        """`prelude` spells what differs by runtime: KERNEL, WORK_GROUP, WORK_GROUPS, PREFETCH, SIN and COS."""
         numbers = tiles.defines | {each.name: int(each) for each in (*Control, *OfRow, *Flag)} | {"INPUTS": INPUTS}
         parts = [f"#define {name} {number}\n" for name, number in numbers.items()]
         for kernel, name in self.names.items():

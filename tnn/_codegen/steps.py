@@ -1,7 +1,7 @@
-"""A GPU's launch for one step of a loop: a product, and the sweeps after it that go column by column.
+"""A GPU's launch for one step of a loop: a product, and the fusions after it that go column by column.
 
-A team makes the same tile of each gate, and then has all that those columns of the sweeps read. The sweeps may be the
-next step's, as in a backward loop, whose step ends with its product.
+A work-group makes the same tile of each gate, and then has all that those columns of the fusions read. The fusions may
+be the next step's, as in a backward loop, whose step ends with its product.
 """
 
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from tnn._codegen.operands import Operands, block
 from tnn._codegen.products import Products
 from tnn._codegen.row_source import RowSource
 from tnn._codegen.tiles import GpuTiles
-from tnn._plan.commands import Loop, Product, ScanLoop, Sweep, Sweeps
+from tnn._plan.commands import Fusion, Fusions, Loop, Product, ScanLoop
 from tnn._primitives.node import Axis, Work
 
 
 class Follower(NamedTuple):
-    stage: Sweeps
+    stage: Fusions
     ahead: int  # Its step, less the product's.
 
 
@@ -31,7 +31,7 @@ def followers(loop: Loop, product: Product) -> list[Follower]:
         later += [(stage, loop.direction) for stage in own[:place]]
     found: list[Follower] = []
     for stage, ahead in later:
-        if type(stage) is not Sweeps or stage.lag != product.lag:
+        if type(stage) is not Fusions or stage.lag != product.lag:
             break
         if not _columns_stay_apart(product, [*found, Follower(stage, ahead)]):
             break
@@ -54,29 +54,29 @@ def step_call(products: Products, tiles: GpuTiles, product: Product, after: list
         multiplying = block(f"for (int column = n, b = top; column < {product.width}; column += {gate})", tile)
     lines = [
         "STEP_MEMORY;" if is_narrow else "TILE_MEMORY;",
-        f"const int top = TEAM / {across} * {height}, n = TEAM % {across} * {width};",
+        f"const int top = WORK_GROUP / {across} * {height}, n = WORK_GROUP % {across} * {width};",
         *block("", ["const int t = FIRST_STEP;", *multiplying]),
-        "TEAM_BARRIER;",
+        "BARRIER;",
     ]
-    # One lane takes a place through all the sweeps, so they need no barrier between them.
+    # One thread takes a place through all the fusions, so they need no barrier between them.
     place = [f"const int b = top + place / {width}, start = n + place % {width};"]
     for stage, ahead in after:
-        sweeps = (line for sweep in stage.sweeps for line in block("", RowSource(sweep, operands, 1).at_column()))
+        fusions = (line for fusion in stage.fusions for line in block("", RowSource(fusion, operands, 1).at_column()))
         is_there = f"b < rows && start < {gate} && (uint)(FIRST_STEP + {ahead}) < chunk[STEPS]"
-        place += block(f"if ({is_there})", [f"const int t = FIRST_STEP + {ahead};", SITE, *sweeps])
-    lines += block(f"for (int place = LANE; place < {height * width}; place += LANES)", place) if after else []
+        place += block(f"if ({is_there})", [f"const int t = FIRST_STEP + {ahead};", SITE, *fusions])
+    lines += block(f"for (int place = THREAD; place < {height * width}; place += THREADS)", place) if after else []
     return generated(lines, operands, lambda rows, steps: Grid(across * ceil_div(rows, height)))
 
 
 def gate_width(product: Product, after: list[Follower]) -> int:
-    return after[0].stage.sweeps[0].width if after else product.width
+    return after[0].stage.fusions[0].width if after else product.width
 
 
 def _columns_stay_apart(product: Product, after: list[Follower]) -> bool:
-    """Whether no team would touch what another writes."""
-    sweeps = [sweep for stage, _ in after for sweep in stage.sweeps]
-    width, x = sweeps[0].width, product.x
-    if product.width % width or not all(sweep.width == width and _goes_by_columns(sweep) for sweep in sweeps):
+    """Whether no work-group would touch what another writes."""
+    fusions = [fusion for stage, _ in after for fusion in stage.fusions]
+    width, x = fusions[0].width, product.x
+    if product.width % width or not all(fusion.width == width and _goes_by_columns(fusion) for fusion in fusions):
         return False
     writes = [(view, ahead) for stage, ahead in after for view in stage.writes()] + [(product.y, 0)]
     holds_all_steps = not (x.store.transient or x.store.rolls)
@@ -87,6 +87,6 @@ def _columns_stay_apart(product: Product, after: list[Follower]) -> bool:
     return all(view.width == width and (view.column - firsts[view.store]) % width == 0 for view in touched)
 
 
-def _goes_by_columns(sweep: Sweep) -> bool:
-    crosses = (Axis.COLUMNS in n.primitive.crosses or n.primitive.work is Work.REGROUP for n in sweep.computed())
-    return not any(crosses) and all(node.width > 1 for node, _ in sweep.writes)
+def _goes_by_columns(fusion: Fusion) -> bool:
+    crosses = (Axis.COLUMNS in n.primitive.crosses or n.primitive.work is Work.REGROUP for n in fusion.computed())
+    return not any(crosses) and all(node.width > 1 for node, _ in fusion.writes)

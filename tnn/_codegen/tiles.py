@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 
-_SHARED = "vectors.cl", "{}/team.cl", "chunk.cl", "math.cl", "random.cl", "axes.cl", "{}/tile.cl"
+_SHARED = "vectors.cl", "{}/work_group.cl", "chunk.cl", "math.cl", "random.cl", "axes.cl", "{}/tile.cl"
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class CpuTiles:
     block: int = 96 * 1024  # floats of the right operand that stay in the L2 cache
 
     family = "cpu"
-    lanes = 1
+    threads = 1
     local_bytes = 0
     files = tuple(name.format("cpu") for name in _SHARED)  # What all its kernels are compiled with.
 
@@ -24,7 +24,7 @@ class CpuTiles:
 
     @property
     def scratch(self) -> int:
-        """Floats for each team: a block, a strip of the left operand and one tile."""
+        """Floats for each work-group: a block, a strip of the left operand and one tile."""
         return self.block + (16 * self.block_depth + 64) * self.tile_rows
 
     @property
@@ -51,7 +51,7 @@ class GpuTiles:
     files = *(name.format("gpu") for name in _SHARED), "gpu/narrow.cl", "gpu/held.cl"
 
     @property
-    def lanes(self) -> int:
+    def threads(self) -> int:
         return self.tile_m // self.each_m * (self.tile_n // self.each_n)
 
     @property
@@ -60,11 +60,11 @@ class GpuTiles:
 
     @property
     def local_bytes(self) -> int:
-        slabs = max(self.tile_k * (self.tile_m + 4 + self.tile_n), 4 * self.step_m * self.lanes)
-        return 4 * (slabs + self.lanes)
+        slabs = max(self.tile_k * (self.tile_m + 4 + self.tile_n), 4 * self.step_m * self.threads)
+        return 4 * (slabs + self.threads)
 
     def __str__(self) -> str:
-        return f"{self.tile_m} x {self.tile_n} x {self.tile_k}, {self.lanes} items of {self.each_m} x {self.each_n}"
+        return f"{self.tile_m} x {self.tile_n} x {self.tile_k}, {self.threads} items of {self.each_m} x {self.each_n}"
 
 
 Tiles = CpuTiles | GpuTiles
@@ -81,7 +81,7 @@ STEP_TILES = [(8, 16), (4, 16), (4, 8), (8, 8), (8, 32), (2, 8)]
 
 
 def _defines(tiles: Tiles) -> dict[str, int]:
-    return {name.upper(): size for name, size in asdict(tiles).items()} | {"V": tiles.v, "LANES": tiles.lanes}
+    return {name.upper(): size for name, size in asdict(tiles).items()} | {"V": tiles.v, "THREADS": tiles.threads}
 
 
 def cpu_tiles(v: int, registers: int) -> list[CpuTiles]:

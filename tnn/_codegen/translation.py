@@ -8,10 +8,10 @@ from tnn._codegen import library, runs
 from tnn._codegen.calls import TEMPORARY, Call, Grid, Launch, ceil_div, jobs, operand, parameter_jobs, stepping_operand
 from tnn._codegen.costs import L3_FLOATS, on_a_feed, weights_in, weights_of
 from tnn._codegen.families import Family
+from tnn._codegen.fusion_source import FORMS
 from tnn._codegen.generator import Generator
 from tnn._codegen.products import Products
 from tnn._codegen.steps import followers, step_call
-from tnn._codegen.sweep_source import FORMS
 from tnn._codegen.tiles import GpuTiles
 from tnn._codegen.wavefront import Work, wavefront
 from tnn._plan import commands
@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
     packing: list[Launch]  # Of the parameters. They come first, if those have changed.
     launches: list[Launch]
     nanoseconds: float  # Roughly, on one core.
-    is_chain: bool = False  # Whether it is too small to be worth a second thread.
+    is_serial: bool = False  # Whether it is too small to be worth a second thread.
 
 
 class _StepCalls(NamedTuple):
@@ -41,7 +41,7 @@ class _StepCalls(NamedTuple):
     only_first: bool = False  # At later steps, the product of the step before takes it along.
 
     def on(self, rows: int, cores: int) -> list[Call]:
-        return [self.narrow] if self.narrow and self.calls[0].grid(rows, 1).teams < cores else self.calls
+        return [self.narrow] if self.narrow and self.calls[0].grid(rows, 1).work_groups < cores else self.calls
 
 
 class _LoopCalls(NamedTuple):
@@ -57,7 +57,7 @@ class Translation:
         self.products = Products(family, weights_keep_changing=plan.seeds is not None)
         self._plan = plan
         self._loop_kernels = "loop_kernels" not in disabled
-        self._may_chain = "chain" not in disabled
+        self._may_be_serial = "chain" not in disabled
         self._may_overlap = "wavefront" not in disabled
         self._generator = Generator(self.products)
         self._of_stage: dict[Stage, list[Call]] = {}
@@ -90,11 +90,11 @@ class Translation:
 
     def schedule(self, own: Sequence[Command], rows: int, extent: Extent) -> Schedule:
         time = sum(on_a_feed(command, rows, extent, self.family.tiles.v) for command in own)
-        is_chain = self._may_chain and self.family.is_for_one_core(time)
-        launches = None if is_chain else self._as_wavefront(own, rows, extent)
+        is_serial = self._may_be_serial and self.family.is_for_one_core(time)
+        launches = None if is_serial else self._as_wavefront(own, rows, extent)
         launches = launches or [launch for command in own for launch in self.launches(command, rows, extent)]
         packing = [Launch(call, range(0), call.grid(rows, 0)) for call in self.packing]
-        return Schedule(packing, launches, time, is_chain)
+        return Schedule(packing, launches, time, is_serial)
 
     def launches(self, command: Command, rows: int, extent: Extent) -> list[Launch]:
         grids: dict[tuple[Call, int], Grid] = {}  # A loop's steps all have the same.
@@ -146,7 +146,7 @@ class Translation:
 
     def _translate(self, command: Command) -> None:
         if isinstance(command, Loop):
-            # No barrier spans teams, so a loop whose rows meet needs launches at every step.
+            # No barrier spans work-groups, so a loop whose rows meet needs launches at every step.
             rows_meet = any(isinstance(stage, commands.SumRows) for stage in command.stages)
             whole = (
                 _at_rate(self._generator.loop(command), command.rate) if self._loop_kernels and not rows_meet else None
@@ -184,15 +184,15 @@ class Translation:
         args = {"feed": feed_at(stage.rate), "labelled": labelled}
 
         def grid(rows: int, steps: int) -> Grid:
-            return family.teams(ceil_div(rows * steps, family.tiles.lanes), rows * steps)
+            return family.work_groups(ceil_div(rows * steps, family.tiles.threads), rows * steps)
 
         if stage.rate > 1:
             return [Call(library.SLOWER_AGES, args | {"fine": FEED, "every": stage.rate}, grid)]
         args |= {"blank": layout.feed.blank(), "oldest": layout.state.oldest, "period": layout.period}
         return [Call(library.AGES, args, grid)]
 
-    def _sweeps(self, stage: commands.Sweeps | commands.Checkpoint, once_a_chunk: bool) -> list[Call]:
-        return [self._generator.sweeps(stage)]
+    def _fusions(self, stage: commands.Fusions | commands.Checkpoint, once_a_chunk: bool) -> list[Call]:
+        return [self._generator.fusions(stage)]
 
     def _column_sums(self, stage: commands.ColumnSums, once_a_chunk: bool) -> list[Call]:
         return [self._generator.column_sums(stage)]
@@ -216,8 +216,8 @@ class Translation:
         args |= stepping_operand("x", stage.x) | stepping_operand("y", stage.y)
 
         def grid(rows: int, steps: int) -> Grid:
-            across = ceil_div(width, family.tiles.lanes * family.tiles.v)
-            return family.teams(across * (1 if stage.over_steps else steps), rows * steps * width)
+            across = ceil_div(width, family.tiles.threads * family.tiles.v)
+            return family.work_groups(across * (1 if stage.over_steps else steps), rows * steps * width)
 
         return [Call(library.SUM_ROWS, args, grid, divisible=not stage.over_steps)]
 
@@ -234,7 +234,7 @@ class Translation:
         args |= operand("source", stage.gradient) | operand("ids", stage.ids)
 
         def grid(rows: int, steps: int) -> Grid:
-            return family.teams(min(target.rows, 256), rows * steps * target.width)
+            return family.work_groups(min(target.rows, 256), rows * steps * target.width)
 
         return [
             Call(library.SCATTER, args, grid, adds_up=True, temporaries=target.rows + capacity.rows * capacity.steps)
@@ -246,7 +246,7 @@ class Translation:
         args |= {"source": source.space, "source_origin": source.offset}
         args |= {"target": target.space, "target_origin": target.offset}
         args |= {"name": hash_name(mask.name), "threshold": mask.threshold, "gain": mask.gain}
-        grid = self.family.teams(source.rows, source.size)
+        grid = self.family.work_groups(source.rows, source.size)
         return [Call(library.DROP_WEIGHTS, args, lambda rows, steps: grid)]
 
     def _clear(self, stage: commands.Clear, once_a_chunk: bool) -> list[Call]:
@@ -254,7 +254,7 @@ class Translation:
         for store, seen in stage.stores:
             by_space[store.space].append(Learned(store, seen))
         size = sum(store.size for store, _ in stage.stores)
-        args, grid = {"chunk": FEED, "always": stage.always}, self.family.teams(size, size)
+        args, grid = {"chunk": FEED, "always": stage.always}, self.family.work_groups(size, size)
         return [
             Call(library.CLEAR, args | {"gradients": space} | parameter_jobs(own), lambda rows, steps: grid)
             for space, own in by_space.items()
@@ -268,7 +268,7 @@ class Translation:
         args = {"chunk": FEED, "state": STATE, "half_size": layout.half_size, "saves": stage.saves}
 
         def grid(rows: int, steps: int) -> Grid:
-            return family.teams(layout.longest * rows, layout.half_size * rows)
+            return family.work_groups(layout.longest * rows, layout.half_size * rows)
 
         return [Call(library.CARRY, args | {"stores": space} | jobs(own), grid) for space, own in by_space.items()]
 
@@ -289,8 +289,8 @@ def _at_rate(call: Call, rate: int) -> Call:
 
 STAGES: dict[type, Callable[..., list[Call]]] = {
     commands.Ages: Translation._ages,
-    commands.Sweeps: Translation._sweeps,
-    commands.Checkpoint: Translation._sweeps,
+    commands.Fusions: Translation._fusions,
+    commands.Checkpoint: Translation._fusions,
     commands.ColumnSums: Translation._column_sums,
     commands.StepSums: Translation._step_sums,
     commands.Product: Translation._product,

@@ -9,12 +9,12 @@ from tnn._plan.stores import GRADIENTS, PARAMETERS, Learned
 
 SETTINGS, SUMS = "settings", "sums"
 MOMENTS = "first", "second"
-MOST_TEAMS = 512  # Each team adds up every team's part of the norm.
+MOST_WORK_GROUPS = 512  # Each work-group adds up every work-group's part of the norm.
 
 
 def update_launches(family: Family, learned: Sequence[Learned], slots: int) -> list[Launch]:
-    """The norm is left in SUMS, after a float for each team."""
-    grid = family.teams(MOST_TEAMS, sum(each.store.size for each in learned))
+    """The norm is left in SUMS, after a float for each work-group."""
+    grid = family.work_groups(MOST_WORK_GROUPS, sum(each.store.size for each in learned))
     shared = parameter_jobs(learned) | {"gradients": GRADIENTS, "sums": SUMS}
     own = {"settings": SETTINGS, "parameters": PARAMETERS, "slots": slots}
     own |= {name: name if number < slots else SUMS for number, name in enumerate(MOMENTS)}  # Any buffer, if unused.

@@ -1,7 +1,7 @@
 """With fewer rows than cores, a loop leaves some idle. So commands run side by side, as far as their memory allows.
 
 Loops, and the work that feeds or follows them, go in blocks of steps: a layer starts on one block while the layer below
-does the next. A launch waits for other launches, and never a team for another.
+does the next. A launch waits for other launches, and never a work-group for another.
 """
 
 import math
@@ -53,8 +53,8 @@ class _Part:
     accesses: Accesses
     time: float
     after: list["_Part"] = field(default_factory=list)
-    is_wide: bool = False  # It takes all the lanes.
-    lane: int = 0
+    is_wide: bool = False  # It takes all the queues.
+    queue: int = 0
     remaining: float = 0.0  # The longest way from its start to the end of all.
 
     @cached_property
@@ -62,8 +62,8 @@ class _Part:
         return any(launch.call.uses_temporaries for launch in self.launches)
 
 
-def wavefront(works: Sequence[Work], lanes: int, rows: int, cores: int) -> list[Launch] | None:
-    """`lanes` is how many loops the cores can run at once. None if the loops are too short to gain."""
+def wavefront(works: Sequence[Work], queues: int, rows: int, cores: int) -> list[Launch] | None:
+    """`queues` is how many loops the cores can run at once. None if the loops are too short to gain."""
     longest = max((work.time for work in works if isinstance(work.command, Loop)), default=0)
     if longest <= _WORTH_DIVIDING or len(works) > _MOST_COMMANDS:
         return None
@@ -79,20 +79,20 @@ def wavefront(works: Sequence[Work], lanes: int, rows: int, cores: int) -> list[
         part.remaining += part.time
         for other in part.after:
             other.remaining = max(other.remaining, part.remaining)
-    return _in_launches(_in_lanes(parts, lanes), cores // lanes)
+    return _in_launches(_in_queues(parts, queues), cores // queues)
 
 
-def _in_lanes(parts: list[_Part], count: int) -> list[_Part]:
-    """Rehearses the pass, to give each part a lane and to put the urgent ones first.
+def _in_queues(parts: list[_Part], count: int) -> list[_Part]:
+    """Rehearses the pass, to give each part a queue and to put the urgent ones first.
 
-    A command's blocks keep to one lane, where its weights are in the cache, unless that loses more than fetching them.
+    A command's blocks keep to one queue, where its weights are in the cache, unless that loses more than fetching them.
     Each part also waits for the last one that used the temporaries.
     """
     loads, home = [0.0] * count, {}
     narrow = {id(part.work): part.work for part in parts if not part.is_wide}
     for work in sorted(narrow.values(), key=lambda work: -work.time):
-        lane = home[id(work)] = loads.index(min(loads))
-        loads[lane] += work.time
+        queue = home[id(work)] = loads.index(min(loads))
+        loads[queue] += work.time
     ends: dict[_Part, float] = {}
     free, with_temporaries = [0.0] * count, list[_Part]()
 
@@ -109,10 +109,10 @@ def _in_lanes(parts: list[_Part], count: int) -> list[_Part]:
     ready = [part for part in parts if not part.after]
     while ready:
         ready.remove(part := min(ready, key=lambda part: (start(part)[0], -part.remaining)))
-        time, part.lane = start(part)
+        time, part.queue = start(part)
         ends[part] = time + part.time / (count if part.is_wide else 1)
-        for lane in range(count) if part.is_wide else [part.lane]:
-            free[lane] = ends[part]
+        for queue in range(count) if part.is_wide else [part.queue]:
+            free[queue] = ends[part]
         if part.uses_temporaries:
             part.after, with_temporaries = part.after + with_temporaries, [part]
         for other in before[part]:
@@ -123,7 +123,7 @@ def _in_lanes(parts: list[_Part], count: int) -> list[_Part]:
 
 def _whole(work: Work) -> _Part:
     touched = None if work.packs else accesses(work.command, work.steps)
-    is_wide = not isinstance(work.command, Loop) and any(launch.grid.teams > 1 for launch in work.launches)
+    is_wide = not isinstance(work.command, Loop) and any(launch.grid.work_groups > 1 for launch in work.launches)
     return _Part(work, work.launches, touched, work.time, is_wide=is_wide)
 
 
@@ -162,7 +162,7 @@ def _directions(works: Sequence[Work], block_time: float) -> list[int]:
     return directions
 
 
-def _in_launches(parts: list[_Part], threads_a_lane: int) -> list[Launch]:
+def _in_launches(parts: list[_Part], threads_a_queue: int) -> list[Launch]:
     """Each waits only for those that none of the others has waited for."""
     ordered: list[Launch] = []
     last: dict[_Part, int] = {}
@@ -173,8 +173,8 @@ def _in_launches(parts: list[_Part], threads_a_lane: int) -> list[Launch]:
         after = tuple(sorted({last[other] for other in part.after if other not in further}))
         for launch in part.launches:
             back = tuple(len(ordered) - place for place in after)
-            grid = launch.grid if part.is_wide else launch.grid.within(threads_a_lane)
-            ordered.append(launch._replace(grid=grid, after=back, home=part.lane * threads_a_lane))
+            grid = launch.grid if part.is_wide else launch.grid.within(threads_a_queue)
+            ordered.append(launch._replace(grid=grid, after=back, home=part.queue * threads_a_queue))
             after = (len(ordered) - 1,)
         last[part] = len(ordered) - 1
     return ordered

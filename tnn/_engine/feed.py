@@ -23,7 +23,7 @@ class Draws(NamedTuple):
 
     counter: int
     first_row: int
-    seed_hash: int
+    noise_key: int
 
 
 @dataclass(slots=True)
@@ -96,13 +96,13 @@ class Feed:
         return arrays
 
     def control(self, rate: int, pitch: int, accumulate: bool) -> np.ndarray:
-        steps, emitted, (counter, first_row, seed_hash) = self.steps, self.emitted, self.draws
+        steps, emitted, (counter, first_row, noise_key) = self.steps, self.emitted, self.draws
         if rate == PER_SEQUENCE:
             steps = emitted = self.extent.sequences
         elif rate > 1:
             steps, emitted, counter = -(-steps // rate), -(-emitted // rate), -(-counter // rate)
         rows, has_labels = self.rows, self.has_labels
-        return constant((steps, emitted, counter % 2**32, first_row, seed_hash, accumulate, rows, pitch, has_labels))
+        return constant((steps, emitted, counter % 2**32, first_row, noise_key, accumulate, rows, pitch, has_labels))
 
     def next_marks_place(self, layout: Layout) -> Place:
         origin = layout.feed.of_rows(self.rows, self.steps, OfRow.NEXT_AGE)

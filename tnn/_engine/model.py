@@ -66,7 +66,7 @@ class Model:
         self.layout = Layout(wiring, self.lookahead)
         self.needs_whole_sequences = wiring.has_backward_loop and options.lookahead is None
         self.wants_whole_sequences = self.needs_whole_sequences or bool(self.per_sequence)
-        self.seed_hash = hash_name(options.seed)
+        self.noise_key = hash_name(options.seed)
         self.runtime = open_runtime(options.backend, options.device, options.threads, options.dtype)
         self.usual_sizes = self.sizes(options.batch_size, options.chunk_size)
         self.weights = Weights(wiring, self.layout.parameters, self.runtime, options.seed)

@@ -238,8 +238,8 @@ class BaseNetwork:
         return self._requests.setdefault((train, keys, *fed), self._model.request(train, keys, fed))
 
     def _draws(self, train: bool) -> Draws:
-        counter, seed_hash = self._train_steps if train else self._noise_counter, self._model.seed_hash
-        return Draws(counter, self._first_row, seed_hash if train else noise.seed_for(counter, seed_hash))
+        counter, noise_key = self._train_steps if train else self._noise_counter, self._model.noise_key
+        return Draws(counter, self._first_row, noise_key if train else noise.key_for(counter, noise_key))
 
     def _count_draws(self, train: bool, steps: int) -> None:
         if train:

@@ -15,8 +15,8 @@ def after(counter: int, steps: int) -> int:
     return counter - counter % SERIES + (counter + steps) % SERIES
 
 
-def seed_for(counter: int, seed_hash: int) -> int:
-    return (seed_hash + counter // SERIES) % 2**31
+def key_for(counter: int, noise_key: int) -> int:
+    return (noise_key + counter // SERIES) % 2**31
 
 
 def counter_for(seed: int) -> int:

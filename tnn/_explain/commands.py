@@ -58,8 +58,8 @@ def _summary(command: Command, brief: bool) -> str:
             return f"{'save' if command.saves else 'load'} a checkpoint: {command.state.store.name}"
         case plan.ColumnSums():
             return f"vector gradients: {_written(command)}"
-        case plan.Sweeps():
-            owners = (node.owner for sweep in command.sweeps for node in sweep.computed() if node.args)
+        case plan.Fusions():
+            owners = (node.owner for fusion in command.fusions for node in fusion.computed() if node.args)
             sources = (view.store.owner for view in command.reads())
             return (
                 f"pointwise{', once' * command.once}: {names}"

@@ -55,7 +55,7 @@ def list_plan(plan: Plan) -> str:
 
 
 def _kind(store: Store) -> str:
-    kind = ", one step" * store.transient + ", a ring" * store.rolls + ", timeless" * store.timeless
+    kind = ", one step" * store.transient + ", a ring" * store.rolls + ", invariant" * store.invariant
     return kind + f", {rate_in_words(store.rate)}" * (store.rate != 1)
 
 

@@ -21,7 +21,7 @@ from tnn._primitives.types import Key
 
 
 @dataclass(eq=False)
-class Sweep:
+class Fusion:
     """One pass along a row: pointwise arithmetic in registers, from loads to writes and row reductions."""
 
     width: int
@@ -40,14 +40,14 @@ class Sweep:
                 views.append(view)
         return views
 
-    def only(self, writes: list[tuple[Node, View]]) -> Sweep:
+    def only(self, writes: list[tuple[Node, View]]) -> Fusion:
         """With just the nodes that these of its writes need."""
         needed = {node for node, _ in writes}
         for node in reversed(self.nodes):
             if node in needed and node not in self.loads and node.primitive.work is not Work.REGROUP:
                 needed.update(node.args)
         loads, operands = ({n: view for n, view in own.items() if n in needed} for own in (self.loads, self.operands))
-        return Sweep(self.width, writes, [node for node in self.nodes if node in needed], loads, operands)
+        return Fusion(self.width, writes, [node for node in self.nodes if node in needed], loads, operands)
 
     def computed(self) -> list[Node]:
         return [node for node in self.nodes if node not in self.loads]
@@ -82,44 +82,44 @@ class Ages(Stage):
 
 
 @dataclass(eq=False)
-class Sweeps(Stage):
-    """Sweeps run one after another on each row."""
+class Fusions(Stage):
+    """Fusions run one after another on each row."""
 
-    sweeps: list[Sweep]
-    once: bool = False  # They are timeless, so one step of one row does for all.
+    fusions: list[Fusion]
+    once: bool = False  # They are loop-invariant, so one step of one row does for all.
 
     def reads(self) -> list[View]:
-        return [view for sweep in self.sweeps for view in sweep.reads()]
+        return [view for fusion in self.fusions for view in fusion.reads()]
 
     def writes(self) -> list[View]:
-        return [view for sweep in self.sweeps for _, view in sweep.writes]
+        return [view for fusion in self.fusions for _, view in fusion.writes]
 
     def __str__(self) -> str:
-        return "sweep " + "; ".join(map(str, self.sweeps))
+        return "fusion " + "; ".join(map(str, self.fusions))
 
 
 @dataclass(eq=False)
-class ColumnSums(Sweeps):
-    """Sweeps whose writes are summed over all steps and rows, and added to their views."""
+class ColumnSums(Fusions):
+    """Fusions whose writes are summed over all steps and rows, and added to their views."""
 
     of_segments: bool = False  # They read stores that have a step for each segment.
 
     def __str__(self) -> str:
-        return "sum " + "; ".join(map(str, self.sweeps))
+        return "sum " + "; ".join(map(str, self.fusions))
 
 
 @dataclass(eq=False)
-class StepSums(Sweeps):
-    """Sweeps whose writes are summed over each row's steps."""
+class StepSums(Fusions):
+    """Fusions whose writes are summed over each row's steps."""
 
     of_segments: bool = False
 
     def __str__(self) -> str:
-        return "sum by row " + "; ".join(map(str, self.sweeps))
+        return "sum by row " + "; ".join(map(str, self.fusions))
 
 
 class Block(NamedTuple):
-    """A run of a parameter, or of a timeless store, seen as rows of some width."""
+    """A run of a parameter, or of a loop-invariant store, seen as rows of some width."""
 
     store: Store
     start: int
@@ -387,7 +387,7 @@ class ScanLoop(Loop):
     checkpoints: list[Stage]
     replay: list[Stage]
     body: list[Stage]
-    parts: int  # Each sweep is this many equal runs of columns, which can go through all the steps on their own.
+    parts: int  # Each fusion is this many equal runs of columns, which can go through all the steps on their own.
 
     def rounds(self, steps: int) -> int:
         return segments(steps)
@@ -439,12 +439,12 @@ def unrolled(command: Command, extent: Extent) -> Iterator[tuple[Stage, range]]:
 
 
 def require_complete(runtime: str, forms: Collection[type], stages: Collection[type]) -> None:
-    """A runtime needs a form of each primitive that sweeps compute, and of each kind of stage."""
+    """A runtime needs a form of each primitive that fusions compute, and of each kind of stage."""
 
-    def in_sweeps(primitive: type[Primitive]) -> bool:
+    def in_fusions(primitive: type[Primitive]) -> bool:
         return primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)
 
-    require_forms(runtime, forms, in_sweeps)
+    require_forms(runtime, forms, in_fusions)
     kinds = Stage.__subclasses__()
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -472,7 +472,7 @@ class Plan:
     stores: list[Store] = field(default_factory=list)
     kept: dict[str, int] = field(default_factory=dict)  # Floats in each space that a frame keeps for itself,
     scratch: dict[str, int] = field(default_factory=dict)  # and in each that is free again after every pass.
-    stored: list[Node] = field(default_factory=list)  # Of the nodes that several sweeps need: those given a store,
+    stored: list[Node] = field(default_factory=list)  # Of the nodes that several fusions need: those given a store,
     recomputed: list[Node] = field(default_factory=list)  # and those that are worked out again.
 
     @property

@@ -18,11 +18,11 @@ class DepthFirst:
 
     def __init__(self, tasks: list[Task], stepwise: set[Node], by_node: bool) -> None:
         self._by_node = by_node
-        self._first = [task for task in tasks if task.home in stepwise and task.is_timeless]
+        self._first = [task for task in tasks if task.home in stepwise and task.is_invariant]
         self._last = [task for task in tasks if task.home not in stepwise]
         self._units: dict[Unit, list[Task]] = defaultdict(list)
         for task in tasks:
-            if task.home in stepwise and not task.is_timeless:
+            if task.home in stepwise and not task.is_invariant:
                 self._units[self._unit(task)].append(task)
 
     def order(self, steps: int) -> list[Visit]:
@@ -30,7 +30,7 @@ class DepthFirst:
         sources: dict[Unit, dict[tuple[Unit, int], None]] = {}
         summing = set()
         for unit, tasks in self._units.items():
-            needs = [need for task in tasks for need in task.needs if not need.task.is_timeless]
+            needs = [need for task in tasks for need in task.needs if not need.task.is_invariant]
             sources[unit] = {(self._unit(need.task), offset): None for need in needs for offset in need.offsets}
             sources[unit].pop((unit, 0), None)
             if any(task.work is Work.STAGE and Axis.TIME in task.node.primitive.crosses for task in tasks):
@@ -59,7 +59,7 @@ class DepthFirst:
         return order
 
     def schedule(self, order: list[Visit], stager: Stager) -> list[Command]:
-        """What is timeless comes first. Parameter gradients and running statistics come last, over the whole chunk."""
+        """Invariants come first. Parameter gradients and running statistics come last, over the whole chunk."""
         first = schedule_fused(self._first, stager)
         stages = {unit: schedule_step(tasks, stager, not self._by_node) for unit, tasks in self._units.items()}
         owners = {unit: tasks[0].home.owner for unit, tasks in self._units.items()}

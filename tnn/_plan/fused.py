@@ -33,9 +33,9 @@ def schedule_fused(tasks: list[Task], stager: Stager, scans: Sequence[Scan] = ()
             needs[unit_of[task]].append((unit_of[source], offset))
 
     commands: list[Command] = []
-    for sweeps, others in _rounds(needs):
-        commands += _sweeps(stager, [task for task in sweeps if task.is_timeless])
-        commands += _sweeps(stager, [task for task in sweeps if not task.is_timeless])
+    for fusions, others in _rounds(needs):
+        commands += _fusions(stager, [task for task in fusions if task.is_invariant])
+        commands += _fusions(stager, [task for task in fusions if not task.is_invariant])
         sums = []
         for unit in others:
             if isinstance(unit, Group):
@@ -85,46 +85,46 @@ def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) 
     stages: list[Stage] = []
     apart: dict[_Unit, list[tuple[_Unit, int]]]
     apart = {task: [(need.task, need.offsets != SAME_STEP) for need in needs[task]] for task in order}
-    for sweeps, others in _rounds(apart):
-        for lag in sorted({lags[task] for task in sweeps}):
-            stages += _sweeps(stager, [task for task in sweeps if lags[task] == lag], InLoop(lags, lag))
+    for fusions, others in _rounds(apart):
+        for lag in sorted({lags[task] for task in fusions}):
+            stages += _fusions(stager, [task for task in fusions if lags[task] == lag], InLoop(lags, lag))
         stages += [stager.single(task, lags[task]) for task in others if isinstance(task, Task)]
     return stages
 
 
-def _sweeps(stager: Stager, tasks: list[Task], in_loop: InLoop | None = None) -> list[Stage]:
+def _fusions(stager: Stager, tasks: list[Task], in_loop: InLoop | None = None) -> list[Stage]:
     """One for each rate. Only other stages lead from one rate to another, so these cannot need each other."""
     by_rate = ([task for task in tasks if task.rate == rate] for rate in sorted({task.rate for task in tasks}))
-    return [stage for own in by_rate if (stage := stager.sweeps(own, in_loop)).sweeps]
+    return [stage for own in by_rate if (stage := stager.fusions(own, in_loop)).fusions]
 
 
 def _rounds(needs: dict[_Unit, list[tuple[_Unit, int]]]) -> Iterator[tuple[list[Task], Sequence[_Unit]]]:
     """Each unit, given after those that it needs, in the first round that it can run in.
 
-    A round is one stage of sweeps, and then other stages that do not need each other. For tanh(exp(x) @ A) @ B + 1:
+    A round is one stage of fusions, and then other stages that do not need each other. For tanh(exp(x) @ A) @ B + 1:
 
-        round 0: sweeps exp;  then @ A
-        round 1: sweeps tanh; then @ B
-        round 2: sweeps + 1
+        round 0: fusions exp;  then @ A
+        round 1: fusions tanh; then @ B
+        round 2: fusions + 1
 
-    So a unit waits a round for anything but a sweep. A sweep also waits for a sweep that it reads at another step,
+    So a unit waits a round for anything but a fusion. A fusion also waits for a fusion that it reads at another step,
     since a stage takes its steps in any order.
     """
     round_of: dict[_Unit, int] = {}
-    sweeps: dict[int, list[Task]] = defaultdict(list)
+    fusions: dict[int, list[Task]] = defaultdict(list)
     others: dict[int, list[_Unit]] = defaultdict(list)
     for unit, sources in needs.items():
         number = 0
         for source, offset in sources:
-            waits = not _is_sweep(source) or (_is_sweep(unit) and offset != 0)
+            waits = not _is_fusion(source) or (_is_fusion(unit) and offset != 0)
             number = max(number, round_of[source] + waits)
         round_of[unit] = number
-        if isinstance(unit, Task) and unit.is_sweep:
-            sweeps[number].append(unit)
+        if isinstance(unit, Task) and unit.is_fusion:
+            fusions[number].append(unit)
         else:
             others[number].append(unit)
-    return ((sweeps[number], others[number]) for number in sorted({*round_of.values()}))
+    return ((fusions[number], others[number]) for number in sorted({*round_of.values()}))
 
 
-def _is_sweep(unit: _Unit) -> bool:
-    return isinstance(unit, Task) and unit.is_sweep
+def _is_fusion(unit: _Unit) -> bool:
+    return isinstance(unit, Task) and unit.is_fusion

@@ -54,7 +54,7 @@ class Control(IntEnum):
     EMITTED = 1
     COUNTER = 2  # Training steps before this chunk.
     FIRST_ROW = 3
-    SEED = 4
+    NOISE_KEY = 4
     ACCUMULATE = 5
     ROWS = 6
     FEED_PITCH = 7

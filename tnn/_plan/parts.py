@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from tnn._primitives.axes import Fold, FoldSum, Spread, fold_sum
+from tnn._primitives.axes import Reduce, ReduceSum, Spread, reduce_sum
 from tnn._primitives.node import Axis, Node, Work
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.reductions import RowSum
@@ -33,13 +33,13 @@ def stays_in_parts(node: Node, together: set[Node], parts: int) -> bool:
         return parts == 1
     if isinstance(primitive, Spread):
         return node.args[0] not in together or primitive.pattern.keeps_parts(parts, node.args[0].width)
-    if isinstance(primitive, Fold):
+    if isinstance(primitive, Reduce):
         return primitive.pattern.reached == node.width and primitive.pattern.keeps_parts(parts, node.width)
     return Axis.COLUMNS not in primitive.crosses and primitive.work is not Work.STAGE
 
 
 def _summing(node: Node) -> Pattern | None:
-    if isinstance(node.primitive, FoldSum):
+    if isinstance(node.primitive, ReduceSum):
         return node.primitive.pattern
     return Pattern.of([Dim(node.args[0].width, 0)]) if isinstance(node.primitive, RowSum) else None
 
@@ -57,7 +57,7 @@ def in_two_steps(node: Node, terms: Node, parts: int) -> Node:
     pattern, width = _summing(node), node.width
     assert pattern
     first, *rest = pattern.dims
-    each = fold_sum(
+    each = reduce_sum(
         terms, Pattern.of([Dim(parts, width), Dim(first.size // parts, 0), *rest], pattern.start), parts * width
     )
-    return fold_sum(each, Pattern.of([Dim(parts, 0), Dim(width, 1)]), width)
+    return reduce_sum(each, Pattern.of([Dim(parts, 0), Dim(width, 1)]), width)

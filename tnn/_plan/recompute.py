@@ -1,7 +1,7 @@
-"""Store or recompute: what becomes of a node that is no task, but that more than one sweep needs.
+"""Store or recompute: what becomes of a node that is no task, but that more than one fusion needs.
 
 It is worked out again if that takes a few operations on one stored row, as a softmax's exponentials do. Otherwise the
-first sweep to have it also stores it, as with an LSTM's gates, each of which would need the rows of two products.
+first fusion to have it also stores it, as with an LSTM's gates, each of which would need the rows of two products.
 What is expanded, such as an outer product, or large, such as a scan's state, is never stored for this.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tnn._plan.commands import Sweep
+from tnn._plan.commands import Fusion
 from tnn._primitives.axes import Spread
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node, Work
@@ -24,9 +24,9 @@ class InLoop(NamedTuple):
 
 @dataclass(eq=False)
 class Draft:
-    """A sweep that is scheduled, and knows only what it writes."""
+    """A fusion that is scheduled, and knows only what it writes."""
 
-    sweep: Sweep
+    fusion: Fusion
     tasks: set[Node]  # The nodes that get their stores from it.
     in_loop: InLoop | None = None
     can_store: bool = True  # Whether it may store more than its tasks. Column sums cannot.
@@ -47,12 +47,12 @@ class StoreOrRecompute:
         self._first_had_by: dict[Node, Draft] = {}
 
     def settle(self, drafts: Iterable[Draft]) -> None:
-        """List each sweep's nodes, and which of them it loads. The drafts come in the order that they run."""
+        """List each fusion's nodes, and which of them it loads. The drafts come in the order that they run."""
         for draft in drafts:
             nodes: dict[Node, None] = {}
-            for node, _ in draft.sweep.writes:
+            for node, _ in draft.fusion.writes:
                 self._visit(node, draft, nodes)
-            draft.sweep.nodes = list(nodes)
+            draft.fusion.nodes = list(nodes)
             for node in nodes if draft.can_store else ():
                 if node not in draft.loaded:
                     self._first_had_by.setdefault(node, draft)
@@ -94,7 +94,7 @@ class StoreOrRecompute:
         if in_loop and first.in_loop and in_loop.loop is first.in_loop.loop and in_loop.lag != first.in_loop.lag:
             return False  # At another lag of the same loop, that step may not be written yet.
         if node not in self.stored:
-            is_written_anyway = any(written is node for written, _ in first.sweep.writes)
+            is_written_anyway = any(written is node for written, _ in first.fusion.writes)
             if not is_written_anyway and self._recomputes and self._is_cheap(node):
                 self.recomputed[node] = None
                 return False

@@ -16,7 +16,7 @@ from tnn._graph.cycles import find_groups
 from tnn._plan.parts import in_two_steps, most_parts, stays_in_parts
 from tnn._plan.stores import SEGMENT
 from tnn._primitives.arithmetic import Log, Power, compute
-from tnn._primitives.axes import Fold, FoldMax, FoldSum, Spread, Window
+from tnn._primitives.axes import Reduce, ReduceMax, ReduceSum, Spread, Window
 from tnn._primitives.backward import Backward
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.functions import Function
@@ -201,7 +201,7 @@ def _wide_ingredients(dataflow: Dataflow, shift: Node) -> list[Node]:
     while stack:
         if (node := stack.pop()) not in seen and node.width >= shift.width and node.type.rate:
             seen.add(node)
-            if (isinstance(node.primitive, Fold) or _is_dear(node)) and node.args[0].type.expanded:
+            if (isinstance(node.primitive, Reduce) or _is_dear(node)) and node.args[0].type.expanded:
                 found.append(node)
             stack += node.args if node.primitive.work is Work.POINTWISE else ()
     return found
@@ -232,9 +232,9 @@ def _is_free(node: Node, width: int) -> bool:
 def _needs_every_bit(graph: _Graph, large: set[Node]) -> bool:
     """A maximum's gradient looks for the term that equals it, and a replay may add a wide sum up in another order."""
     has_maximum = any(
-        isinstance(reader.primitive, FoldMax | RowMax) for node in large for reader in graph.readers[node]
+        isinstance(reader.primitive, ReduceMax | RowMax) for node in large for reader in graph.readers[node]
     )
-    return has_maximum and any(isinstance(node.primitive, FoldSum) for node in large)
+    return has_maximum and any(isinstance(node.primitive, ReduceSum) for node in large)
 
 
 def _joined(graph: _Graph, scans: list[Scan]) -> list[Scan]:

@@ -6,7 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from tnn._plan import commands
-from tnn._plan.commands import Assign, Block, ColumnSums, OuterProducts, Product, Scatter, Stage, SumRows, Sweep, Sweeps
+from tnn._plan.commands import (
+    Assign,
+    Block,
+    ColumnSums,
+    Fusion,
+    Fusions,
+    OuterProducts,
+    Product,
+    Scatter,
+    Stage,
+    SumRows,
+)
 from tnn._plan.layout import Capacity, Layout
 from tnn._plan.recompute import Draft, InLoop
 from tnn._plan.stores import ALIGNMENT, Store, View, aligned, segments
@@ -24,7 +35,7 @@ Dropped = dict[tuple[str, Mask], Store]  # Weights after drop-connect, or their 
 
 
 class Stager:
-    """For one direction. Its sweeps stay drafts until `finish`, since what they load depends on all the others."""
+    """For one direction. Its fusions stay drafts until `finish`, since what they load depends on all the others."""
 
     def __init__(self, dataflow: Dataflow, tasks: Iterable[Task], layout: Layout, capacity: Capacity) -> None:
         self.layout = layout
@@ -32,7 +43,7 @@ class Stager:
         self.drafts: list[Draft] = []
         self.dropped: Dropped = {}
         self.dropped_gradients: Dropped = {}
-        self.sums: list[Store] = []  # The timeless stores that gradients are added to.
+        self.sums: list[Store] = []  # The loop-invariant stores that gradients are added to.
         self.rings: dict[Node, int] = {}  # The nodes that keep only their last steps, and how many.
         self.saved: dict[Node, View] = {}  # The states that have checkpoints.
         self.in_memory = {task.node for task in tasks if not task.into}
@@ -72,49 +83,49 @@ class Stager:
                 return self._by_row(context)
             case parameters.Vector(parameter, start, width) if node not in self.in_memory:
                 whole = self.layout.parameters.values[parameter.name]
-                return View(replace(whole, width=whole.size, rows=1, pitch=0, timeless=True), start, width)
+                return View(replace(whole, width=whole.size, rows=1, pitch=0, invariant=True), start, width)
         view = self._views[node] = self._store_for(node).view()
         return view
 
-    def sweeps(self, tasks: list[Task], in_loop: InLoop | None = None) -> Sweeps:
+    def fusions(self, tasks: list[Task], in_loop: InLoop | None = None) -> Fusions:
         """One stage for pointwise tasks and row reductions, given in an order that they can run in."""
         level: dict[Task, int] = {}
         groups: dict[tuple[int, int], list[Task]] = defaultdict(list)
         for task in tasks:
             level[task] = max(
                 (
-                    level[need.task] + (not need.in_register or need.task.sweep_width != task.sweep_width)
+                    level[need.task] + (not need.in_register or need.task.fusion_width != task.fusion_width)
                     for need in task.needs
                     if need.task in level and 0 in need.offsets
                 ),
                 default=0,
             )
             if task.work is not Work.PIECES:
-                groups[level[task], task.sweep_width].append(task)
+                groups[level[task], task.fusion_width].append(task)
         lag = in_loop.lag if in_loop else 0
-        stage = Sweeps([], any(task.is_timeless for task in tasks), lag=lag, rate=tasks[0].rate)
+        stage = Fusions([], any(task.is_invariant for task in tasks), lag=lag, rate=tasks[0].rate)
         for (_, width), group in sorted(groups.items()):
             writes = [(task.node, self._target(task)) for task in group]
-            stage.sweeps.append(Sweep(width, writes))
-            self.drafts.append(Draft(stage.sweeps[-1], {task.node for task in group if not task.into}, in_loop))
+            stage.fusions.append(Fusion(width, writes))
+            self.drafts.append(Draft(stage.fusions[-1], {task.node for task in group if not task.into}, in_loop))
         return stage
 
     def column_sums(self, tasks: list[Task]) -> list[Stage]:
-        """A stage for each kind of term: timeless, or one for each segment or each site, at each rate."""
+        """A stage for each kind of term: loop-invariant, or one for each segment or each site, at each rate."""
         kinds: dict[tuple[int | None, bool], list[Node]] = defaultdict(list)
         by_row: list[Stage] = []
         for node in (task.node for task in tasks):
             (term,) = node.args
             of_segments = isinstance(term.primitive, reductions.SegmentSum)
             if isinstance(node.primitive, StepTotal):
-                self.drafts.append(Draft(Sweep(node.width, [(node, self.view(node))]), {node}, can_store=False))
-                by_row.append(commands.StepSums([self.drafts[-1].sweep], of_segments=of_segments))
+                self.drafts.append(Draft(Fusion(node.width, [(node, self.view(node))]), {node}, can_store=False))
+                by_row.append(commands.StepSums([self.drafts[-1].fusion], of_segments=of_segments))
             else:
                 kinds[term.type.rate, of_segments].append(node)
         return by_row + [
-            ColumnSums(sweeps, rate is None, of_segments, rate=rate or 1)
+            ColumnSums(fusions, rate is None, of_segments, rate=rate or 1)
             for (rate, of_segments), nodes in kinds.items()
-            for sweeps in self._in_turns(nodes)
+            for fusions in self._in_turns(nodes)
         ]
 
     def checkpoints(self, tasks: list[Task], direction: int) -> list[Stage]:
@@ -133,26 +144,26 @@ class Stager:
         return stage
 
     def finish(self) -> None:
-        """Give the sweeps the views for what `StoreOrRecompute` chose."""
+        """Give the fusions the views for what `StoreOrRecompute` chose."""
         for draft in self.drafts:
-            sweep = draft.sweep
+            fusion = draft.fusion
             for node in draft.also_stores:
-                if pieces := [view for written, view in sweep.writes if written is node and _holds_all(view.store)]:
+                if pieces := [view for written, view in fusion.writes if written is node and _holds_all(view.store)]:
                     self._views[node] = pieces[0]
                 else:
-                    sweep.writes.append((node, self.view(node)))
-            for node in sweep.nodes:
+                    fusion.writes.append((node, self.view(node)))
+            for node in fusion.nodes:
                 if node in draft.loaded:
-                    sweep.loads[node] = self.view(node)
+                    fusion.loads[node] = self.view(node)
                 elif isinstance(node.primitive, Shift):
-                    sweep.loads[node] = self._shifted(node.primitive)
+                    fusion.loads[node] = self._shifted(node.primitive)
                 elif node.primitive.work is Work.REGROUP:
-                    sweep.operands[node] = self.view(node.args[0])
+                    fusion.operands[node] = self.view(node.args[0])
                 elif isinstance(node.primitive, ByRow):
-                    sweep.operands[node] = self._by_row(node.primitive)
+                    fusion.operands[node] = self._by_row(node.primitive)
                 elif isinstance(node.primitive, parameters.ReadsParameters):
                     (parameter,) = node.primitive.parameters
-                    sweep.operands[node] = self.layout.parameters.values[parameter.name].view()
+                    fusion.operands[node] = self.layout.parameters.values[parameter.name].view()
 
     def _shifted(self, shift: Shift) -> View:
         tapped = self.view(self._dataflow.taps[shift.tap])
@@ -167,9 +178,9 @@ class Stager:
         home = self.view(task.home)
         return home.part(task.into[1], task.node.width) if task.into else home
 
-    def _in_turns(self, sums: list[Node]) -> list[list[Sweep]]:
+    def _in_turns(self, sums: list[Node]) -> list[list[Fusion]]:
         """Usually one turn. Work-items share a span's columns out, so unlike spans that overlap must take turns."""
-        turns: list[dict[int, Sweep]] = []
+        turns: list[dict[int, Fusion]] = []
         taken: dict[Store, list[tuple[int, int]]] = defaultdict(list)
         for node in sums:
             if isinstance(node.primitive, parameters.VectorGradient):
@@ -183,8 +194,8 @@ class Stager:
                 turns.append({})
                 taken.clear()
             taken[target.store].append(span)
-            turns[-1].setdefault(node.width, Sweep(node.width)).writes.append((node.args[0], target))
-        self.drafts += [Draft(sweep, set(), can_store=False) for turn in turns for sweep in turn.values()]
+            turns[-1].setdefault(node.width, Fusion(node.width)).writes.append((node.args[0], target))
+        self.drafts += [Draft(fusion, set(), can_store=False) for turn in turns for fusion in turn.values()]
         return [list(turn.values()) for turn in turns]
 
     def _name(self, node: Node) -> str:
@@ -200,7 +211,7 @@ class Stager:
         if isinstance(node.primitive, PortCopy) and (state := self.layout.state.stores.get(node.primitive.port)):
             store.left = state.steps
         if node.type.rate is None:
-            store.rows, store.steps, store.pitch, store.timeless = 1, 1, store.width, True
+            store.rows, store.steps, store.pitch, store.invariant = 1, 1, store.width, True
         elif isinstance(node.primitive, reductions.SegmentSum):
             store.steps = segments(store.steps)
         elif isinstance(node.primitive, StepTotal):

@@ -41,7 +41,7 @@ class Store:
     offset: int = 0
     owner: str = ""  # The layer or the parameter whose numbers, or their gradient, it holds.
     rolls: bool = False  # Its steps, margin included, are a ring: each new one takes the place of the oldest.
-    timeless: bool = False  # One step of one row stands for all.
+    invariant: bool = False  # One step of one row stands for all.
     rate: int = 1
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Store:
 
     def slot(self, step: int) -> int:
         """The step at whose place this one lies."""
-        if self.transient or self.timeless:
+        if self.transient or self.invariant:
             return 0
         return (step + self.left) % (self.left + self.steps) - self.left if self.rolls else step
 

@@ -24,7 +24,7 @@ _MOST_NEEDS = 64
 class Need(NamedTuple):
     task: Task
     offsets: range  # How many steps back.
-    in_register: bool  # It can be had with no trip through memory, if both tasks are in one sweep.
+    in_register: bool  # It can be had with no trip through memory, if both tasks are in one fusion.
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Task:
         return self.into[0] if self.into else self.node
 
     @property
-    def is_timeless(self) -> bool:
+    def is_invariant(self) -> bool:
         return self.home.type.rate is None
 
     @property
@@ -51,12 +51,12 @@ class Task:
         return self.home.type.rate or 1
 
     @property
-    def is_sweep(self) -> bool:
-        """Whether it can join a stage of sweeps."""
+    def is_fusion(self) -> bool:
+        """Whether it can join a stage of fusions."""
         return self.work not in (Work.STAGE, Work.COLUMN_SUMS)
 
     @property
-    def sweep_width(self) -> int:
+    def fusion_width(self) -> int:
         return self.node.args[0].width if self.work is Work.REDUCTION else self.node.width
 
 
@@ -117,7 +117,7 @@ def _anchors(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], given
 
 
 def _is_worth_hoisting(node: Node) -> bool:
-    """What is timeless is worked out once a chunk, unless it only shows what is in memory already."""
+    """What is loop-invariant is worked out once a chunk, unless it only shows what is in memory already."""
     if not node.args or node.width == 1:
         return False
     if isinstance(node.primitive, Spread):

@@ -63,7 +63,7 @@ class Pointwise(Primitive, listed=False):
         return max(arg.width for arg in args)
 
     def is_expanded(self, *args: Type) -> bool:
-        """A timeless one is not, since it is best worked out once and stored."""
+        """A loop-invariant one is not, since it is best worked out once and stored."""
         wide = [arg for arg in args if arg.width > 1 and (arg.rate or arg.expanded)]
         return bool(wide) and all(arg.expanded for arg in wide) and any(arg.rate for arg in args)
 
@@ -91,16 +91,16 @@ class Negate(Pointwise):
 
 class Multiply(Pointwise):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        return chain(gradient, y.args[1 - position])
+        return chain_rule(gradient, y.args[1 - position])
 
 
-class Chain(Multiply):
+class ChainRule(Multiply):
     """gradient * slope, but 0 wherever the gradient is, so that a step nobody uses cannot spread a NaN."""
 
 
 class Divide(Pointwise):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        return chain(gradient, compute(self, compute(Negate(), y) if position else 1.0, y.args[1]))
+        return chain_rule(gradient, compute(self, compute(Negate(), y) if position else 1.0, y.args[1]))
 
 
 class Power(Pointwise):
@@ -108,14 +108,14 @@ class Power(Pointwise):
         """As in PyTorch, x ** 0 has no slope in x, and 0 ** p none in p."""
         base, exponent = y.args
         if position:
-            return chain(gradient, compute(Where(), base, compute(Multiply(), y, compute(Log(), base)), 0.0))
+            return chain_rule(gradient, compute(Where(), base, compute(Multiply(), y, compute(Log(), base)), 0.0))
         lower = compute(self, base, compute(Subtract(), exponent, 1.0))
-        return chain(gradient, compute(Where(), exponent, compute(Multiply(), exponent, lower), 0.0))
+        return chain_rule(gradient, compute(Where(), exponent, compute(Multiply(), exponent, lower), 0.0))
 
 
 class Log(Pointwise):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        return chain(gradient, compute(Divide(), 1.0, y.args[0]))
+        return chain_rule(gradient, compute(Divide(), 1.0, y.args[0]))
 
 
 class Comparison(Pointwise, NoDerivative, listed=False):
@@ -169,7 +169,7 @@ class Widen(Pointwise):
 
 
 class Copy(Pointwise):
-    """Its argument at every step and row, even if that is timeless."""
+    """Its argument at every step and row, even if that is loop-invariant."""
 
     def bound(self, *args: Type) -> int | None:
         return args[0].bound
@@ -203,8 +203,8 @@ def compute(primitive: Primitive, *operands: Node | float) -> Node:
     return builder.make(primitive, *[x if isinstance(x, Node) else builder.make(Constant(float(x))) for x in operands])
 
 
-def chain(gradient: Node, slope: Node) -> Node:
-    return compute(Multiply() if slope.primitive.always_finite else Chain(), gradient, slope)
+def chain_rule(gradient: Node, slope: Node) -> Node:
+    return compute(Multiply() if slope.primitive.always_finite else ChainRule(), gradient, slope)
 
 
 def widen(node: Node, width: int) -> Node:

@@ -1,10 +1,10 @@
-"""Primitives that work along axes: reading by a pattern, folding by one, running sums and picking by a table."""
+"""Primitives that work along axes: reading by a pattern, reducing by one, running sums and picking by a table."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tnn._primitives.arithmetic import Constant, Divide, Greater, Pointwise, Subtract, Widen, chain, compute, widen
+from tnn._primitives.arithmetic import Constant, Divide, Greater, Pointwise, Subtract, Widen, chain_rule, compute, widen
 from tnn._primitives.node import Axis, Node, Piece, Primitive, Work
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.reductions import RowMax, RowSum
@@ -13,7 +13,7 @@ from tnn._primitives.types import Type
 
 
 class Spread(Primitive):
-    """Each place shows the argument's column that the pattern names. A sweep reads that from the argument's store."""
+    """Each place shows the argument's column that the pattern names. A fusion reads that from the argument's store."""
 
     pattern: Pattern
 
@@ -49,7 +49,7 @@ class Window(Spread):
         return _returned(from_readers, self.pattern.in_one_step(), y.args[0].width)
 
 
-class Fold(Primitive, listed=False):
+class Reduce(Primitive, listed=False):
     """Each place of the argument goes to the column that the pattern names. Columns that none names are 0."""
 
     pattern: Pattern
@@ -61,16 +61,16 @@ class Fold(Primitive, listed=False):
         return self.width
 
 
-class FoldSum(Fold):
+class ReduceSum(Reduce):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         return spread(gradient, self.pattern)
 
 
-class FoldMax(Fold):
+class ReduceMax(Reduce):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         winners = compute(Subtract(), 1.0, compute(Greater(), spread(y, self.pattern), y.args[0]))
-        share = compute(Divide(), 1.0, fold_sum(winners, self.pattern, self.width))
-        return chain(spread(chain(gradient, share), self.pattern), winners)
+        share = compute(Divide(), 1.0, reduce_sum(winners, self.pattern, self.width))
+        return chain_rule(spread(chain_rule(gradient, share), self.pattern), winners)
 
 
 class RunningSum(Primitive):
@@ -149,27 +149,27 @@ def spread(node: Node, pattern: Pattern, crosses_chunks: bool = True) -> Node:
     return visit(node, pattern)
 
 
-def fold_sum(node: Node, pattern: Pattern, width: int) -> Node:
-    return _fold(FoldSum(pattern, width), RowSum(), node)
+def reduce_sum(node: Node, pattern: Pattern, width: int) -> Node:
+    return _reduce(ReduceSum(pattern, width), RowSum(), node)
 
 
-def fold_max(node: Node, pattern: Pattern, width: int) -> Node:
-    return _fold(FoldMax(pattern, width), RowMax(), node)
+def reduce_max(node: Node, pattern: Pattern, width: int) -> Node:
+    return _reduce(ReduceMax(pattern, width), RowMax(), node)
 
 
-def _fold(fold: Fold, whole_row: Primitive, node: Node) -> Node:
-    if fold.pattern.is_slice and fold.width == node.width:
+def _reduce(reduction: Reduce, whole_row: Primitive, node: Node) -> Node:
+    if reduction.pattern.is_slice and reduction.width == node.width:
         return node
-    return node.builder.make(whole_row if fold.width == 1 else fold, node)
+    return node.builder.make(whole_row if reduction.width == 1 else reduction, node)
 
 
 def _returned(gradient: Node, pattern: Pattern, width: int) -> Node | Piece:
-    """A gradient, folded onto just the span of columns that was read."""
+    """A gradient, reduced onto just the span of columns that was read."""
     ends = [(dim.size - 1) * dim.stride for dim in pattern.dims]
     first, span = pattern.start + sum(min(end, 0) for end in ends), sum(map(abs, ends)) + 1
     if span > pattern.reached:  # With gaps, the pieces of several readers would cut each other up.
-        return fold_sum(gradient, pattern, width)
-    return Piece(first, fold_sum(gradient, pattern._replace(start=pattern.start - first), span))
+        return reduce_sum(gradient, pattern, width)
+    return Piece(first, reduce_sum(gradient, pattern._replace(start=pattern.start - first), span))
 
 
 def _read(node: Node, pattern: Pattern, crosses_chunks: bool) -> Node:

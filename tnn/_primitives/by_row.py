@@ -5,7 +5,7 @@ from tnn._primitives.types import Type
 
 
 class ByRow(NoDerivative, listed=False):
-    """A sweep reads it from a store that has one step. Any other reader gets a copy at every step."""
+    """A fusion reads it from a store that has one step. Any other reader gets a copy at every step."""
 
     key: str
     width: int

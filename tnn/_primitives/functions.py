@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 
-from tnn._primitives.arithmetic import Pointwise, chain
+from tnn._primitives.arithmetic import Pointwise, chain_rule
 from tnn._primitives.node import Node
 from tnn._primitives.value import Value, apply, node_of, value_of
 
@@ -14,7 +14,7 @@ class Function(Pointwise, listed=False):
         """dy / dx. Prefer `y` to `x`, so that the backward pass needs only one of them."""
 
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
-        return chain(gradient, node_of(self.slope(value_of(y.args[0]), value_of(y))))
+        return chain_rule(gradient, node_of(self.slope(value_of(y.args[0]), value_of(y))))
 
 
 class Exp(Function):

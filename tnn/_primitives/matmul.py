@@ -1,4 +1,4 @@
-"""What `a @ b` becomes: the tuned product if one side is a timeless matrix, and else a sum that sweeps can fuse."""
+"""What `a @ b` becomes: the tuned product if one side is a loop-invariant matrix, and else a sum that can be fused."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from tnn._errors import ConfigError
 from tnn._primitives import shapes
 from tnn._primitives.arithmetic import Multiply, at_every_step, compute
-from tnn._primitives.axes import Spread, fold_sum, spread
+from tnn._primitives.axes import Spread, reduce_sum, spread
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import Band, MatMul, Matrix, Parts, Times, Vector
 from tnn._primitives.pattern import Pattern, row_major
@@ -89,7 +89,7 @@ def _summed(nodes: tuple[Node, Node], axes: list[_Axis], width: int) -> Node:
 
     order = min(([*axes[:-3], *last] for last in permutations(axes[-3:])), key=cost)
     terms = compute(Multiply(), *(spread(node, _pattern(order, side)) for side, node in enumerate(nodes)))
-    return fold_sum(terms, _pattern(order, _RESULT), width)
+    return reduce_sum(terms, _pattern(order, _RESULT), width)
 
 
 def _count(axes: Sequence[_Axis]) -> int:

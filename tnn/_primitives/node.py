@@ -21,15 +21,15 @@ class Axis(Flag):
 
 
 class Work(Enum):
-    """What the planner makes of a primitive. A sweep is one pass along a row."""
+    """What the planner makes of a primitive. A fusion is one pass along a row."""
 
-    POINTWISE = auto()  # A sweep computes it in registers.
-    REDUCTION = auto()  # A sweep takes in the whole of its argument. Later sweeps load the result.
-    REGROUP = auto()  # A sweep picks its columns from the argument's store.
+    POINTWISE = auto()  # A fusion computes it in registers.
+    REDUCTION = auto()  # A fusion takes in the whole of its argument. Later fusions load the result.
+    REGROUP = auto()  # A fusion picks its columns from the argument's store.
     VIEW = auto()  # It is in memory already.
     SHIFT = auto()  # It is a view of another step. It gets a store only for a reader that cannot take an offset.
     PIECES = auto()  # Each argument is written straight into its part of one store.
-    COLUMN_SUMS = auto()  # A sweep adds its argument up over all steps and rows.
+    COLUMN_SUMS = auto()  # A fusion adds its argument up over all steps and rows.
     STAGE = auto()  # A stage of its own reads and writes whole stores.
 
 

@@ -128,7 +128,7 @@ class MatMul(ReadsParameters):
 
 
 class Times(Primitive):
-    """The same product, where W is the second argument: a timeless node, with `width` columns to a row."""
+    """The same product, where W is the second argument: a loop-invariant node, with `width` columns to a row."""
 
     width: int
     transposed: bool
@@ -268,7 +268,7 @@ class WritesParameter(NoDerivative, listed=False):
 
 
 class VectorGradient(WritesParameter):
-    """Adds a gradient: over all steps and rows, or once if it is timeless."""
+    """Adds a gradient: over all steps and rows, or once if it is loop-invariant."""
 
     parameter: Parameter
     start: int

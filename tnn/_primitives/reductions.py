@@ -1,6 +1,6 @@
 """Sums and maxima: along a row, over a step's rows, and over a chunk."""
 
-from tnn._primitives.arithmetic import Divide, Greater, Subtract, Where, at_every_step, chain, compute, widen
+from tnn._primitives.arithmetic import Divide, Greater, Subtract, Where, at_every_step, chain_rule, compute, widen
 from tnn._primitives.node import Axis, Node, NoDerivative, Primitive, Work
 from tnn._primitives.time import Emitted, Found
 from tnn._primitives.types import Type
@@ -21,7 +21,7 @@ class RowSum(RowReduction):
 class RowMax(RowReduction):
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         winners = compute(Subtract(), 1.0, compute(Greater(), y, y.args[0]))
-        return chain(gradient, compute(Divide(), winners, compute(RowSum(), winners)))
+        return chain_rule(gradient, compute(Divide(), winners, compute(RowSum(), winners)))
 
 
 class BatchSum(Primitive, listed=False):
@@ -59,7 +59,7 @@ class ChunkSum(BatchSum):
 
 
 class Total(NoDerivative):
-    """The sum of a gradient over all steps and rows, which is the gradient of something timeless."""
+    """The sum of a gradient over all steps and rows, which is the gradient of something loop-invariant."""
 
     crosses, work = Axis.ROWS | Axis.TIME, Work.COLUMN_SUMS
 

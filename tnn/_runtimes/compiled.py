@@ -144,10 +144,10 @@ class _Updater(Updater):
     def __init__(self, runtime: CompiledRuntime, learned: Sequence[Learned], buffers: Buffers, slots: int) -> None:
         self._runtime, self._slots = runtime, slots
         self._learned = learned
-        own = {updates.SUMS: runtime.allocate(updates.MOST_TEAMS + 1), updates.SETTINGS: runtime.allocate(9)}
+        own = {updates.SUMS: runtime.allocate(updates.MOST_WORK_GROUPS + 1), updates.SETTINGS: runtime.allocate(9)}
         self._buffers = {**buffers, **own}
         self._recording: Recording | None = None
-        self._teams = 0
+        self._work_groups = 0
 
     def step(self, update: Update) -> None:
         self._recording = self._recording or self._runtime.with_first_that_fits(list(self._runtime.tiles), self._record)
@@ -156,12 +156,12 @@ class _Updater(Updater):
         self._recording(self._buffers, [np.array(settings, np.float64)])
 
     def gradient_norm(self) -> float:
-        return float(self._runtime.read([(self._buffers[updates.SUMS], self._teams, 1)])[0][0])
+        return float(self._runtime.read([(self._buffers[updates.SUMS], self._work_groups, 1)])[0][0])
 
     def _record(self, family: Family) -> Recording:
         launches = updates.update_launches(family, self._learned, self._slots)
         linker = self._runtime.linker(family.tiles, {})
         linker.add([launch.call for launch in launches])
-        self._teams = launches[0].grid.teams
+        self._work_groups = launches[0].grid.work_groups
         # It counts as taking no time, so that Ctrl-C never leaves half the parameters updated.
         return linker.record(Schedule([], launches, 0.0), False, [Place.dense(updates.SETTINGS, 0, 9)], [])

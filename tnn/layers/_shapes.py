@@ -7,7 +7,7 @@ from tnn import ops
 from tnn._errors import ConfigError
 from tnn._primitives import shapes
 from tnn._primitives.arithmetic import widen
-from tnn._primitives.axes import fold_sum, spread
+from tnn._primitives.axes import reduce_sum, spread
 from tnn._primitives.pattern import Pattern, row_major
 from tnn._primitives.value import Value, node_of, value_of
 from tnn.layers._options import Size
@@ -52,7 +52,7 @@ def mean(
     if axis > len(shape):
         raise ConfigError(f"its axis is {axis}, but its shape has {len(shape)}. Axes count from 1.")
     length, (_, pattern) = shape[axis - 1], shapes.reduced(tuple(shape), axis - 1, keepdims=True)
-    return value_of(fold_sum(node_of(x), pattern, x.width // length)) / length
+    return value_of(reduce_sum(node_of(x), pattern, x.width // length)) / length
 
 
 def _check_shape(x: Value, shape: list[int]) -> None:

@@ -19,7 +19,7 @@ from tnn.torch._compiled import Compiled, Order
 from tnn.torch._prelude import Prelude
 from tnn.torch._randomness import StandIns
 from tnn.torch._refusals import Refusal, refusal
-from tnn.torch._tracing import Trace, forward_site, output_and_state
+from tnn.torch._tracing import Trace, forward_location, output_and_state
 from tnn.torch._watching import CUSTOM_REMEDY
 
 _STEPS = _ROWS = 3
@@ -67,18 +67,18 @@ def check_agreement(
         raise refusal(
             problem,
             "Mend the cell: a bare squeeze() is a common cause, or an operator with no gradient.",
-            forward_site(cell),
+            forward_location(cell),
         ) from error
     # An ill-conditioned cell magnifies rounding. Our own two precisions show by how much.
     if _difference(single, single, expected) and (what := _difference(single, ours(np.float64), expected)):
-        for name, site in trace.custom_functions.items() if "gradient" in what else ():
+        for name, location in trace.custom_functions.items() if "gradient" in what else ():
             problem = f"{what}, so the backward of its autograd.Function {name} does more than scale each element"
-            raise refusal(problem, CUSTOM_REMEDY, site)
+            raise refusal(problem, CUSTOM_REMEDY, location)
         raise refusal(
             f"over {sample.steps} steps of {sample.rows} row{'s' * (sample.rows > 1)}, {what}",
             "See that it does the same for any number of rows, with gradients on or off, and reads nothing that "
             "changes between steps but its arguments.",
-            forward_site(cell),
+            forward_location(cell),
         )
     return not any(tensor.isnan().any() for tensor in expected[0].values())
 

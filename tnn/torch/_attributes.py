@@ -19,7 +19,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from tnn._errors import quoted
 from tnn.torch import _code
-from tnn.torch._refusals import Site, refusal
+from tnn.torch._refusals import Location, refusal
 from tnn.torch._wrapper import Wrapper
 
 _PLAIN = bool, int, float, complex, str, bytes, type(None), range, np.generic, torch.dtype, torch.device
@@ -83,7 +83,7 @@ class Attributes:
                     raise refusal(
                         f"{type(module).__name__} has a hook, which would not be called at each step",
                         "Remove it, or put it on the module that fuse returns.",
-                        code and Site(code.co_filename, code.co_firstlineno),
+                        code and Location(code.co_filename, code.co_firstlineno),
                     )
 
     @contextmanager

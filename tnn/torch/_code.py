@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from tnn.torch._refusals import Site
+from tnn.torch._refusals import Location
 
 _FIXED = sys.stdlib_module_names | {"numpy", "tnn", "torch"}
 _INSTALLED = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib", "platlib"))
@@ -62,10 +62,10 @@ def _globals_named(code: CodeType) -> list[str]:
     return sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"})
 
 
-def assignment(functions: Iterable[FunctionType], name: str) -> Site | None:
+def assignment(functions: Iterable[FunctionType], name: str) -> Location | None:
     """A line that assigns the attribute or, failing that, one that names it."""
     mentions = [
-        (function.__name__ != "forward", not each.opname.startswith("STORE"), Site(code.co_filename, line))
+        (function.__name__ != "forward", not each.opname.startswith("STORE"), Location(code.co_filename, line))
         for function in functions
         for code in _codes(function.__code__)
         for each in dis.get_instructions(code)

@@ -21,7 +21,7 @@ MIXES_ROWS = (
 )
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """A line of a cell, and perhaps the function of PyTorch's that it calls."""
 
     file: str
@@ -33,29 +33,29 @@ class Refusal(TNNError):
     """A cell that cannot be fused, or not with the same results."""
 
 
-def refusal(problem: str, remedy: str, site: Site | None = None) -> Refusal:
+def refusal(problem: str, remedy: str, location: Location | None = None) -> Refusal:
     """`problem` is a sentence without its full stop."""
     text = f"tnn.torch.fuse cannot run this cell: {problem}. {remedy}"
-    if site:
-        source = linecache.getline(site.file, site.line).strip()
-        text += f"\n  {printable(site.file)}, line {site.line}" + f": {printable(source)}" * bool(source)
+    if location:
+        source = linecache.getline(location.file, location.line).strip()
+        text += f"\n  {printable(location.file)}, line {location.line}" + f": {printable(source)}" * bool(source)
     return Refusal(text)
 
 
 def refusal_of(node: fx.Node, problem: str, remedy: str) -> Refusal:
     """`problem` goes on from the operator's name."""
-    site = site_of(node)
+    location = location_of(node)
     name = str(getattr(node.target, "overloadpacket", node.name))
-    if site and site.function.strip("_") not in ("", name.rpartition(".")[2].strip("_")):
-        name += f" (from {site.function})"
-    return refusal(f"{name} {problem}" if node.op == "call_function" else f"it {problem}", remedy, site)
+    if location and location.function.strip("_") not in ("", name.rpartition(".")[2].strip("_")):
+        name += f" (from {location.function})"
+    return refusal(f"{name} {problem}" if node.op == "call_function" else f"it {problem}", remedy, location)
 
 
-def site_of(node: fx.Node) -> Site | None:
-    return node.meta.get("custom", {}).get("site")
+def location_of(node: fx.Node) -> Location | None:
+    return node.meta.get("custom", {}).get("location")
 
 
-def users_site(innermost_first: Iterable[tuple[FrameType, int]], function: str = "") -> Site | None:
+def users_location(innermost_first: Iterable[tuple[FrameType, int]], function: str = "") -> Location | None:
     """The user's own line in a cell's call or, if the whole cell is PyTorch's, that of its layer."""
     fallback = None
     for frame, line in innermost_first:
@@ -63,9 +63,9 @@ def users_site(innermost_first: Iterable[tuple[FrameType, int]], function: str =
         if frame.f_code.co_name == "one_step" and file.startswith(_OURS):  # Further out lie the loop's callers.
             break
         if not file.startswith((_OURS, _PYTORCH, "<frozen", "<string>", "<eval_with_key>")) and not _is_python(frame):
-            return Site(file, line, function)
+            return Location(file, line, function)
         if file.startswith(_PYTORCH_LAYERS) and frame.f_code.co_name == "forward":
-            fallback = fallback or Site(file, line, function)
+            fallback = fallback or Location(file, line, function)
     return fallback
 
 

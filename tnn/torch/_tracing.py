@@ -27,7 +27,7 @@ from tnn._errors import printable
 from tnn.torch import _decompositions, _randomness
 from tnn.torch._arguments import Arguments
 from tnn.torch._attributes import Attributes
-from tnn.torch._refusals import Refusal, Site, refusal, refusal_of, users_site
+from tnn.torch._refusals import Location, Refusal, refusal, refusal_of, users_location
 from tnn.torch._watching import AS_NUMBER_REMEDY, Watcher, refuse_branches_on_gradients
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ class Trace:
     state_spec: TreeSpec  # As the cell returns it.
     rows: Any  # A SymPy symbol.
     assumptions: list[Any]  # What the tracer took to be true of the rows.
-    custom_functions: dict[str, Site]
+    custom_functions: dict[str, Location]
 
     def size(self, size: Any, rows: int) -> Any:
         """A number from the graph, for this many rows."""
@@ -115,7 +115,7 @@ def output_and_state(cell: nn.Module, result: Any, arguments: Arguments) -> tupl
     raise refusal(
         f"it takes a state like {_outline(arguments.specs[1])}, but returns {_outline(spec)}",
         "Return (y, state), or just the state. If need be, wrap the cell in a module that does.",
-        forward_site(cell),
+        forward_location(cell),
     )
 
 
@@ -132,7 +132,7 @@ def _check_context(cell: nn.Module, context: tuple[Any, ...], given: Arguments) 
     leaves, spec = tree_flatten(context)
     if spec != given.specs[2] or not all(map(operator.is_, leaves, given.context)):
         remedy = "Take what changes in as part of the state and return it, or return it as an output."
-        raise refusal("it changes a list or a dict in its context", remedy, forward_site(cell))
+        raise refusal("it changes a list or a dict in its context", remedy, forward_location(cell))
 
 
 def _check_results(cell: nn.Module, ys: list[Any], state: list[Any], before: list[Tensor], rows: torch.SymInt) -> None:
@@ -142,19 +142,19 @@ def _check_results(cell: nn.Module, ys: list[Any], state: list[Any], before: lis
     for result in *ys, *state:
         if not isinstance(result, Tensor) or result.dtype != torch.float32:
             kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
-            raise refusal(f"it returns a {kind}", "Return float32 tensors only.", forward_site(cell))
+            raise refusal(f"it returns a {kind}", "Return float32 tensors only.", forward_location(cell))
         if not (shape(result).startswith("(rows,") and shape(result).count("rows") == 1 and 0 not in result.shape[1:]):
             remedy = "Give each result the rows on axis 0, and on no other, and keep the rows apart."
-            raise refusal(f"it returns a tensor of shape {shape(result)}", remedy, forward_site(cell))
+            raise refusal(f"it returns a tensor of shape {shape(result)}", remedy, forward_location(cell))
     for new, old in zip(map(shape, state), map(shape, before), strict=True):
         if new != old:
             remedy = "Start from a state of the shape that it returns. A state cannot grow."
-            raise refusal(f"it turns a state of shape {old} into one of shape {new}", remedy, forward_site(cell))
+            raise refusal(f"it turns a state of shape {old} into one of shape {new}", remedy, forward_location(cell))
 
 
-def forward_site(cell: nn.Module) -> Site | None:
+def forward_location(cell: nn.Module) -> Location | None:
     code = getattr(cell.forward, "__code__", None)
-    return code and Site(code.co_filename, code.co_firstlineno)
+    return code and Location(code.co_filename, code.co_firstlineno)
 
 
 def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, Any]) -> fx.GraphModule:
@@ -170,7 +170,7 @@ def _traced(function: Callable[..., Any], fakes: list[Tensor], rules: dict[Any, 
             f"traced with {_ROWS_SHOWN} rows standing for any number, it raised {type(error).__name__}: {said}",
             "See that it runs on one step of these arguments, in float32 on the CPU, and that no shape depends on a "
             "tensor's values. Pass a tensor that has rows as context, not as an attribute.",
-            users_site(reversed(list(traceback.walk_tb(error.__traceback__)))),
+            users_location(reversed(list(traceback.walk_tb(error.__traceback__)))),
         ) from error
 
 
@@ -188,7 +188,7 @@ def _drawing_nothing(cell: nn.Module, attributes: Attributes) -> Iterator[None]:
     yield
     if generators() != before:
         remedy = "Draw with torch.rand, or draw before the loop and pass the numbers in."
-        raise refusal("it draws from Python's or NumPy's random numbers", remedy, forward_site(cell))
+        raise refusal("it draws from Python's or NumPy's random numbers", remedy, forward_location(cell))
 
 
 def _refuse_reads(graph: fx.GraphModule) -> None:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tnn.torch._attributes import Attributes
-from tnn.torch._refusals import Refusal, Site, refusal, refusal_of, users_site
+from tnn.torch._refusals import Location, Refusal, refusal, refusal_of, users_location
 
 _READ_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READ_VALUES |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
@@ -30,14 +30,14 @@ CUSTOM_REMEDY = "Write it with ordinary operators, using detach for a straight-t
 class _Reads(TorchDispatchMode):
     """The tracer answers a read of an attribute's value itself, and leaves no sign of it in the graph."""
 
-    def __init__(self, site: Site | None) -> None:
+    def __init__(self, location: Location | None) -> None:
         super().__init__()
-        self._site = site
+        self._location = location
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.data_dependent_output in operator.tags and not isinstance(args[0], FakeTensor):
-            name = self._site.function if self._site else "it"
-            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, self._site)
+            name = self._location.function if self._location else "it"
+            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, self._location)
         return operator(*args, **kwargs or {})
 
 
@@ -46,9 +46,9 @@ class Watcher(TorchFunctionMode):
 
     def __init__(self, rows: torch.SymInt, attributes: Attributes) -> None:
         super().__init__()
-        self.custom_functions: dict[str, Site] = {}
+        self.custom_functions: dict[str, Location] = {}
         self._rows, self._attributes = rows, attributes
-        self._site: Site | None = None
+        self._location: Location | None = None
         self._by_edge: dict[tuple[Any, int], Tensor] = {}  # Each tensor, as autograd's graph names it.
         self._stand_ins: dict[Any, Tensor] = {}  # For the results of custom functions.
 
@@ -61,24 +61,24 @@ class Watcher(TorchFunctionMode):
             if name not in ("data", "T", "mT", "H", "mH", "real"):
                 return function(*args)
         self.require_any_rows()  # The lines since the last call may have fixed them too.
-        self._site = site = users_site(traceback.walk_stack(inspect.currentframe()), name)
+        self._location = location = users_location(traceback.walk_stack(inspect.currentframe()), name)
         if name in _READ_VALUES:
             remedy = "Use torch.where in place of a branch, and keep numbers as tensors."
-            raise refusal(f"it branches on a tensor's value, or reads it ({name})", remedy, site)
+            raise refusal(f"it branches on a tensor's value, or reads it ({name})", remedy, location)
         if name in _WATCH_GRADIENTS or name == "__set__":
-            raise refusal(f"it takes a hand in autograd within a step ({name})", "Do that outside the loop.", site)
+            raise refusal(f"it takes a hand in autograd within a step ({name})", "Do that outside the loop.", location)
         listed = (leaf for own in args if isinstance(own, list | tuple) for leaf in tree_leaves(own))
         if name in _FROM_LISTS and any(isinstance(own, Tensor) for own in listed):
-            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, site)
+            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, location)
         if (kwargs or {}).get("generator") is not None:
-            raise refusal(f"it gives {name} a generator", "Leave that out, and seed with torch.manual_seed.", site)
+            raise refusal(f"it gives {name} a generator", "Leave that out, and seed with torch.manual_seed.", location)
         if _IN_PLACE.fullmatch(name) and args and isinstance(args[0], Tensor) and not isinstance(args[0], FakeTensor):
             problem, remedy = self._attributes.change_of(args[0])  # The tracer would make the change for real.
-            raise refusal(f"{name} {problem}", remedy, site)
-        with annotate({"site": site}):
+            raise refusal(f"{name} {problem}", remedy, location)
+        with annotate({"location": location}):
             if name != "detach":  # Autograd calls it on what a custom function saves, before that is ready.
                 args, kwargs = tree_map_only(Tensor, self.as_traced, (args, kwargs))
-            with _Reads(site):
+            with _Reads(location):
                 result = function(*args, **kwargs or {})
         self.require_any_rows()
         return tree_map_only(Tensor, self._noted, result)
@@ -86,7 +86,7 @@ class Watcher(TorchFunctionMode):
     def require_any_rows(self) -> None:
         if self._rows.node.expr.is_number:
             remedy = "Take sizes from x.shape, and pass a tensor that has rows as context, not as an attribute."
-            raise refusal("it works for one number of rows only, or loops over them", remedy, self._site)
+            raise refusal("it works for one number of rows only, or loops over them", remedy, self._location)
 
     def as_traced(self, tensor: Tensor) -> Tensor:
         """What the trace must use for it, to have its gradient."""
@@ -109,9 +109,9 @@ class Watcher(TorchFunctionMode):
         """Right if the backward only scales each element's gradient. The comparison with the cell tests that."""
         kind = node._forward_cls
         code = inspect.unwrap(kind.backward).__code__
-        site = self.custom_functions[kind.__name__] = Site(code.co_filename, code.co_firstlineno, kind.__name__)
+        location = self.custom_functions[kind.__name__] = Location(code.co_filename, code.co_firstlineno, kind.__name__)
         problem = f"the gradient of its autograd.Function {kind.__name__} does not go element by element"
-        with annotate({"site": site}):
+        with annotate({"location": location}):
             try:
                 with annotate({"backward": "seed"}):
                     seed = torch.ones_like(result)
@@ -120,7 +120,7 @@ class Watcher(TorchFunctionMode):
             except Refusal:
                 raise
             except Exception as error:
-                raise refusal(f"{problem}, or cannot be traced", CUSTOM_REMEDY, site) from error
+                raise refusal(f"{problem}, or cannot be traced", CUSTOM_REMEDY, location) from error
             slopes = zip(slopes if isinstance(slopes, tuple) else [slopes], node.needs_input_grad, strict=False)
             edges = (edge for edge in node.next_functions if edge[0] is not None)
             total = result.detach()
@@ -129,7 +129,7 @@ class Watcher(TorchFunctionMode):
                     continue
                 x = source.variable if hasattr(source, "variable") else self._by_edge.get((source, number))
                 if x is None or x.shape != result.shape or x.grad_fn not in (None, source):
-                    raise refusal(problem, CUSTOM_REMEDY, site)
+                    raise refusal(problem, CUSTOM_REMEDY, location)
                 x = self.as_traced(x)
                 zero = slope.detach() * (x - x.detach())
                 total = total + torch.where(zero == 0, zero, 0.0)  # It is NaN where either factor is infinite.

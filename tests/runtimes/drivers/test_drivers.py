@@ -92,7 +92,7 @@ def test_no_linker_is_explained_and_mending_it_is_noticed(monkeypatch):
     [
         ("to_vec(as_ivec(bits - as_uint(rounder)))", "x * 1.44269504f", "elementary functions"),
         ("(a >= b) | (a != a)", "(a >= b)", "elementary functions"),
-        ("turn < (lane ? 0 : turns)", "turn < 65535", "a long loop"),
+        ("turn < (thread ? 0 : turns)", "turn < 65535", "a long loop"),
         ("owed - (total - sum)", "0.0f", "a long loop"),
         ("numbers[i] * turns", "(int)numbers[i] * turns", "64-bit integers"),
         ("barrier(CLK_LOCAL_MEM_FENCE);", "", "local memory"),

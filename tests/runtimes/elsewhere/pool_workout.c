@@ -1,4 +1,4 @@
-// Several callers run random lists of launches on the pool at once. Teams read and write plain memory, in an order that
+// Several callers run random lists of launches on the pool at once. Work-groups read and write plain memory, in an order that
 // only the pool keeps. It follows kernels/native/pool.c.
 #include <pthread.h>
 #include <semaphore.h>
@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { CALLERS = 3, JOBS = 400, LAUNCHES = 24, TEAMS = 6, WAITS = 3 };
+enum { CALLERS = 3, JOBS = 400, LAUNCHES = 24, WORK_GROUPS = 6, WAITS = 3 };
 
 static void *allocate_lock(void) {
     sem_t *lock = malloc(sizeof *lock);
@@ -28,15 +28,15 @@ static unsigned long start_thread(void (*function)(void *), void *argument) {
 
 // In OpenMP's place.
 typedef struct { Start start; int number; pthread_t thread; } Member;
-static _Thread_local int number_in_team;
-static int own_number(void) { return number_in_team; }
-static void *enter_team(void *member) { return number_in_team = ((Member *)member)->number, enter_thread(member); }
+static _Thread_local int number_in_work_group;
+static int own_number(void) { return number_in_work_group; }
+static void *enter_work_group(void *member) { return number_in_work_group = ((Member *)member)->number, enter_thread(member); }
 
 static void in_parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags) {
     Member members[threads];
     for (int i = 1; i < threads; i++) {
         members[i] = (Member){{function, argument}, i};
-        pthread_create(&members[i].thread, NULL, enter_team, members + i);
+        pthread_create(&members[i].thread, NULL, enter_work_group, members + i);
     }
     function(argument);
     for (int i = 1; i < threads; i++) pthread_join(members[i].thread, NULL);
@@ -45,17 +45,17 @@ static void in_parallel(void (*function)(void *), void *argument, unsigned threa
 typedef struct {
     Launch launches[LAUNCHES];
     Number after[LAUNCHES][WAITS], progress[LAUNCHES][2];
-    unsigned sums[LAUNCHES][TEAMS];
+    unsigned sums[LAUNCHES][WORK_GROUPS];
 } Work;
 
-// Its first step is the launch's number. Some teams are so slow that the other threads fall asleep.
-static void add_up(int number, int is_slow, int unused, int team, int teams, const Number *slots) {
+// Its first step is the launch's number. Some work-groups are so slow that the other threads fall asleep.
+static void add_up(int number, int is_slow, int unused, int work_group, int work_groups, const Number *slots) {
     Work *work = (Work *)slots;
-    unsigned sum = number * TEAMS + team + 1;
+    unsigned sum = number * WORK_GROUPS + work_group + 1;
     for (int i = 0; i < work->launches[number].waits; i++)
-        for (int other = 0; other < TEAMS; other++) sum = sum * 31 + work->sums[work->after[number][i]][other];
-    if (is_slow && team == teams - 1) usleep(1000);
-    work->sums[number][team] += sum;
+        for (int other = 0; other < WORK_GROUPS; other++) sum = sum * 31 + work->sums[work->after[number][i]][other];
+    if (is_slow && work_group == work_groups - 1) usleep(1000);
+    work->sums[number][work_group] += sum;
 }
 
 static void *call(void *first_seed) {
@@ -67,7 +67,7 @@ static void *call(void *first_seed) {
             for (int n = 0; n < LAUNCHES; n++) {
                 for (int i = 0; i < WAITS && n; i++) work->after[n][i] = rand_r(&same) % n;
                 work->launches[n] = (Launch){add_up, (Number *)work, n, rand_r(&same) % 100 == 0, 1,
-                                             1 + rand_r(&same) % TEAMS, rand_r(&same) % TEAMS,
+                                             1 + rand_r(&same) % WORK_GROUPS, rand_r(&same) % WORK_GROUPS,
                                              (Progress *)work->progress[n], work->after[n], n ? rand_r(&same) % 4 : 0};
             }
             Job job = {work->launches, LAUNCHES, work == both ? 1 : 2 + rand_r(&seed) % 7, work->progress[0],

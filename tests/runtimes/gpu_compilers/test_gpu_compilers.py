@@ -1,4 +1,4 @@
-"""The GPU family, compiled for NVIDIA's and AMD's GPUs with none at hand. Run with `make gpu-compilers`."""
+"""The GPU family, compiled for NVIDIA's and AMD's GPUs with none at hand."""
 
 import importlib.util
 import re
@@ -92,11 +92,11 @@ def test_the_other_tiles(compiler, tmp_path, sizes):
 def test_a_spill_is_noticed(compiler, tmp_path):
     body = """{
     float own[600];
-    _Pragma("unroll") for (int i = 0; i < 600; i++) own[i] = x[i * LANES + LANE];
+    _Pragma("unroll") for (int i = 0; i < 600; i++) own[i] = x[i * THREADS + THREAD];
     for (int turn = 0; turn < turns; turn++) {
         _Pragma("unroll") for (int i = 0; i < 600; i++) own[i] = own[i] * own[(i + 7) % 600] + 1.0f;
     }
-    _Pragma("unroll") for (int i = 0; i < 600; i++) x[i * LANES + LANE] = own[i];
+    _Pragma("unroll") for (int i = 0; i < 600; i++) x[i * THREADS + THREAD] = own[i];
 }
 """
     crowded = Kernel((("x", WRITTEN), ("turns", LONG)), body=body)

@@ -79,13 +79,13 @@ def test_large_weights_and_few_rows_are_split_by_columns(kernels, launches_a_ste
 
 
 def test_every_core_gets_a_share_of_a_product_with_one_row():
-    teams, across = families.CpuFamily(CpuTiles(16, 6, 4), 32).product_grid(1, 1024, 4096, packs=False)
-    assert (teams, across) == (32, 32)
+    work_groups, across = families.CpuFamily(CpuTiles(16, 6, 4), 32).product_grid(1, 1024, 4096, packs=False)
+    assert (work_groups, across) == (32, 32)
 
 
 def test_tiles_that_an_opencl_kernel_cannot_take_give_way_to_the_fallback(monkeypatch):
     def on_a_small_device(device, tiles, kernel):
-        if tiles.lanes > 1:
+        if tiles.threads > 1:
             raise DoesNotFit
 
     monkeypatch.setenv("TNN_KERNELS", "gpu")

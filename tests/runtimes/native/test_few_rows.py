@@ -1,6 +1,5 @@
 """A small call stays in one thread, and few rows run as a wavefront. Neither changes a result."""
 
-import os
 import random
 from itertools import combinations, pairwise
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 from compare import assert_close
 from reference import case_for, check_case, random_case
+from seeds import seeds_for_kernels
 from tables import exact, one_layer, random_feed, randomise, table
 
 import tnn
@@ -79,7 +79,7 @@ def waves(monkeypatch):
 
 @pytest.fixture
 def in_any_order(monkeypatch, waves):
-    """One launch at a time, in a random order that heeds nothing but the waits. Lanes would hide a missing one."""
+    """One launch at a time, in a random order that heeds nothing but the waits. Queues would hide a missing one."""
     choices, noting = random.Random(0), translation.wavefront
 
     def shuffled(*given):
@@ -91,7 +91,7 @@ def in_any_order(monkeypatch, waves):
         return [launches[n]._replace(after=None) for n in done]
 
     monkeypatch.setattr(translation, "wavefront", shuffled)
-    monkeypatch.setattr(wavefront, "_in_lanes", lambda parts, count: parts)
+    monkeypatch.setattr(wavefront, "_in_queues", lambda parts, count: parts)
 
 
 def one_step(net, feed):
@@ -113,7 +113,7 @@ def test_any_order_that_a_wavefront_allows_is_right(config, in_any_order, waves)
     assert len(waves) == 8 and all(waves)
 
 
-@pytest.mark.parametrize("seed", range(10_000, 10_000 + int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 4)) // 4))
+@seeds_for_kernels(10_000, quick=1, one_in=4)
 def test_the_same_for_random_networks_on_kernels(seed, in_any_order):
     case = random_case(seed, steady=True)
     check_case(on_many_cores(case.config, **case.options), case, 1e-4)

@@ -97,7 +97,7 @@ def test_it_releases_the_gil():
 
 
 @pytest.mark.parametrize("threads", [2, 5])
-def test_teams_run_at_the_same_time(threads):
+def test_work_groups_run_at_the_same_time(threads):
     """Each waits for all the others."""
     _, marks, run = recorded(threads, [(0, threads, -1), (threads, threads, -1)])
     run()

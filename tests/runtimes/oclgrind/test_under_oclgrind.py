@@ -1,4 +1,4 @@
-"""Both kernel families, in a simulator that reports data races and stray accesses. Run with `make oclgrind`."""
+"""Both kernel families, in a simulator that reports data races and stray accesses."""
 
 import os
 import subprocess
@@ -27,11 +27,11 @@ def simulate(folder, family, mode, network, *limits):
 
 @pytest.mark.parametrize("network", ["vectors", "indices", "axes", "rates", "scans", "contexts"])
 @pytest.mark.parametrize("mode", ["whole", "stepped"])
-@pytest.mark.parametrize(("family", "limits", "lanes"), [("cpu", [], 1), ("gpu", [], 128), ("gpu", SMALL_DEVICE, 64)])
-def test_clean(tmp_path, family, limits, lanes, mode, network):
+@pytest.mark.parametrize(("family", "limits", "threads"), [("cpu", [], 1), ("gpu", [], 128), ("gpu", SMALL_DEVICE, 64)])
+def test_clean(tmp_path, family, limits, threads, mode, network):
     result, report = simulate(tmp_path, family, mode, network, *limits)
     assert report == ""
-    assert result.stdout == f"agrees, with {lanes} lanes\n", result.stderr
+    assert result.stdout == f"agrees, with {threads} threads\n", result.stderr
 
 
 @pytest.mark.parametrize("network", ["vectors", "scans", "contexts"])
@@ -46,5 +46,5 @@ def test_the_gpus_other_ways_are_clean(tmp_path, mode, network):
     [("gpu", "race", "vectors"), ("cpu", "overlap", "vectors"), ("cpu", "one part", "scans")],
 )
 def test_a_planted_race_is_reported(tmp_path, family, fault, network):
-    """One drops a barrier; the others let two teams write the same rows, or the same part of a scan."""
+    """One drops a barrier; the others let two work-groups write the same rows, or the same part of a scan."""
     assert "data race" in simulate(tmp_path, family, fault, network, *SMALL_DEVICE)[1]

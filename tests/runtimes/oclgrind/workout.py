@@ -21,7 +21,7 @@ def check_scans(plan):
 
 
 def main(mode, name):
-    families._WORTH_A_CORE = 1  # Races between teams need several teams, however small the network.
+    families._WORTH_A_CORE = 1  # Races between work-groups need several work-groups, however small the network.
     scans.SMALLEST_STATE, parts.SMALLEST_PART = 16, 32
     runs._SHORTEST_SEGMENT = 2
     if mode == "race":
@@ -45,7 +45,7 @@ def main(mode, name):
     if mode == "far weights":
         model_of(net).runtime.local_bytes = 0
     assert_like_numpy(name, net)
-    print("agrees, with", model_of(net).runtime.tiles[0].lanes, "lanes")
+    print("agrees, with", model_of(net).runtime.tiles[0].threads, "threads")
 
 
 main(*sys.argv[1:])

@@ -1,9 +1,8 @@
 """The GPU family on a device of 132 compute units: its launches are counted, and its results are checked here."""
 
-import os
-
 import pytest
 from reference import case_for, check_case, random_case
+from seeds import seeds_for_kernels
 from tables import table
 
 import tnn
@@ -18,7 +17,6 @@ from tnn._plan.commands import Loop, OuterProducts, ScanLoop
 CORES = 132
 LARGE_GPU = GpuFamily(GpuTiles(32, 64, 32, 4, 4), CORES, 48 << 10)
 SMALL_GPU = GpuFamily(LARGE_GPU.tiles, 2)
-KERNEL_GRAPHS = int(os.environ.get("TNN_TEST_KERNEL_GRAPHS", 0)) // 2
 
 
 def launches(name, rows, steps, kind, family=LARGE_GPU, **variables):
@@ -33,34 +31,34 @@ def launches(name, rows, steps, kind, family=LARGE_GPU, **variables):
 @pytest.mark.parametrize(
     ("name", "variables"), [("ptb_small", {"vocab": 10_000}), ("gru_lm", {"vocab": 65, "hidden": 256})]
 )
-def test_a_step_is_one_launch_each_way_with_a_product_on_many_teams(name, variables):
+def test_a_step_is_one_launch_each_way_with_a_product_on_many_work_groups(name, variables):
     loops = launches(name, 20, 20, Loop, **variables)
     assert [loop.direction for loop in loops] == [1, 1, -1, -1]
     for loop, own in loops.items():
         if loop.direction < 0:  # The last step's arithmetic has no product before it.
             assert "multiply" not in own.pop(0)[0].kernel.body
         assert sorted(span.start for _, span in own) == list(range(20))
-        assert all("multiply_narrow" in call.kernel.body and call.grid(20, 1).teams >= 32 for call, _ in own)
+        assert all("multiply_narrow" in call.kernel.body and call.grid(20, 1).work_groups >= 32 for call, _ in own)
 
 
 def test_many_rows_get_wide_tiles():
     for own in launches("lstm_lm", 512, 3, Loop, vocab=65, hidden=1024).values():
         call = own[-1][0]
         assert "multiply_tile" in call.kernel.body
-        assert call.grid(512, 1).teams >= CORES
+        assert call.grid(512, 1).work_groups >= CORES
 
 
 @pytest.mark.parametrize(("name", "vocab", "size"), [("lstm_lm", 65, 50), ("ptb_small", 10_000, 20)])
 def test_weight_gradients_fill_the_device(name, vocab, size):
     for (call, _), *_ in launches(name, size, size, OuterProducts, vocab=vocab).values():
-        assert call.grid(size, size).teams >= CORES
+        assert call.grid(size, size).work_groups >= CORES
 
 
 @pytest.mark.parametrize("name", ["mamba_lm", "deltanet_lm", "mlstm_lm"])
 def test_matrix_states_spread_over_rows_and_heads(name):
     for scan, [(call, span)] in launches(name, 8, 64, ScanLoop, vocab=65).items():
         assert scan.parts > 1
-        assert call.grid(8, len(span)).teams == 8 * scan.parts
+        assert call.grid(8, len(span)).work_groups == 8 * scan.parts
 
 
 @pytest.mark.parametrize(("hidden", "fits"), [(48, True), (64, False)])
@@ -103,7 +101,7 @@ def test_a_loop_whose_weights_are_not_held_is_right(monkeypatch):
     check_case(net, case, 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(20_000, 20_000 + max(KERNEL_GRAPHS, 1)))
+@seeds_for_kernels(20_000, quick=1, one_in=2)
 def test_kernels_step_by_step_on_random_networks(seed, monkeypatch):
     case = random_case(seed, steady=seed % 4 != 3)
     check_case(on_a_large_gpu(case, monkeypatch, 1 if seed % 3 == 2 else CORES, disable=["loop_kernels"]), case, 1e-4)

@@ -84,7 +84,7 @@ class NativeLinker(Linker):
         host, replay, count = self._host, _pools[0].replay, len(reads) + len(writes)
         launches = [(launch, self._linked[launch.call]) for launch in schedule.packing * packs + schedule.launches]
         is_brief = 0 < schedule.nanoseconds < _BRIEF
-        settings = pool.Threading(1 if schedule.is_chain else host.cores, is_brief, pool.openmp_in(host.lender))
+        settings = pool.Threading(1 if schedule.is_serial else host.cores, is_brief, pool.openmp_in(host.lender))
         job = pool.Job(_pools[0], launches, reads, writes, self._cell_of, settings)
         launched = len(launches)
 

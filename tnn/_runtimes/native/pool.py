@@ -78,7 +78,7 @@ class _Row(NamedTuple):
     linked: Linked
     span: range
     across: int
-    teams: int
+    work_groups: int
     home: int = 0
     after: tuple[int, ...] | None = None
 
@@ -100,22 +100,25 @@ class Job:
         moves = [[cell_of(p.space), p.origin, *p.shape, *p.strides, p.is_whole, *_VIEW] for p in (*reads, *writes)]
 
         def moving(places: Sequence[Place], first: int) -> list[_Row]:
-            teams = min(threading.threads, 1 + sum(place.end - place.origin for place in places) // _WORTH_A_THREAD)
-            row = _Row(Linked(pool.enter_moves, self.address), range(first, first + len(places)), 1, teams)
+            work_groups = min(
+                threading.threads, 1 + sum(place.end - place.origin for place in places) // _WORTH_A_THREAD
+            )
+            row = _Row(Linked(pool.enter_moves, self.address), range(first, first + len(places)), 1, work_groups)
             return [row] if places else []
 
         rows = [
-            _Row(linked, own.span, own.grid.across, own.grid.teams, own.home, own.after) for own, linked in launches
+            _Row(linked, own.span, own.grid.across, own.grid.work_groups, own.home, own.after)
+            for own, linked in launches
         ]
         rows = [*moving(reads, 0), *rows, *moving(writes, len(reads))]
-        threads = min(threading.threads, max((row.home + row.teams for row in rows), default=1))
+        threads = min(threading.threads, max((row.home + row.work_groups for row in rows), default=1))
 
         waits = list(_waits(rows))
-        each = _CACHE_LINE * ceil_div(4 + max((row.teams for row in rows), default=0), _CACHE_LINE)
+        each = _CACHE_LINE * ceil_div(4 + max((row.work_groups for row in rows), default=0), _CACHE_LINE)
         progress = np.zeros((each * len(rows) + _CACHE_LINE) // 8, np.int64)
         after = np.array([place for own in waits for place in own], np.int64)
         table = np.array(
-            [(*r.linked, r.span.start, len(r.span), r.across, r.teams, r.home, 0, 0, 0) for r in rows], np.int64
+            [(*r.linked, r.span.start, len(r.span), r.across, r.work_groups, r.home, 0, 0, 0) for r in rows], np.int64
         ).reshape(-1, 10)
         start = progress.ctypes.data + -progress.ctypes.data % _CACHE_LINE
         table[:, 7], table[:, 9] = start + each * np.arange(len(rows)), list(map(len, waits))
@@ -135,7 +138,7 @@ class Job:
             self._head[_IN_PARALLEL] = lent
 
     def cancel(self) -> None:
-        """Until it is next in another thread. The teams that have begun go on to their end."""
+        """Until it is next in another thread. The work-groups that have begun go on to their end."""
         self._head[_IS_CANCELLED] = True
 
 

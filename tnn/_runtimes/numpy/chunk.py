@@ -32,7 +32,7 @@ class ChunkMemory:
     def sites(self, view: View, span: range) -> np.ndarray:
         """The memory itself, whatever the view's shift. Steps below 0 are the left margin."""
         store = view.store
-        buffer, pitch = self.buffers[store.space], 0 if store.timeless else store.pitch
+        buffer, pitch = self.buffers[store.space], 0 if store.invariant else store.pitch
         size, step = buffer.itemsize, self.rows * pitch
         shape, start = (len(span), self.rows, view.width), view.origin + store.slot(span.start) * step
         return np.ndarray(
@@ -50,7 +50,7 @@ class ChunkMemory:
         return np.where(self.found(view.shift, span, view.crosses_chunks), shifted, 0)
 
     def one_row(self) -> "ChunkMemory":
-        """For what is timeless."""
+        """For what is loop-invariant."""
         single = copy.copy(self)
         single.rows, single.ages, single.halves = 1, self.ages[:, :1], self.halves[:1]
         return single
@@ -82,7 +82,7 @@ class ChunkMemory:
     def random_bits(self, name: str, steps: np.ndarray | int, rows: np.ndarray, width: int) -> np.ndarray:
         """kernels/random.cl must draw the same."""
         bits = np.array([hash_name(name)], np.uint32)
-        for part in self.control[Control.SEED], int(self.control[Control.COUNTER]) + steps, rows, np.arange(width):
+        for part in self.control[Control.NOISE_KEY], int(self.control[Control.COUNTER]) + steps, rows, np.arange(width):
             bits = bits + np.asarray(part).astype(np.uint32) * np.uint32(0x9E3779B9)
             bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
             bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tnn._plan import commands
-from tnn._plan.commands import Block, Command, Plan, Sweep, require_complete, unrolled
+from tnn._plan.commands import Block, Command, Fusion, Plan, require_complete, unrolled
 from tnn._plan.layout import Control, Extent
 from tnn._plan.stores import STATE, Place, segment_of, segments
 from tnn._primitives.node import Node, Work
@@ -53,21 +53,21 @@ class NumpyExecutable(Executable):
 
         return replay
 
-    def _evaluate(self, sweep: Sweep, chunk: ChunkMemory, span: range) -> dict[Node, np.ndarray]:
-        results = {node: chunk.read(view, span) for node, view in sweep.loads.items()}
-        for node in sweep.computed():
+    def _evaluate(self, fusion: Fusion, chunk: ChunkMemory, span: range) -> dict[Node, np.ndarray]:
+        results = {node: chunk.read(view, span) for node, view in fusion.loads.items()}
+        for node in fusion.computed():
             args = [] if node.primitive.work is Work.REGROUP else [results[argument] for argument in node.args]
-            place = forms.Place(chunk, span, sweep.operands.get(node))
+            place = forms.Place(chunk, span, fusion.operands.get(node))
             result = np.asarray(self._host.evaluate(node, place, args), self._host.dtype)
             shape = len(span), chunk.rows, node.width
             results[node] = result if result.shape == shape else np.broadcast_to(result, shape)
         return results
 
-    def _sweeps(self, stage: commands.Sweeps, chunk: ChunkMemory, span: range) -> None:
+    def _fusions(self, stage: commands.Fusions, chunk: ChunkMemory, span: range) -> None:
         chunk, span = (chunk.one_row(), range(1)) if stage.once else (chunk, span)
-        for sweep in stage.sweeps:
-            results = self._evaluate(sweep, chunk, span)
-            for node, view in sweep.writes:
+        for fusion in stage.fusions:
+            results = self._evaluate(fusion, chunk, span)
+            for node, view in fusion.writes:
                 if isinstance(node.primitive, SegmentSum):
                     total = chunk.sites(view, segment_of(span.start))
                     is_first = commands.opens_segment(span.start, chunk.steps, node.primitive.direction)
@@ -79,15 +79,15 @@ class NumpyExecutable(Executable):
 
     def _column_sums(self, stage: commands.ColumnSums, chunk: ChunkMemory, span: range) -> None:
         chunk, span = (chunk.one_row(), range(1)) if stage.once else (chunk, span)
-        for sweep in stage.sweeps:
-            results = self._evaluate(sweep, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
-            for node, view in sweep.writes:
+        for fusion in stage.fusions:
+            results = self._evaluate(fusion, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
+            for node, view in fusion.writes:
                 chunk.flat(view.store)[view.column :][: view.width] += results[node].sum((0, 1), np.float64)
 
     def _step_sums(self, stage: commands.StepSums, chunk: ChunkMemory, span: range) -> None:
-        for sweep in stage.sweeps:
-            results = self._evaluate(sweep, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
-            for node, view in sweep.writes:
+        for fusion in stage.fusions:
+            results = self._evaluate(fusion, chunk, range(segments(chunk.steps)) if stage.of_segments else span)
+            for node, view in fusion.writes:
                 chunk.sites(view, range(1))[:] = results[node].sum(0, np.float64)
 
     def _checkpoint(self, stage: commands.Checkpoint, chunk: ChunkMemory, span: range) -> None:
@@ -179,7 +179,7 @@ def _outer_sum(gradient_is_left: bool, left: np.ndarray, right: np.ndarray) -> n
 
 STAGES: dict[type, Callable[..., None]] = {
     commands.Ages: lambda executable, stage, chunk, span: feed.complete(chunk, stage.rate),
-    commands.Sweeps: NumpyExecutable._sweeps,
+    commands.Fusions: NumpyExecutable._fusions,
     commands.ColumnSums: NumpyExecutable._column_sums,
     commands.StepSums: NumpyExecutable._step_sums,
     commands.Product: NumpyExecutable._product,

@@ -1,4 +1,4 @@
-"""The NumPy form of each primitive that a sweep computes."""
+"""The NumPy form of each primitive that a fusion computes."""
 
 import math
 from collections.abc import Callable
@@ -61,13 +61,13 @@ def _window(primitive: axes.Window, place: Place) -> np.ndarray:
     return shown
 
 
-def _fold(function: Callable[..., np.ndarray]) -> Form:
-    def form(primitive: axes.Fold, place: Place, x: np.ndarray) -> np.ndarray:
+def _reduce(function: Callable[..., np.ndarray]) -> Form:
+    def form(primitive: axes.Reduce, place: Place, x: np.ndarray) -> np.ndarray:
         dims, sites = primitive.pattern.dims, x.shape[:2]
-        folded = tuple(number + 2 for number, dim in enumerate(dims) if not dim.stride)
+        reduced = tuple(number + 2 for number, dim in enumerate(dims) if not dim.stride)
         columns = primitive.pattern.reached_columns()
         y = np.zeros((*sites, primitive.width), x.dtype)
-        y[:, :, columns] = function(x.reshape(*sites, *(dim.size for dim in dims)), folded).reshape(*sites, -1)
+        y[:, :, columns] = function(x.reshape(*sites, *(dim.size for dim in dims)), reduced).reshape(*sites, -1)
         return y
 
     return form
@@ -115,7 +115,7 @@ FORMS: dict[type, Form] = {
     arithmetic.Subtract: _plain(np.subtract),
     arithmetic.Negate: _plain(np.negative),
     arithmetic.Multiply: _plain(np.multiply),
-    arithmetic.Chain: _plain(lambda gradient, slope: np.where(gradient != 0, gradient * slope, 0)),
+    arithmetic.ChainRule: _plain(lambda gradient, slope: np.where(gradient != 0, gradient * slope, 0)),
     arithmetic.Divide: _plain(np.divide),
     arithmetic.Power: _plain(np.power),
     arithmetic.Log: _plain(np.log),
@@ -144,8 +144,8 @@ FORMS: dict[type, Form] = {
     reductions.SegmentSum: _plain(np.asarray),  # Its write does the adding.
     axes.Spread: _spread,
     axes.Window: _window,
-    axes.FoldSum: _fold(np.sum),
-    axes.FoldMax: _fold(np.max),
+    axes.ReduceSum: _reduce(np.sum),
+    axes.ReduceMax: _reduce(np.max),
     axes.RunningSum: _running_sum,
     axes.Take: _take,
     by_row.Context: lambda primitive, place: place.read(),

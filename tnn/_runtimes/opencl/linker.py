@@ -57,7 +57,7 @@ class OpenCLLinker(Linker):
                 self._linked[call] = kernels[call.kernel], arguments
 
     def record(self, schedule: Schedule, packs: bool, reads: Sequence[Place], writes: Sequence[Place]) -> Recording:
-        host, lanes, launches = self._host, self._tiles.lanes, schedule.packing * packs + schedule.launches
+        host, threads, launches = self._host, self._tiles.threads, schedule.packing * packs + schedule.launches
         linked = {launch.call: self._linked[launch.call] for launch in launches}
 
         def run(buffers: Buffers, arrays: list[np.ndarray]) -> None:
@@ -68,9 +68,9 @@ class OpenCLLinker(Linker):
                 for call, (kernel, arguments) in linked.items()
             }
             with host.reporting(), _using_kernels:
-                for call, span, (teams, across), *_ in launches:
+                for call, span, (work_groups, across), *_ in launches:
                     kernel, arguments = given[call]
-                    kernel(host.queue, (teams * lanes,), (lanes,), span.start, len(span), across, *arguments)
+                    kernel(host.queue, (work_groups * threads,), (threads,), span.start, len(span), across, *arguments)
                 host.queue.flush()
             host.launches += len(launches)
             found = host.read([(buffers[place.space], place.origin, place.end - place.origin) for place in writes])
@@ -117,7 +117,7 @@ def kernels_of(context: cl.Context, tiles: Tiles, module: Module) -> dict[Kernel
 def _check_fit(device: cl.Device, tiles: Tiles, kernel: cl.Kernel) -> None:
     info = cl.kernel_work_group_info
     if (
-        kernel.get_work_group_info(info.WORK_GROUP_SIZE, device) < tiles.lanes
+        kernel.get_work_group_info(info.WORK_GROUP_SIZE, device) < tiles.threads
         or kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device) > device.local_mem_size
     ):
         raise DoesNotFit(kernel.function_name)

@@ -75,8 +75,8 @@ def run_kernel(device: cl.Device, errand: Errand) -> None:
         "64-bit integers": numbers // 7 * _TURNS,
     }
     buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=array) for array in (x, y, numbers)]
-    lanes = min(64, kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
-    kernel(queue, (lanes,), (lanes,), *buffers, np.int32(_TURNS))
+    threads = min(64, kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
+    kernel(queue, (threads,), (threads,), *buffers, np.int32(_TURNS))
     cl.enqueue_copy(queue, y, buffers[1])
     cl.enqueue_copy(queue, numbers, buffers[2])
     results: list[np.ndarray] = [y[:256], y[256:320], y[320:], numbers]

@@ -27,5 +27,5 @@ def candidates(device: cl.Device) -> list[Tiles]:
 
 
 def fits(tiles: Tiles, device: cl.Device) -> bool:
-    most_lanes = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    return tiles.lanes <= most_lanes and tiles.local_bytes <= device.local_mem_size
+    most_threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
+    return tiles.threads <= most_threads and tiles.local_bytes <= device.local_mem_size

@@ -110,12 +110,12 @@ def _spread(scope: Scope, node: Node, primitive: axes.Spread, x: str) -> str:
     return scope.shaped(node, graph.op("Expand", narrow, graph.ints([dim.size for dim in pattern.dims])), node.width)
 
 
-def _fold(scope: Scope, node: Node, primitive: axes.Fold, x: str) -> str:
+def _reduce(scope: Scope, node: Node, primitive: axes.Reduce, x: str) -> str:
     graph, pattern = scope.graph, primitive.pattern
-    if folded := [number - len(pattern.dims) for number, dim in enumerate(pattern.dims) if not dim.stride]:
+    if reduced := [number - len(pattern.dims) for number, dim in enumerate(pattern.dims) if not dim.stride]:
         x = scope.shaped(node, x, *(dim.size for dim in pattern.dims))
-        is_sum = isinstance(primitive, axes.FoldSum)
-        x = graph.op("ReduceSum", x, graph.ints(folded)) if is_sum else graph.op("ReduceMax", x, axes=folded)
+        is_sum = isinstance(primitive, axes.ReduceSum)
+        x = graph.op("ReduceSum", x, graph.ints(reduced)) if is_sum else graph.op("ReduceMax", x, axes=reduced)
         x = scope.shaped(node, x, pattern.reached)
     sources = np.full(node.width, -1)
     sources[pattern.reached_columns()] = np.arange(pattern.reached)
@@ -211,7 +211,7 @@ FORMS: dict[type, str | Callable[..., str]] = {
     arithmetic.Subtract: "Sub",
     arithmetic.Negate: "Neg",
     arithmetic.Multiply: "Mul",
-    arithmetic.Chain: _only_in_training,
+    arithmetic.ChainRule: _only_in_training,
     arithmetic.Divide: "Div",
     arithmetic.Power: "Pow",
     arithmetic.Log: "Log",
@@ -245,8 +245,8 @@ FORMS: dict[type, str | Callable[..., str]] = {
     slicing.Concat: _concat,
     axes.Spread: _spread,
     axes.Window: _only_in_training,  # `without_windows` has replaced the others.
-    axes.FoldSum: _fold,
-    axes.FoldMax: _fold,
+    axes.ReduceSum: _reduce,
+    axes.ReduceMax: _reduce,
     axes.RunningSum: _running_sum,
     axes.Take: _take,
     by_row.Context: _only_in_training,  # No network has one: only a fused PyTorch cell does.

@@ -1,12 +1,12 @@
-// On a CPU a team is one work-item, so nothing needs a barrier or local memory.
+// On a CPU a work-group is one work-item, so nothing needs a barrier or local memory.
 
-#define LANE 0
-#define TEAM_MEMORY float *const shared = 0
+#define THREAD 0
+#define LOCAL_MEMORY float *const shared = 0
 #define SHARED float *shared
-#define TEAM_BARRIER
+#define BARRIER
 
-// The sum or maximum over all the team's lanes.
-INLINE float team_sum(vec x, SHARED) {
+// The sum or maximum over all the work-group's threads.
+INLINE float work_group_sum(vec x, SHARED) {
 #if V == 16
     const float8 eight = x.lo + x.hi;
     const float4 four = eight.lo + eight.hi;
@@ -33,20 +33,20 @@ INLINE vec sum_each(const vec *rows) {
     return sums[0];
 }
 
-INLINE float team_max(vec x, SHARED) {
+INLINE float work_group_max(vec x, SHARED) {
     lanes parts = {x};
     float most = parts.lane[0];
     for (int i = 1; i < V; i++) most = parts.lane[i] > most ? parts.lane[i] : most;
-    const float nan_or_zero = team_sum(x != x ? x : (vec)0.0f, shared);
+    const float nan_or_zero = work_group_sum(x != x ? x : (vec)0.0f, shared);
     return most + nan_or_zero;
 }
 
-// Sums over the sites from `first_term` to `terms`. Teams share the columns, in blocks that the prefetcher can follow.
+// Sums over the sites from `first_term` to `terms`. Work-groups share the columns, in blocks for the prefetcher.
 #define BLOCK_SITES 16
 #define FOR_SUMS(width) \
     for (long block = first_term; block < terms; block += BLOCK_SITES) \
-        for (int start = V * cut((width + V - 1) / V, TEAM, TEAMS), \
-                 end = V * cut((width + V - 1) / V, TEAM + 1, TEAMS); start < end; start += V)
+        for (int start = V * cut((width + V - 1) / V, WORK_GROUP, WORK_GROUPS), \
+                 end = V * cut((width + V - 1) / V, WORK_GROUP + 1, WORK_GROUPS); start < end; start += V)
 #define FOR_TERMS(width) \
     for (long site = block, t = block / rows, b = block % rows; site < min(block + BLOCK_SITES, terms); \
          site++, b = b + 1 < rows ? b + 1 : 0, t += b == 0)

@@ -1,4 +1,4 @@
-"""The OpenCL C form of each primitive that a sweep computes, and the statements that compute a sweep's nodes."""
+"""The OpenCL C form of each primitive that a fusion computes, and the statements that compute a fusion's nodes."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tnn._codegen.operands import Operands, literal
-from tnn._plan.commands import Sweep
+from tnn._plan.commands import Fusion
 from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, time
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import hash_name
@@ -18,11 +18,11 @@ class Reduction(NamedTuple):
 
     start: str
     step: str
-    finish: str  # What joins a team's lanes.
+    finish: str  # What joins a work-group's threads.
     scalar: str  # The step, for floats.
 
 
-class SweepSource:
+class FusionSource:
     """A row's columns are a nest of loops, with these `sizes` and the counters i0, i1 and so on.
 
     The last loop takes a vector at a time, from `start`, and `j` is that vector's first column in the row. Each node is
@@ -30,20 +30,20 @@ class SweepSource:
     A reduction stands for its terms here. Whoever writes it adds them up.
     """
 
-    def __init__(self, sweep: Sweep, operands: Operands, v: int, sizes: Iterable[int] = ()) -> None:
-        self.sweep, self.operands, self.v = sweep, operands, v
-        self.sizes = list(sizes) or [sweep.width]
+    def __init__(self, fusion: Fusion, operands: Operands, v: int, sizes: Iterable[int] = ()) -> None:
+        self.fusion, self.operands, self.v = fusion, operands, v
+        self.sizes = list(sizes) or [fusion.width]
         self.units = row_major(self.sizes)
         run, last = self.sizes[-1], f"i{len(self.sizes) - 1}"
         self.count = min(run, v)
-        self.names = {node: f"v{number}" for number, node in enumerate(sweep.nodes)}
+        self.names = {node: f"v{number}" for number, node in enumerate(fusion.nodes)}
         self.levels: list[list[str]] = [[] for _ in range(len(self.sizes) + 1)]
         self.setup, self.body = self.levels[0], self.levels[-1]
         first = f"min(start, {run - self.count})" if run % self.count else "start"
         self.body.append(f"const int {last} = {first}, j = {self.sum_of(self.units)};")
         self._level: dict[Node, int] = {}
-        for node in sweep.nodes:
-            form = SweepSource._loaded if node in sweep.loads else FORMS[type(node.primitive)]
+        for node in fusion.nodes:
+            form = FusionSource._loaded if node in fusion.loads else FORMS[type(node.primitive)]
             if isinstance(form, Reduction):
                 self.names[node] = self._args(node)[0]
                 continue
@@ -73,7 +73,7 @@ class SweepSource:
         return [self.names[argument] for argument in node.args]
 
     def _spread(self, node: Node, primitive: axes.Spread) -> str:
-        pattern, name, view = primitive.pattern, self.names[node], self.sweep.operands[node]
+        pattern, name, view = primitive.pattern, self.names[node], self.fusion.operands[node]
         self.setup.append(f"__global const float *const {name}_from = {self.operands.row(view)} + {pattern.start};")
 
         def read(column: str, back: str, load: str, zero: str) -> str:
@@ -104,7 +104,7 @@ class SweepSource:
     def _take(self, node: Node, primitive: axes.Take) -> str:
         starts = np.cumsum([len(primitive.table) + 1, *map(len, primitive.table)])
         table = self.operands.numbers(node, *starts.tolist(), *primitive.pairs()[1].tolist())
-        source = self.operands.row(self.sweep.operands[node])
+        source = self.operands.row(self.fusion.operands[node])
         arguments = f"{source}, at + {table}, {len(primitive.table)}, {primitive.length}, {primitive.inner}"
         if node.width == 1:
             return f"first_lane(take({arguments}, 0, 1))"
@@ -124,25 +124,25 @@ class SweepSource:
         return f"{name}_found ? {loaded} : (vec)0.0f" if condition else loaded
 
     def _loaded(self, node: Node, primitive: object) -> str:
-        view = self.sweep.loads[node]
+        view = self.fusion.loads[node]
         found = f"finds(chunk, site, {view.shift}, {int(view.crosses_chunks)})" if view.shift else None
         return self._load(node, self.operands.row(view), found)
 
     def _vector(self, node: Node, primitive: parameters.Vector) -> str:
-        return self._load(node, self.operands.start(self.sweep.operands[node].part(primitive.start, node.width)))
+        return self._load(node, self.operands.start(self.fusion.operands[node].part(primitive.start, node.width)))
 
     def _context(self, node: Node, primitive: by_row.Context) -> str:
-        return self._load(node, self.operands.row(self.sweep.operands[node]))
+        return self._load(node, self.operands.row(self.fusion.operands[node]))
 
     def _state_seed(self, node: Node, primitive: by_row.StateSeed) -> str:
         which = f"(t - row_end(chunk, b) + {primitive.steps})"
-        address = f"{self.operands.row(self.sweep.operands[node])} + (long){which} * {node.width}"
+        address = f"{self.operands.row(self.fusion.operands[node])} + (long){which} * {node.width}"
         return self._load(node, address, f"(uint){which} < {primitive.steps}")
 
     def _gather(self, node: Node, primitive: parameters.Gather) -> str:
         index = f"first_lane({self._args(node)[0]})"
         row = f"({self.names[node]}_found ? (long){index} : 0) * {node.width}"
-        address = f"{self.operands.start(self.sweep.operands[node])} + {row}"
+        address = f"{self.operands.start(self.fusion.operands[node])} + {row}"
         return self._load(node, address, f"is_index({index}, {primitive.limit})")
 
     def _one_hot(self, node: Node, primitive: parameters.OneHot) -> str:
@@ -164,7 +164,7 @@ class SweepSource:
         return bits
 
 
-def _constant(source: SweepSource, node: Node, primitive: arithmetic.Constant) -> str:
+def _constant(source: FusionSource, node: Node, primitive: arithmetic.Constant) -> str:
     return literal(primitive.number)
 
 
@@ -178,18 +178,18 @@ def _digits(pattern: Pattern, field: str, column: str) -> str:
     return " + ".join(f"(int)((uint)({column}) / {unit} % {size}) * {pace}" for unit, size, pace in moving) or "0"
 
 
-_SUM = Reduction("0.0f", "{0} + (fresh ? {1} : (vec)0.0f)", "team_sum", "{0} + {1}")
-_MAX = Reduction("-INFINITY", "larger({0}, fresh ? {1} : {0})", "team_max", "larger1({0}, {1})")
+_SUM = Reduction("0.0f", "{0} + (fresh ? {1} : (vec)0.0f)", "work_group_sum", "{0} + {1}")
+_MAX = Reduction("-INFINITY", "larger({0}, fresh ? {1} : {0})", "work_group_max", "larger1({0}, {1})")
 
 # An expression of the arguments, a reduction, or a function from (source, node, primitive) to an expression.
 FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     arithmetic.Constant: _constant,
-    arithmetic.Table: SweepSource._table,
+    arithmetic.Table: FusionSource._table,
     arithmetic.Add: "{0} + {1}",
     arithmetic.Subtract: "{0} - {1}",
     arithmetic.Negate: "-{0}",
     arithmetic.Multiply: "{0} * {1}",
-    arithmetic.Chain: "{0} != 0.0f ? {0} * {1} : {0}",
+    arithmetic.ChainRule: "{0} != 0.0f ? {0} * {1} : {0}",
     arithmetic.Divide: "{0} / {1}",
     arithmetic.Power: "pow({0}, {1})",
     arithmetic.Log: "fast_log({0})",
@@ -216,20 +216,20 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     reductions.RowSum: _SUM,
     reductions.RowMax: _MAX,
     reductions.SegmentSum: _SUM,
-    axes.FoldSum: _SUM,
-    axes.FoldMax: _MAX,
+    axes.ReduceSum: _SUM,
+    axes.ReduceMax: _MAX,
     axes.RunningSum: _SUM,
-    axes.Spread: SweepSource._spread,
-    axes.Window: SweepSource._spread,
-    axes.Take: SweepSource._take,
-    by_row.Context: SweepSource._context,
-    by_row.StateSeed: SweepSource._state_seed,
+    axes.Spread: FusionSource._spread,
+    axes.Window: FusionSource._spread,
+    axes.Take: FusionSource._take,
+    by_row.Context: FusionSource._context,
+    by_row.StateSeed: FusionSource._state_seed,
     by_row.StepTotal: _SUM,
-    parameters.Vector: SweepSource._vector,
-    parameters.Gather: SweepSource._gather,
-    parameters.OneHot: SweepSource._one_hot,
-    parameters.DrawMask: SweepSource._draw_mask,
-    parameters.Noise: SweepSource._noise,
+    parameters.Vector: FusionSource._vector,
+    parameters.Gather: FusionSource._gather,
+    parameters.OneHot: FusionSource._one_hot,
+    parameters.DrawMask: FusionSource._draw_mask,
+    parameters.Noise: FusionSource._noise,
     time.Found: lambda source, node, primitive: f"(float)finds(chunk, site, {primitive.offset}, true)",
     time.Emitted: "(float)is_emitted(chunk, site)",
     time.PortCopy: "{0}",
