@@ -5,12 +5,12 @@ import re
 
 import numpy as np
 import pytest
+from from_outside import main
 from reference.graphs import random_table
 from tables import LIVE, exact, one_layer, running_sum, table
 
 import tnn
 from tnn._check.plan_order import misordered_read
-from tnn._cli import main
 from tnn._engine import plan_for
 from tnn._plan import allocation, planner
 from tnn._plan.commands import Carry, Clear, Loop

@@ -6,9 +6,7 @@ import copy
 import numpy as np
 import pytest
 
-from tnn._config import lua
-from tnn._config.lua import load_config
-from tnn._errors import ConfigError
+from tnn import ConfigError, load_config
 
 
 @pytest.fixture
@@ -71,7 +69,7 @@ def test_python_objects_never_reach_lua(load, value):
 def test_shipped_names_and_missing_files(tmp_path, monkeypatch):
     (tmp_path / "shipped").mkdir()
     (tmp_path / "shipped" / "small.lua").write_text("return {shipped = true}")
-    monkeypatch.setattr(lua, "CONFIGS", tmp_path / "shipped")
+    monkeypatch.setattr("tnn._config.lua.CONFIGS", tmp_path / "shipped")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "small").mkdir()  # such as the output folder of a run
     assert load_config("small") == {"shipped": True}
@@ -150,7 +148,7 @@ REFUSALS = {
     "unmarked utf-16": (TEXT.encode("utf-16-le"), "saved as UTF-8"),
     "cut utf-16": (TEXT.encode("utf-16")[:-1], "utf-16.*Save the file as UTF-8"),
     "latin-1 string": (TEXT.encode("latin-1"), "name is not UTF-8"),
-    "huge file": (b" " * (lua.MAX_FILE_BYTES + 1), "16 MiB at most"),
+    "huge file": (b" " * ((16 << 20) + 1), "16 MiB at most"),
     "no return": ("local t = {}", "returns nothing"),
     "a list": ("return {1, 2}", r"returns \[1, 2\]"),
     "hole": ("return {c = {{'a', nil, 1}}}", r"c\[1\]\[2\] is nil"),

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 from compare import assert_close
+from from_outside import main
 from tables import exact, randomise, table
 
 import tnn
 from tnn import decode, lm
-from tnn._cli import main
 
 LETTERS = lm.Vocabulary(["<unk>", "\n", "a", "b"], "char")
 MIDDLES = {

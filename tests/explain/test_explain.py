@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from compare import assert_close
+from from_outside import main
 from tables import exact, one_layer, table
 
 import tnn
-from tnn._cli import main
 from tnn._codegen.sources import Module
 from tnn._engine import model_of
 from tnn._errors import printable

@@ -10,6 +10,8 @@ import pytest
 import tnn
 import tnn.torch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(monkeypatch):

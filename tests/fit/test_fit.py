@@ -9,10 +9,10 @@ import pytest
 import torch
 from compare import assert_close
 from fit_tools import CONFIGS, GRU, QUIET, SMALL, MadeUp, fit, last, logged, network, records
+from from_outside import description
 from tables import exact, randomise, table
 
 import tnn
-from tnn import _model_file
 
 SUBSAMPLE, MEAN = {"type": "Subsample", "every": 2}, {"type": "Pool", "mode": "mean"}
 LSTM = {"type": "LSTM", "dim": 5}
@@ -89,7 +89,7 @@ def test_it_learns_and_keeps_the_model_that_the_metric_likes_best(kind, backend)
     net = tnn.fit(CONFIGS[kind], MadeUp(kind, 60), "run", backend=backend, progress=False, **options)
     errors = logged("metric")
     assert errors[0] > 0.2 and errors[-1] == error_rate(kind, net, valid) <= 0.05
-    assert _model_file.read("run/best.safetensors").extras.metadata["step"] == logged("step")[np.argmin(errors)]
+    assert description("run/best.safetensors")["extras"]["step"] == logged("step")[np.argmin(errors)]
     assert np.argmin(errors) != np.argmin(logged("valid_loss"))
     assert_close(tnn.load("run/last.safetensors", backend="numpy").params, net.params, 0)
 
@@ -168,7 +168,7 @@ def test_settings_that_suit_one_optimiser_are_not_handed_to_another():
     config = offset_fitter() | {"train": {"lr": 0.5, "weight_decay": 0.125, "max_steps": 0}}
     for optimizer, expected in {"adam": (0.5, 0.125), "adamw": (0.5, 0.01), "sgd": (1, 0.125)}.items():
         tnn.fit(config, [{"y": [[2]]}], optimizer, optimizer=optimizer, **QUIET)
-        saved = _model_file.read(f"{optimizer}/last.safetensors").optimizer[0]
+        saved = description(f"{optimizer}/last.safetensors")["optimizer"]
         assert (saved["type"].lower(), saved["lr"], saved["weight_decay"]) == (optimizer, *expected)
 
 
@@ -181,7 +181,7 @@ def test_metadata_reaches_every_model_and_the_next_run():
     tuned = tnn.fit("run/last.safetensors", MadeUp("speech", 3), "tuned", max_steps=0, metadata={"rate": 8}, **SMALL)
     assert_close(tuned.params, tnn.load("run/last.safetensors", backend="numpy").params, 0)
     tuned.save("model.safetensors")
-    assert _model_file.read("model.safetensors").extras.metadata == {"user": labels | {"rate": 8}}
+    assert description("model.safetensors")["extras"] == {"user": labels | {"rate": 8}}
 
 
 def test_a_lua_config_takes_vars_and_a_network_keeps_its_lookahead():

@@ -11,9 +11,12 @@ import fit_tools
 import pytest
 from compare import assert_close
 from fit_tools import CONFIGS, SMALL, MadeUp, fit, last, logged
+from from_outside import description
 
 import tnn
-from tnn import _model_file, lm
+from tnn import lm
+
+pytestmark = pytest.mark.slow
 
 RECIPE = {"optimizer": "adamw", "warmup": 4, "decay": "cosine", "lr": 0.02, "epochs": 2, "log_every": 1}
 
@@ -30,7 +33,7 @@ def test_a_killed_run_resumes_bit_for_bit(kind, backend):
     options = RECIPE | {"checkpoint_seconds": 0, "backend": backend, "metadata": {"name": kind}}
     result = in_processes(options | {"kind": kind, "die_in_step": 13})
     assert result.returncode == -signal.SIGKILL, result.stderr
-    position = _model_file.read("run/last.safetensors").extras.metadata["run"]["position"]
+    position = description("run/last.safetensors")["extras"]["run"]["position"]
     assert position["step"] == 12 and position["epoch"] and position["offset"]
     fit(kind, resume=True, backend=backend)
     fit(kind, "whole", **options)
@@ -52,7 +55,7 @@ def test_ctrl_c_saves_and_the_best_metric_is_remembered():
     fit("classifier", "whole", metric=lambda net: 0, **options)
     assert last() == last("whole") and len(set(logged("lr"))) > 1
     assert logged("metric") == [3, 1, 5, 2, 2]
-    assert _model_file.read("run/best.safetensors").extras.metadata["step"] == 4
+    assert description("run/best.safetensors")["extras"]["step"] == 4
 
 
 def test_two_ranks_train_what_one_process_trains():
@@ -66,9 +69,9 @@ def test_two_ranks_train_what_one_process_trains():
     result = in_processes(*runs, launcher=[Path(sys.executable).with_name("mpiexec"), "-n", "2"])
     assert (result.returncode, result.stderr) == (0, "")
     for kind in CONFIGS:
-        one = _model_file.read(f"one-{kind}/last.safetensors")
+        one = tnn.load(f"one-{kind}/last.safetensors", backend="numpy")
         for out in f"two-{kind}", f"moved-{kind}":
-            two = _model_file.read(f"{out}/last.safetensors")
+            two = tnn.load(f"{out}/last.safetensors", backend="numpy")
             assert_close(two.params, one.params)
             assert two.train_steps == one.train_steps
         for key in "train_loss", "valid_loss", "grad_norm":

@@ -13,13 +13,12 @@ import onnxruntime
 import pytest
 import torch
 from compare import assert_close, relative_error
+from from_outside import description, main
 from reference import Reference
 from reference.graphs import VOCAB, random_table
 
 import tnn
-from tnn._cli import main
 from tnn._engine import model_of
-from tnn._model_file import read
 from tnn.interop._onnx_writer import graph
 
 ROOT = Path(__file__).parents[2]
@@ -179,7 +178,7 @@ def test_a_language_model_needs_no_targets_and_takes_its_vocabulary(tmp_path, ca
     exported = Exported(tmp_path / "lm.onnx", 2)
     assert (exported.inputs, exported.outputs) == (["tokens"], ["logits"])
     metadata = {entry.key: entry.value for entry in exported.model.metadata_props}
-    assert json.loads(metadata["vocabulary"]) == read(MODEL).extras.metadata["vocabulary"]
+    assert json.loads(metadata["vocabulary"]) == description(MODEL)["extras"]["vocabulary"]
     for steps, rows in (1, 1), (9, 4):
         feed = {"tokens": np.arange(steps * rows).reshape(steps, rows) % 6}
         net = tnn.load(MODEL, batch_size=rows, chunk_size=steps, backend="numpy")

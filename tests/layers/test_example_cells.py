@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from from_outside import main
 from own_types import forget_own_types  # noqa: F401
 from peers import CHUNK, Case, assert_agrees, expected_chunks, side_by_side, stepwise
 from torch.nn import functional
 
 import tnn
-from tnn._cli import main
 from tnn.layers._registry import TYPES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -6,13 +6,13 @@ import onnxruntime
 import pytest
 import torch
 from compare import assert_close
+from from_outside import main
 from own_types import forget_own_types  # noqa: F401
 from tables import END, LIVE, START, exact, in_chunks, one_layer, ragged_flags, randomise, table
 
 import tnn
 import tnn.torch
 from tnn import ops
-from tnn._cli import main
 from tnn._engine import plan_for
 
 VOCAB = 19

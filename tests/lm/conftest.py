@@ -1,8 +1,8 @@
 import pytest
+from from_outside import main
 from lm_tools import sentences
 
 from tnn import lm
-from tnn._cli import main
 
 
 @pytest.fixture(autouse=True)

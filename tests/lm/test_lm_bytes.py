@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from from_outside import main
 from lm_tools import SMALL, SMALL_FLAGS, records, table, untrained
 
 from tnn import TNNError, lm
-from tnn._cli import main
 
 NUMPY = ["--backend", "numpy"]
 # All that reading it as text would change or refuse.

@@ -94,7 +94,7 @@ def test_each_refusal_is_one_message_and_status_2(cli, model):
         (["sample", "newer.safetensors"], "newer"),
         (["score", "foreign.safetensors", "valid.txt"], "not a TNN model"),
         (["eval", "valid.txt", "model.safetensors"], "not a TNN model"),
-        (["eval", "model.safetensors", "latin.txt", "--json"], "offset 3 (line 1)"),
+        (["eval", "model.safetensors", "latin.txt", "--json"], "line 1 has the byte 0xe9"),
         (["eval", "model.safetensors", "empty.txt"], "is empty"),
         (["eval", "model.safetensors", "\x1b[2J"], "Cannot read \\x1b[2J"),
         (["eval", "model.safetensors", "valid.txt", "--chunk-size", 0], "at least 1"),

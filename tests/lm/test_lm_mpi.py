@@ -10,10 +10,12 @@ import mpi_job
 import numpy as np
 import pytest
 from compare import assert_close
+from from_outside import description
 from lm_tools import ONE_THREAD, SMALL_FLAGS, TNN, records, run, weights
 
-from tnn import _model_file
 from tnn._training.run_folder import RunFolder
+
+pytestmark = pytest.mark.slow
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 JOB = [sys.executable, mpi_job.__file__]
@@ -93,7 +95,7 @@ def test_one_rank_that_fails_ends_the_job(how, message, step):
     assert result.returncode != 0
     assert message in result.stderr
     assert "Traceback" not in result.stderr
-    assert _model_file.read("run/last.safetensors").extras.metadata["run"]["position"]["step"] == step
+    assert description("run/last.safetensors")["extras"]["run"]["position"]["step"] == step
 
 
 def test_without_mpi4py_the_command_says_what_to_install(cli, monkeypatch):

@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
+from from_outside import description
 from lm_tools import SMALL, SMALL_FLAGS, TNN, at_step, records, run, sentences, start, wait_for_step
 
-from tnn import TNNError, _model_file, lm
+from tnn import TNNError, lm
 from tnn.lm import _task
+
+pytestmark = pytest.mark.slow
 
 RUN, WHOLE = Path("run"), Path("whole")
 LAST = RUN / "last.safetensors"
@@ -29,7 +32,7 @@ def assert_ends_as_an_unbroken_run(**options):
 
 
 def saved_step():
-    return _model_file.read(LAST).extras.metadata["run"]["position"]["step"]
+    return description(LAST)["extras"]["run"]["position"]["step"]
 
 
 @pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
@@ -95,7 +98,7 @@ def test_adamw_with_warm_up_and_cosine_decay_resumes(cli, monkeypatch):
         assert cli(*COMMAND[len(TNN) :], *flags)[0] == 130
     lm.train("lstm_lm", "train.txt", RUN, resume=True, **OPTIONS)
     assert [line["lr"] for line in records(RUN)] == pytest.approx([0.25, 0.5, 0.5, 0.375, 0.125])
-    assert _model_file.read(LAST).optimizer[0]["type"] == "AdamW"
+    assert description(LAST)["optimizer"]["type"] == "AdamW"
     assert_ends_as_an_unbroken_run(optimizer="adamw", warmup=2, decay="cosine", lr=0.5, max_steps=5)
 
 

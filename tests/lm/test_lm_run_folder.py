@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from from_outside import description
 from lm_tools import SMALL, SMALL_FLAGS, TNN, at_step, records, saved_step, sentences, start, wait_for_step
 
-from tnn import TNNError, _model_file, lm
+from tnn import TNNError, lm
+
+pytestmark = pytest.mark.slow
 
 RUN = Path("run")
 BEST = RUN / "best.safetensors"
@@ -80,7 +83,7 @@ def test_a_deleted_folder_is_made_again(monkeypatch):
 
 def test_a_deleted_folder_that_another_run_has_taken_is_left_to_it(monkeypatch):
     other = FileLock(RUN / ".lock")
-    at_step(monkeypatch, 2, lambda: shutil.rmtree(RUN) or RUN.mkdir() or other.acquire())
+    at_step(monkeypatch, 2, lambda: shutil.rmtree(RUN) or RUN.mkdir() or other.acquire(timeout=0))
     with pytest.raises(TNNError, match="in use"):
         train()
     assert list(contents()) == [".lock"]
@@ -132,7 +135,7 @@ def test_overwriting_leaves_a_linked_model_alone():
     BEST.symlink_to("../elsewhere/best.safetensors")
     train(BEST, overwrite=True, vars=None)
     assert contents(Path("elsewhere")) == before
-    assert _model_file.read(BEST).extras.metadata["step"] == 3
+    assert description(BEST)["extras"]["step"] == 3
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

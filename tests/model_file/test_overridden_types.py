@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compare import assert_close
+from from_outside import main
 from own_types import forget_own_types  # noqa: F401
 from safetensors import safe_open
 from tables import exact, one_layer, table
 
 import tnn
 from tnn import lm
-from tnn._cli import main
 from tnn._model_file.writing import encode
 from tnn.layers._registry import BUILT_IN, TYPES
 

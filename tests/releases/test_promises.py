@@ -12,6 +12,8 @@ import pytest
 from compare import assert_close
 from test_documentation import blocks, run_examples
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 RELEASES = {"1.0": "e4099d6", "1.1": "e2d2d7f"}
@@ -41,6 +43,8 @@ def test_its_names_and_flags_are_all_there(release):
     optional = r"(, (\*|\w+=.+))*"  # A function may have gained arguments that have defaults.
     patterns = {line: re.escape(line[:-1]) + optional + r"\)" for line in then if line not in now and line[-1] == ")"}
     kept = {line for line, pattern in patterns.items() if any(re.fullmatch(pattern, new) for new in now)}
+    options = next(set(line.split()) for line in now if line.startswith("layer options "))
+    kept |= {line for line in then if set(line.split()) <= options}
     assert len(then) > 300 and sorted(set(then) - set(now) - kept) == []
 
 

@@ -17,6 +17,8 @@ from tnn._runtimes import cache
 from tnn._runtimes.opencl import devices, drivers, probe
 from tnn._runtimes.selection import automatic
 
+pytestmark = pytest.mark.opencl
+
 USE_A_DEVICE = """
 from tnn._runtimes.opencl.devices import choose_device
 device = choose_device()

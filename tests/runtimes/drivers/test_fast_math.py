@@ -9,6 +9,8 @@ from tnn._resources import KERNELS
 from tnn._runtimes.opencl import devices, options, probe
 from tnn._runtimes.opencl.compiler import compile_source
 
+pytestmark = pytest.mark.opencl
+
 
 @pytest.mark.parametrize("option", ["-cl-fast-relaxed-math", "-cl-unsafe-math-optimizations"])
 def test_the_probe_then_refuses_it(option, monkeypatch, tmp_path):

@@ -14,7 +14,8 @@ for package in "$folder"/cache/archives/*.deb; do dpkg -x "$package" "$folder/ro
 
 version=$(readlink "$folder/root/usr/bin/python3" | sed s/python//)
 "$host" -m pip install --quiet --upgrade --target "$folder/packages" --only-binary :all: --python-version "$version" \
-  --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 numpy networkx lupa safetensors rich pytest pytest-xdist
+  --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 numpy networkx lupa safetensors rich filelock filetype \
+  pytest pytest-xdist
 # The compiler stays the host's, which is faster and makes the same code.
 ln -sfn "$("$host" -c 'import ziglang; print(ziglang.__path__[0])')" "$folder/packages/ziglang"
 

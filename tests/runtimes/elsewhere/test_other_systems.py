@@ -14,6 +14,8 @@ from tnn._engine import plan_for
 from tnn._runtimes.native import building, linker, pool
 from tnn._runtimes.native.targets import Target
 
+pytestmark = pytest.mark.slow
+
 # What opens a shared library, and the number that its header has for x86-64 and for ARM64.
 HEADERS = {
     "linux": (b"\x7fELF", lambda data: struct.unpack_from("<H", data, 18), (0x3E, 0xB7)),

@@ -11,6 +11,8 @@ from new_process import python
 
 from tnn._resources import KERNELS
 
+pytestmark = pytest.mark.slow
+
 
 def workout(folder, sanitizer, right="", wrong=""):
     source = (KERNELS / "native/pool.c").read_text()

@@ -15,6 +15,8 @@ from tnn._codegen.kernels import LONG, WRITTEN, Kernel
 from tnn._codegen.translation import Translation
 from tnn._engine import plan_for
 
+pytestmark = pytest.mark.slow
+
 CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-cl-denorms-are-zero", "-O3", "-S", "-w"]
 SHIPPED = {
     "ptb_small": {"vocab": 10_000},

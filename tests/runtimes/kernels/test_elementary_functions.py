@@ -10,6 +10,8 @@ from tables import table
 import tnn
 from tnn import ops
 
+pytestmark = pytest.mark.each_processor
+
 EXACT = {
     "Exp": np.exp,
     "Log": np.log,

@@ -15,6 +15,8 @@ from tnn._codegen.tiles import CpuTiles, GpuTiles
 from tnn._engine import model_of, plan_for
 from tnn._runtimes.compiled import DoesNotFit
 
+pytestmark = pytest.mark.each_processor
+
 
 def mixed(width, vocab):
     """Products that are merged, tied, transposed and in a loop."""

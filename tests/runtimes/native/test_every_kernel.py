@@ -7,6 +7,8 @@ import tnn
 from tnn._codegen import families, runs
 from tnn._plan import parts, scans
 
+pytestmark = pytest.mark.each_processor
+
 
 @pytest.mark.parametrize("kernels", ["native"], indirect=True)
 @pytest.mark.parametrize("disable", [["chain"], ["chain", "loop_kernels"]], ids=["whole", "stepped"])

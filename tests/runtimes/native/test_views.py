@@ -10,6 +10,8 @@ from tnn._codegen.translation import Schedule
 from tnn._plan.stores import Place
 from tnn._runtimes.native.runtime import NativeRuntime
 
+pytestmark = pytest.mark.each_processor
+
 COPY = table({"x": 37, "ids": "index"}, {}, ("<input>.x", "<output>.y"), ("<input>.ids", "<output>.ids"))
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SMALL_DEVICE = ["--max-wgsize", "64", "--local-mem-size", "16384"]
 
 

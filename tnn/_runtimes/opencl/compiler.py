@@ -11,10 +11,10 @@ from tnn._errors import DeviceError, printable
 from tnn._runtimes.cache import read_entry, trim, write_entry
 from tnn._runtimes.opencl import options
 from tnn._runtimes.opencl.devices import guard_fork
-from tnn._runtimes.opencl.drivers import environment, signal_handlers_kept
+from tnn._runtimes.opencl.drivers import environment, host_settings_kept
 from tnn._runtimes.opencl.probe_worker import describe
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def compile_source(context: cl.Context, source: str) -> cl.Program:
@@ -48,5 +48,5 @@ def _build(program: cl.Program) -> cl.Program:
     """pyopencl would add the user's options, unsafe ones too, and warn of all that a driver says of a success."""
     with _lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
         own = options.build_options()
-        with environment({options.USERS: None} if options.USERS in os.environ else {}), signal_handlers_kept():
+        with environment({options.USERS: None} if options.USERS in os.environ else {}), host_settings_kept():
             return program.build(own)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tnn._errors import DeviceError, printable, quoted
 from tnn._runtimes import host
-from tnn._runtimes.opencl.drivers import environment, find_drivers, loader_settings, signal_handlers_kept, wheel_drivers
+from tnn._runtimes.opencl.drivers import environment, find_drivers, host_settings_kept, loader_settings, wheel_drivers
 from tnn._runtimes.opencl.probe import Finding, after_self_test, probe
 
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ def _among_opened(number: int) -> "cl.Device | None":
                 with (
                     loader_settings(usable) as loading,
                     environment(loading | _share_for_pocl()),
-                    signal_handlers_kept(),
+                    host_settings_kept(),
                 ):
                     _opened = worker.visible_devices()
             except (worker.cl.Error, OSError) as error:

@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, takewhile
 from pathlib import Path
 
 SYSTEM = "the system's OpenCL"
@@ -88,18 +89,27 @@ def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def signal_handlers_kept() -> Iterator[None]:
-    """A driver and its compiler put in handlers of their own. Python's `signal` does not see those, nor the host's."""
-    saved = {}
-    if sys.platform != "win32":
-        sigaction = ctypes.CDLL(None).sigaction
-        saved = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in signal.valid_signals()}
-    saved = {number: action for number, action in saved.items() if sigaction(number, None, action) == 0}
+def host_settings_kept() -> Iterator[None]:
+    """A driver and its compiler set signal handlers and variables, where Python's `signal` and `os` do not see them."""
+    if sys.platform == "win32":
+        yield
+        return
+    library = ctypes.CDLL(None)
+    actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in signal.valid_signals()}
+    actions = {number: action for number, action in actions.items() if library.sigaction(number, None, action) == 0}
+    before = _variables_in(library)
     try:
         yield
     finally:
-        for number, action in saved.items():
-            sigaction(number, action, None)
+        for number, action in actions.items():
+            library.sigaction(number, action, None)
+        for name, _ in _variables_in(library).items() - before.items():
+            os.putenv(name, before[name]) if name in before else os.unsetenv(name)
+
+
+def _variables_in(library: ctypes.CDLL) -> dict[bytes, bytes]:
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(library, "environ")
+    return dict(entry.partition(b"=")[::2] for entry in takewhile(bool, map(entries.__getitem__, count())))
 
 
 def _set_environment(settings: Mapping[str, str | None]) -> None:

@@ -136,6 +136,7 @@ def _run_worker(driver: str, skip: int) -> tuple[list, str | None]:
         source.write_bytes(b"#define V 1\n" + b"".join(file.read_bytes() for file in _SOURCES))
         path = os.pathsep.join(filter(None, sys.path))
         settings = {**os.environ, "PYTHONPATH": path, "PYOPENCL_NO_CACHE": "1", "OPENBLAS_NUM_THREADS": "1"}
+        settings["POCL_KERNEL_CACHE"] = "0"  # Or it would not be seen whether the driver can still build.
         settings |= {"PYOPENCL_BUILD_OPTIONS": "", "PYTHONWARNINGS": "ignore"}
         environment = settings | loading
         library, home = None if driver == SYSTEM else driver, environment.get("PYOPENCL_HOME")
