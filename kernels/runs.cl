@@ -33,7 +33,8 @@ KERNEL(pool) {
         FOR_COLUMNS(j, width) {
             vec result = 0.0f, lost = 0.0f;
             for (int i = 0; i < count; i++) {
-                const vec term = load_part(x + x_origin + ((long)(first + i) * rows + site % rows) * x_pitch + j, width - j);
+                const vec term =
+                    load_part(x + x_origin + ((long)(first + i) * rows + site % rows) * x_pitch + j, width - j);
                 result = !i ? term : mode == SUM ? add_carefully(result, term, &lost) : larger(result, term);
             }
             store_part(y + y_origin + site * y_pitch + j, result, width - j);

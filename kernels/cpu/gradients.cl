@@ -34,7 +34,8 @@ OUT_OF_LINE void multiply_strip(
             const int part = min(PANEL, columns - n), ragged = part % V;
             __global float *to = c + m * c_pitch + n;
             any_tile((part + V - 1) / V, rows, depth, strip + m, 1, strip_pitch, panels + (long)n * depth,
-                     ragged ? edge : to, ragged ? PANEL : c_pitch, adds && !ragged, fetching->next, fetching->pace);
+                     ragged ? edge : to, ragged ? PANEL : c_pitch, adds && !ragged,
+                     fetching->pace ? fetching->next : panels, fetching->pace);  // `next` may then be unmapped.
             fetched(fetching, depth);
             for (int i = 0; i < rows && ragged; i++)
                 for (int j = 0; j < part; j += V) move_part(edge + i * PANEL + j, to + i * c_pitch + j, part - j, adds);
@@ -88,6 +89,7 @@ KERNEL(multiply_transposed) {
             for (int number = 0; number < count; number++) {
                 const GradientJob job = jobs[number];
                 const long end = min(bottom, job.first + job.rows);
+                __global float *const to = gradients + job.target + part / repeats * height * width + start;
                 for (long base = max(top, job.first); base < end; base += STRIP) {
                     const int strip_width = min((long)STRIP, end - base);
                     for (int i = 0; i < used && !in_place; i++) {
@@ -96,9 +98,8 @@ KERNEL(multiply_transposed) {
                     }
                     multiply_strip(strip_width, columns, used, in_place ? left + reached[0] * left_pitch + base : strip,
                                    in_place ? left_pitch : STRIP, panels,
-                                   gradients + job.target + (part / repeats * height + base - job.first) * width + start,
-                                   width, k || part % repeats || !job.overwrites || chunk[ACCUMULATE], edge,
-                                   &fetching);
+                                   to + (base - job.first) * width, width,
+                                   k || part % repeats || !job.overwrites || chunk[ACCUMULATE], edge, &fetching);
                 }
             }
         }

@@ -22,6 +22,7 @@ INLINE void multiply_part(
     const bool streams = !w_pitch && rows <= 8 * TILE_ROWS;
     const int deep = even_part(depth, streams ? 4 * BLOCK_DEPTH : BLOCK_DEPTH);
     const int wide = streams ? PANEL : PANEL * even_part((last - first + PANEL - 1) / PANEL, BLOCK / PANEL / deep);
+    const long pace = min(PANEL / max((rows + TILE_ROWS - 1) / TILE_ROWS, 1L), 16L);
 
     for (int left = first; left < last && rows; left += wide)
         for (int k = 0; k < depth; k += deep) {
@@ -35,8 +36,10 @@ INLINE void multiply_part(
                              0, right - left, scratch, panel_size);
             }
             __global const float *next_panel = k + used < depth ? panels + used * PANEL : w + (left + PANEL) * depth;
+            // Never past the weights' end: each fetch from a page that is not mapped walks the page tables anew.
+            const bool fetches = streams && (k + used < depth || right < last);
             multiply_block(rows, right - left, used, x + k, x_pitch, panels, panel_size, y + left, y_pitch, k > 0,
-                           streams ? next_panel : panels, streams ? 16 : 0);
+                           fetches ? next_panel : panels, fetches ? pace : 0);
         }
 }
 

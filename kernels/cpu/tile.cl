@@ -76,7 +76,8 @@ INLINE void multiply_any_rows(
         for (int turn = 0, p = backwards ? count - 1 : 0; turn < count; turn++, p += backwards ? -1 : 1) \
             for (int m = 0; m < rows; m += tile_rows(rows - m), ahead += pace * depth) \
                 multiply_any_rows(vectors, tile_rows(rows - m), depth, x + m * x_pitch, x_pitch, 1, \
-                                  panels + (long)p * depth * PANEL, y + m * y_pitch + p * PANEL, y_pitch, false, ahead, pace); \
+                                  panels + (long)p * depth * PANEL, y + m * y_pitch + p * PANEL, y_pitch, false, \
+                                  ahead, pace); \
     }
 DEFINE_PANELS(1)
 DEFINE_PANELS(2)

@@ -17,7 +17,8 @@ INLINE void multiply_by_held(
     for (long m = 0; m < rows; m++)
         FOR_COLUMNS(n, width) {
             float4 sum = 0.0f;
-            for (int k = 0; k < depth; k += 4) sum += load_four(x + m * x_pitch + k, depth - k) * held[k / 4 * width + n];
+            for (int k = 0; k < depth; k += 4)
+                sum += load_four(x + m * x_pitch + k, depth - k) * held[k / 4 * width + n];
             y[m * y_pitch + n] = (sum.s0 + sum.s1) + (sum.s2 + sum.s3);
         }
 }

@@ -42,7 +42,8 @@ INLINE void multiply_narrow(
             const int m = at / at_once, made = first + at % at_once, n = made % QUADS * 4;
             float4 total = 0.0f;
             for (int each = 0; each < slices; each++) total += slab[m * THREADS + each * at_once + at % at_once];
-            store_four(y + m * y_pitch + made / QUADS * gate_width + n, total, m < rows && made < quads ? columns - n : 0);
+            store_four(y + m * y_pitch + made / QUADS * gate_width + n, total,
+                       m < rows && made < quads ? columns - n : 0);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
