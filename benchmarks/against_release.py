@@ -25,7 +25,8 @@ def measurements(sources, names, rounds):
     for name in (name for name in ROWS if name in names):
         task, engine, work = ROWS[name]
         results = race(task, {source: (engine, work, source) for source in sources}, rounds=rounds, seconds=0.1)
-        check_agreement(name, results)
+        if name != "block delta":  # Release 1.1 did not scale its query.
+            check_agreement(name, results)
         seconds = [list(map(statistics.median, results[source].turns)) for source in sources]
         yield name, seconds, [results[source].peak_bytes for source in sources]
     times = defaultdict(lambda: defaultdict(list))

@@ -108,7 +108,8 @@ def _take_turn(process, pipe, request):
             pipe.send(request)
         answer = pipe.recv()
     except (EOFError, OSError):
-        sys.exit(f"{process.name} failed: see its error above")
+        process.join(5)
+        sys.exit(f"{process.name} failed with status {process.exitcode}: see any error above")
     os.kill(process.pid, signal.SIGSTOP)
     return answer
 

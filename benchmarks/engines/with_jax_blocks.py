@@ -50,6 +50,7 @@ def with_heads(work, w, x):
     if work.kind == "delta":
         q, k, v = map(silu, (q, k, v))
         q, k = (each * jax.lax.rsqrt((each * each).sum(-1, keepdims=True) + 1e-6) for each in (q, k))
+        q = q * q.shape[-1] ** -0.5
         keep = jnp.exp(-jnp.exp(w["a_log"]) * softplus(gate + w["dt_bias"]))
         y = scan(delta_step, empty, q, k, v, keep, sigmoid(x @ w["weight_beta"].T))
     else:

@@ -69,6 +69,7 @@ def with_heads(work, w, x, step):
     if work.kind == "delta":
         q, k, v = map(functional.silu, (q, k, v))
         q, k = (each * torch.rsqrt((each * each).sum(-1, keepdim=True) + 1e-6) for each in (q, k))
+        q = q * q.shape[-1] ** -0.5
         keep = torch.exp(-w["a_log"].exp() * functional.softplus(gate + w["dt_bias"]))
         y = loop(step, empty, (q, k, v, keep, torch.sigmoid(x @ w["weight_beta"].T)))
     elif work.form == "derived":
