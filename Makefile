@@ -10,8 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests spend their time compiling kernels, which takes one core each; BLAS threads would only spin beside them.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/python" -m pytest -n auto --maxprocesses 8
 
-# pyproject.toml explains the markers. These folders need no PyTorch, so an emulator can run them too.
-ON_EACH_PROCESSOR := tests/runtimes/kernels tests/runtimes/native -m 'each_processor and not opencl'
+# pyproject.toml explains the markers.
+ON_EACH_PROCESSOR := -m 'each_processor and not opencl'
+# An emulator cannot even collect the other files, which may import PyTorch.
+EMULATED = $(shell grep -rl --include='test_*.py' mark.each_processor tests)
 
 .PHONY: demo test test-all lint bench processors intel gpu
 
@@ -34,9 +36,9 @@ bench: $(VENV)/installed-bench
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 processors: $(VENV)/installed-test $(VENV)/arm/python
-	$(PYTEST) tests/engine $(ON_EACH_PROCESSOR) --processor x86-64 $(ARGS)
-	if grep -qw avx2 /proc/cpuinfo; then $(PYTEST) tests/engine $(ON_EACH_PROCESSOR) --processor x86-64-v3 $(ARGS); fi
-	$(subst $(BIN),$(VENV)/arm,$(PYTEST)) $(ON_EACH_PROCESSOR) -k 'not tuning and not random' $(ARGS)
+	$(PYTEST) $(ON_EACH_PROCESSOR) --processor x86-64 $(ARGS)
+	if grep -qw avx2 /proc/cpuinfo; then $(PYTEST) $(ON_EACH_PROCESSOR) --processor x86-64-v3 $(ARGS); fi
+	$(subst $(BIN),$(VENV)/arm,$(PYTEST)) $(EMULATED) $(ON_EACH_PROCESSOR) -k 'not tuning' $(ARGS)
 
 intel: export OCL_ICD_VENDORS = $(abspath $(VENV))/intel/lib/libintelocl.so
 intel: export TNN_DEVICE = Intel(R) OpenCL

@@ -17,6 +17,7 @@ from tnn._errors import DeviceError, printable
 from tnn._runtimes.compiled import CompiledRuntime, Linker
 from tnn._runtimes.interface import Buffer, Buffers
 from tnn._runtimes.opencl.devices import guard_fork
+from tnn._runtimes.opencl.drivers import host_settings_kept
 from tnn._runtimes.opencl.linker import OpenCLLinker
 from tnn._runtimes.opencl.probe_worker import describe
 from tnn._runtimes.opencl.tiles import candidates, family_of
@@ -27,7 +28,8 @@ _runtimes: "weakref.WeakSet[OpenCLRuntime]" = weakref.WeakSet()
 
 @cache
 def context_of(device: cl.Device) -> cl.Context:
-    return cl.Context([device])
+    with host_settings_kept():
+        return cl.Context([device])
 
 
 class OpenCLRuntime(CompiledRuntime):
