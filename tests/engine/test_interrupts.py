@@ -1,6 +1,7 @@
 """After an exception at any line of a training step, a network computes with what it shows."""
 
 import itertools
+import linecache
 import sys
 from pathlib import Path
 
@@ -20,7 +21,9 @@ def interrupted(work, lines):
     counter, before = itertools.count(), sys.gettrace()
 
     def trace(frame, event, argument):
-        if event == "line" and next(counter) == lines:
+        # A `with` line is traced again just before it lets go of its lock, where Python delivers no signal.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).lstrip().startswith("with ")
+        if event == "line" and not is_with and next(counter) == lines:
             raise KeyboardInterrupt
         # An exception in a generator that is being dropped is only printed.
         return trace if frame.f_code.co_filename.startswith(PACKAGE) and frame.f_code.co_name != "<genexpr>" else None
@@ -35,7 +38,7 @@ def interrupted(work, lines):
     return False
 
 
-@pytest.mark.parametrize(("backend", "every"), [("native", 1), ("opencl", 3), ("numpy", 23)])
+@pytest.mark.parametrize(("backend", "every"), [("native", 1), ("opencl", 1), ("numpy", 23)])
 def test_ctrl_c_anywhere_leaves_the_weights_and_state_that_are_shown(backend, every):
     net, plain, rng = tnn.Network(CONFIG, 2, 3, backend=backend), exact(CONFIG, 2, 3), np.random.default_rng(0)
     optimizer, feed = tnn.SGD(net, 0.5, clip_norm=1), random_feed(net, rng, 3, 2)

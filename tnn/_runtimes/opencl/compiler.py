@@ -14,7 +14,7 @@ from tnn._runtimes.opencl.devices import guard_fork
 from tnn._runtimes.opencl.drivers import environment, host_settings_kept
 from tnn._runtimes.opencl.probe_worker import describe
 
-_lock = threading.RLock()
+_lock = threading.Lock()
 
 
 def compile_source(context: cl.Context, source: str) -> cl.Program:

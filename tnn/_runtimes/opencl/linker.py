@@ -23,7 +23,7 @@ from tnn._runtimes.opencl.compiler import compile_source, is_pocl
 from tnn._runtimes.opencl.probe_worker import kind_of
 
 # Networks share kernel objects, whose arguments are not safe across threads. Nor is making one.
-_using_kernels = threading.RLock()
+_using_kernels = threading.Lock()
 
 
 class Host(Protocol):
