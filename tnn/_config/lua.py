@@ -84,20 +84,26 @@ def run_config(path: str | os.PathLike[str], vars: Mapping[str, object]) -> Tabl
 
 def is_shipped(config: object) -> bool:
     """Whether it is a name that `load_config` takes for one of TNN's own."""
-    is_name = isinstance(config, str | os.PathLike) and not os.path.isfile(config)
-    return is_name and any(str(config).removesuffix(".lua") == file.stem for file in CONFIGS.glob("*.lua"))
+    return isinstance(config, str | os.PathLike) and _shipped_file(os.fsdecode(config)) is not None
+
+
+def _shipped() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(CONFIGS.glob("*.lua"))}
+
+
+def _shipped_file(name: str) -> Path | None:
+    """A file of the user's comes first."""
+    return None if os.path.isfile(name) else _shipped().get(name.removesuffix(".lua"))
 
 
 def _read(origin: str) -> bytes:
     """The file's text in UTF-8. Stray bytes are left for the worker to judge: in a comment they do no harm."""
     shown = printable(origin)
-    shipped = {file.stem: file for file in sorted(CONFIGS.glob("*.lua"))}
-    path = origin if os.path.isfile(origin) else shipped.get(origin.removesuffix(".lua"), origin)
     try:
-        with open(path, "rb") as file:
+        with open(_shipped_file(origin) or origin, "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
-        advice = suggest(Path(origin).stem, shipped)
+        advice = suggest(Path(origin).stem, _shipped())
         raise ConfigError(f"{shown}: there is no such file, and no shipped config of that name. {advice}") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
