@@ -48,8 +48,8 @@ intel: $(VENV)/installed-test $(VENV)/intel/installed
 gpu: export TNN_DEVICE ?= gpu
 gpu: $(VENV)/installed-test
 	"$(BIN)/tnn" devices --tune
-	$(PYTEST) -m opencl -k 'not test_drivers and not fast_math' $(ARGS)
-	"$(BIN)/python" -m benchmarks train sweep --gpu
+	$(PYTEST) --ignore tests/releases $(addprefix --ignore tests/runtimes/,drivers gpu_compilers oclgrind elsewhere)
+	"$(BIN)/python" -m benchmarks train sweep --gpu $(ARGS)
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("TNN needs Python 3.11: make PYTHON=python3.11")'
