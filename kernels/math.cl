@@ -44,12 +44,17 @@ INLINE vec fast_tanh(vec x) {
     return grown / (grown + 2.0f);
 }
 
-INLINE vec fast_log(vec x) {
+INLINE vec fast_log(vec given) {
+#ifdef KEEPS_SUBNORMALS
+    const vec x = given < FLT_MIN ? given * 0x1p24f : given, scaled_by = given < FLT_MIN ? (vec)16.6355323f : (vec)0.0f;
+#else
+    const vec x = given, scaled_by = 0.0f;
+#endif
     // x = m * 2^n with m within sqrt(2) of 1, and log m = 2 atanh(s).
     const ivec n = as_ivec(as_uvec(x) - 0x3f3504f3u) >> 23;
     const vec m = as_vec(as_uvec(x) - (as_uvec(n) << 23)), s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
     const vec series = (((s2 * (2.0f / 9) + 2.0f / 7) * s2 + 2.0f / 5) * s2 + 2.0f / 3) * s2 + 2.0f;
-    const vec y = to_vec(n) * LN2_HIGH + (to_vec(n) * LN2_LOW + s * series);
+    const vec y = to_vec(n) * LN2_HIGH + (to_vec(n) * LN2_LOW + s * series) - scaled_by;
     return x >= FLT_MIN ? (x < INFINITY ? y : x) : (x >= 0.0f ? (vec)(-INFINITY) : (vec)NAN);
 }
 
@@ -61,6 +66,17 @@ INLINE vec fast_log1p(vec x) {
 INLINE vec fast_softplus(vec x) { return (x > 0.0f ? x : (vec)0.0f) + fast_log1p(fast_exp(-fabs(x))); }
 
 INLINE vec fast_expm1(vec x) { return x > 40.0f ? fast_exp(x) : moderate_expm1(x); }
+
+// The angle is brought within a sixteenth of a turn of 0, where eight terms of the series are enough.
+INLINE vec fast_atan(vec x) {
+    const vec size = fabs(x), zero = 0.0f;
+    const vec base = size > 2.41421356f ? (vec)1.57079633f : size > 0.41421356f ? (vec)0.78539816f : zero;
+    const vec r = size > 2.41421356f ? -1.0f / size : size > 0.41421356f ? (size - 1.0f) / (size + 1.0f) : size;
+    vec series = -1.0f / 15;
+    #pragma unroll
+    for (int odd = 13; odd > 0; odd -= 2) series = series * (r * r) + (odd & 2 ? -1.0f : 1.0f) / odd;
+    return copysign(base + r * series, x);
+}
 
 // Two fitted polynomials: of erf(x) / x in x * x up to 1, and of log(1 - erf(x)) from there to 4, where erf is 1.
 INLINE vec fast_erf(vec x) {

@@ -26,6 +26,7 @@ typedef VECTOR(uint) uvec;
 #define as_ivec VECTOR(as_int)
 #define as_uvec VECTOR(as_uint)
 #define to_vec VECTOR(convert_float)
+#define to_ivec VECTOR(convert_int)
 
 // A driver may split vstoren into several stores; a pointer to this type gives one unaligned access.
 typedef vec unaligned_vec __attribute__((aligned(4)));

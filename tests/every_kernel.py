@@ -85,6 +85,18 @@ def with_context(step, x):
     return ops.sum(matrix * memory, axis=1)
 
 
+@tnn.layer("Routines")
+def routines(step, x):
+    """Computed indices, large whole numbers and linear algebra, in a loop."""
+    h = ops.tanh(step.linear(x, "in", 18) + step.state("h", 18))
+    values, places = ops.topk(h.reshape(2, 9), 3)
+    places = (places * 2**40 + 1) // 2**40
+    a = ops.put_along_axis(h.reshape(2, 9), places, ops.arctan(values) % 7).reshape(2, 3, 3) + 4 * np.eye(3)
+    solved = ops.solve_triangular(ops.cholesky(a), ops.solve(a, values[:, :, None]), lower=True)
+    step.update("h", (a * solved / 4).reshape(-1))
+    return ops.logdet(a) + ops.floor(h[0] / 4)
+
+
 def chain(*specs):
     layers = {f"layer{number}": spec for number, spec in enumerate(specs)}
     return table({"x": 3}, layers, *pairwise(["<input>.x", *layers, "<output>.loss"]))
@@ -136,6 +148,7 @@ NETWORKS = {
     "vectors": (VECTORS, 5, 3),
     "indices": (INDICES, 3, 3),
     "axes": (chain({"type": "Axes"}), 2, 3),
+    "routines": (chain({"type": "Routines"}), 2, 3),
     "rates": (RATES, 3, 16),
     "scans": (chain({"type": "InParts"}, {"type": "FedBack", "reverse": True}), 3, SEGMENT),
     "contexts": (chain({"type": "WithContext"}), 3, SEGMENT + 1),

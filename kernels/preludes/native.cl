@@ -10,6 +10,16 @@
 #define OWN_SHARE FIRST_STEP, STEP_COUNT, COLUMN_WORK_GROUPS, WORK_GROUP, WORK_GROUPS
 #define POINTER_IN(slot) ((__global void *)*(__global const long *)(slot))
 
+// The pool has the processor take subnormal numbers for 0. A kernel that needs them is called between two of these.
+static void switch_subnormals(void) {
+#ifdef __x86_64__
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() ^ 0x8040);
+#else
+    __builtin_arm_wsr64("fpcr", __builtin_arm_rsr64("fpcr") ^ 1 << 24);
+#endif
+    __asm__ volatile("" : : : "memory");
+}
+
 #define PREFETCH(address) __builtin_prefetch((const void *)(long)(address), 0, 2)
 
 typedef unsigned int uint;
@@ -51,6 +61,7 @@ FOR_WHOLE_NUMBERS(long, uints)
     BUILT_IN ints WITH_V(as_int, V)(vector x) { return __builtin_astype(x, ints); } \
     BUILT_IN uints WITH_V(as_uint, V)(vector x) { return __builtin_astype(x, uints); }
 BITS_OF(floats) BITS_OF(ints) BITS_OF(uints)
+BUILT_IN ints WITH_V(convert_int, V)(floats x) { return CONVERT(x, ints); }
 #define clamp(x, low, high) min(max(x, low), high)
 
 // Sines and powers are worked out in float64, which needs no tables and no library.
@@ -88,12 +99,13 @@ static __attribute__((noinline)) floats sine(floats x, double half_turns) {
 // With C's rules for signs, zeros and infinities.
 static __attribute__((noinline)) floats pow(floats x, floats y) {
     const floats size = fabs(x);
-    const ints bits = __builtin_astype(size, ints), n = (bits - 0x3f3504f3) >> 23;
-    const doubles m = CONVERT(__builtin_astype(bits - (n << 23), floats), doubles), s = (m - 1.0) / (m + 1.0);
+    const ints bits = __builtin_astype(size < FLT_MIN ? size * 0x1p24f : size, ints), high = (bits - 0x3f3504f3) >> 23;
+    const ints n = high - (24 & size < FLT_MIN);
+    const doubles m = CONVERT(__builtin_astype(bits - (high << 23), floats), doubles), s = (m - 1.0) / (m + 1.0);
     doubles series = 0.0;
     #pragma unroll
     for (int odd = 13; odd > 0; odd -= 2) series = series * (s * s) + 2.0 / odd;
-    const floats edge = size < FLT_MIN ? (floats)(-INFINITY) : size < INFINITY ? (floats)0.0f : size;
+    const floats edge = size == 0.0f ? (floats)(-INFINITY) : size < INFINITY ? (floats)0.0f : size;
     doubles z = CONVERT(y, doubles) * (s * series + CONVERT(n, doubles) * 0.6931471805599453 + CONVERT(edge, doubles));
     z = z < -200.0 ? (doubles)-200.0 : z > 200.0 ? (doubles)200.0 : z;
     const doubles rounded = z * 1.4426950408889634 + ROUNDER, r = z - (rounded - ROUNDER) * 0.6931471805599453;

@@ -15,7 +15,7 @@ from tnn._runtimes.numpy import executable as numpy_executable
 from tnn._runtimes.numpy import forms as numpy_forms
 from tnn.interop._onnx_writer import forms as onnx_forms
 
-IN_FUSIONS = {primitive for primitive in PRIMITIVES if primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)}
+IN_FUSIONS = {primitive for primitive in PRIMITIVES if primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.ROUTINE)}
 IN_FUSIONS.add(by_row.StepTotal)  # Its stage is a fusion that goes through the steps.
 BACKENDS = [(numpy_forms.FORMS, numpy_executable.STAGES), (fusion_source.FORMS, translation.STAGES)]
 

@@ -14,6 +14,7 @@ from tnn import ops
 from tnn._primitives.arithmetic import ChainRule
 from tnn._primitives.node import PRIMITIVES, NoDerivative
 from tnn._primitives.parameters import ReadsParameters
+from tnn.ops._indexing import put_sum
 
 WIDTH, ROWS, STEPS = 4, 3, 3
 FLAGS = np.array([[LIVE, LIVE, LIVE], [LIVE, LIVE | START, LIVE], [LIVE, LIVE, 0]])
@@ -82,6 +83,38 @@ STEPS_IN_OPS = {
     ),
     "cumsum": (lambda s, a, b, i: ops.cumsum(a), lambda a, b: a.cumsum(-1)),
     "take": (lambda s, a, b, i: ops.take(a, [3, 0, 0, -1, 0]), lambda a, b: a[..., [3, 0, 0, 3, 0]]),
+    "arctan": (lambda s, a, b, i: ops.arctan(3 * a), lambda a, b: np.arctan(3 * a)),
+    "rounding": (
+        lambda s, a, b, i: a * (ops.floor(a) + ops.stop_gradient(ops.ceil(b)) * ops.round(3 * a) + ops.sign(a) + ops.astype(3 * a, int)),
+        lambda a, b: a * (np.floor(a) + np.ceil(b) * np.round(3 * a) + np.sign(a) + np.trunc(3 * a)),
+    ),
+    "remainder": (lambda s, a, b, i: 3 * a % b + a // -b, lambda a, b: 3 * a % b + a // -b),
+    "any_and_all": (
+        lambda s, a, b, i: a * ops.any(a > 1) + b * ops.all(a > -1),
+        lambda a, b: a * (a > 1).any(-1, keepdims=True) + b * (a > -1).all(-1, keepdims=True),
+    ),
+    "products": (
+        lambda s, a, b, i: ops.prod(ops.relu(a + 1)[:3]) + ops.cumprod(ops.relu(a + 1)),
+        lambda a, b: (a + 1).clip(0)[..., :3].prod(-1, keepdims=True) + (a + 1).clip(0).cumprod(-1),
+    ),
+    "sorting": (
+        lambda s, a, b, i: ops.concat(ops.sort(a), ops.topk(b, 2)[0], ops.take_along_axis(b, ops.argsort(a))),
+        lambda a, b: np.concatenate([np.sort(a), -np.sort(-b)[..., :2], np.take_along_axis(b, a.argsort(), -1)], -1),
+    ),
+    "computed_take": (
+        lambda s, a, b, i: ops.take(a, ops.argmin(b) - 4),
+        lambda a, b: np.take_along_axis(a, b.argmin(-1, keepdims=True), -1),
+    ),
+    "take_from_a_table": (lambda s, a, b, i: ops.take(s.parameter("w", (4, 3)), ops.argsort(a)[:3] // 2, 0), None),
+    "put": (lambda s, a, b, i: ops.put_along_axis(a, ops.argsort(a)[:3] // 2, b[:3]), None),
+    "put_sum": (lambda s, a, b, i: put_sum(a, ops.argsort(b) // 2, 0, 3), None),
+    "solve": (lambda s, a, b, i: ops.solve(a.reshape(2, 2) + 4 * np.eye(2)[::-1], b.reshape(2, 2)), None),
+    "inv_and_logdet": (lambda s, a, b, i: ops.inv(m := a.reshape(2, 2) + 5 * np.eye(2)) * ops.logdet(m), None),
+    "cholesky": (lambda s, a, b, i: ops.cholesky(a[:3, None] * b[:3] + 20 * np.eye(3)), None),
+    "triangular": (
+        lambda s, a, b, i: ops.solve_triangular(b.reshape(2, 2), ops.solve_triangular(b.reshape(2, 2), a[:2], True)),
+        None,
+    ),
     "stack": (lambda s, a, b, i: ops.stack(a, b, axis=1), lambda a, b: np.stack([a, b], -1).reshape(STEPS, ROWS, -1)),
     "computed_weights": (lambda s, a, b, i: a @ ops.exp(s.parameter("w", (WIDTH, 3))), None),
     "invariant_beside_a_shift": (lambda s, a, b, i: s.linear(s.vector("v", 2), "w", WIDTH) * s.delay(a, 1), None),

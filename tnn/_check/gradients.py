@@ -9,7 +9,7 @@ import numpy as np
 
 from tnn._check.subject import Subject
 from tnn._engine import model_of
-from tnn._primitives import arithmetic, axes, functions, reductions
+from tnn._primitives import arithmetic, axes, functions, indexing, reductions, whole
 from tnn._primitives.node import Node
 from tnn._primitives.types import Key
 from tnn._runtimes.numpy import NumpyRuntime
@@ -37,8 +37,12 @@ _HELD: dict[type, Callable[..., Any]] = {
     arithmetic.Where: lambda condition, *_: lambda _, yes, no: np.where(condition != 0, yes, no),
     arithmetic.Maximum: lambda a, b: lambda first, second: np.where(b > a, second, first),
     functions.Abs: lambda x: partial(np.multiply, np.sign(x)),
+    arithmetic.Fmod: lambda a, b: lambda first, second: first - np.trunc(a / b) * second,
     reductions.RowMax: _held_max,
 }
+
+
+_HELD_AS_CONSTANTS = arithmetic.StopGradient | arithmetic.Comparison | arithmetic.Floor | whole.Exact | indexing.ArgSort
 
 
 class _Holding:
@@ -50,7 +54,7 @@ class _Holding:
     def __call__(self, node: Node, place: Place, args: list[np.ndarray]) -> Any:
         key = node, place.span
         if key not in self._held:
-            if isinstance(node.primitive, arithmetic.StopGradient | arithmetic.Comparison):
+            if isinstance(node.primitive, _HELD_AS_CONSTANTS):
                 result = np.array(evaluate(node, place, args))
                 self._held[key] = lambda *_: result
             elif isinstance(node.primitive, axes.ReduceMax):

@@ -1,13 +1,14 @@
 """The OpenCL C form of each primitive that a fusion computes, and the statements that compute a fusion's nodes."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
 from tnn._codegen.operands import Operands, literal
 from tnn._plan.commands import Fusion
-from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, time
+from tnn._primitives import arithmetic, axes, by_row, factors, functions, indexing, parameters, reductions, time, whole
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import hash_name
 from tnn._primitives.pattern import Pattern, row_major
@@ -48,7 +49,7 @@ class FusionSource:
                 self.names[node] = self._args(node)[0]
                 continue
             if isinstance(form, str):
-                self._level[node] = max((self._level[argument] for argument in node.args), default=0)
+                self._level[node] = max((self._level[argument] for argument in node.inline), default=0)
                 expression = form.format(*self._args(node))
             else:
                 self._level[node] = 0 if node.width == 1 or form is _constant else len(self.sizes)
@@ -70,10 +71,24 @@ class FusionSource:
         return found
 
     def _args(self, node: Node) -> list[str]:
-        return [self.names[argument] for argument in node.args]
+        return [self.names[argument] for argument in node.inline]
+
+    def _exact(self, node: Node, primitive: whole.Exact) -> str:
+        used = 1 if node.width == 1 else self.count
+        found = f"exact(EXACT_{primitive.operation.name}, {primitive.limb}, {used}, {', '.join(self._args(node))})"
+        return f"first_lane({found})" if node.width == 1 else found
+
+    def _pick(self, node: Node, primitive: indexing.Pick) -> str:
+        given = f"{self.operands.row(self.fusion.gathered[node.args[0]])}, {self._args(node)[0]}"
+        sizes = f"{primitive.length}, {primitive.count}, {primitive.inner}"
+        return (
+            f"first_lane(pick({given}, 0, 1, {sizes}))"
+            if node.width == 1
+            else f"pick({given}, j, {self.count}, {sizes})"
+        )
 
     def _spread(self, node: Node, primitive: axes.Spread) -> str:
-        pattern, name, view = primitive.pattern, self.names[node], self.fusion.operands[node]
+        pattern, name, view = primitive.pattern, self.names[node], self.fusion.gathered[node.args[0]]
         self.setup.append(f"__global const float *const {name}_from = {self.operands.row(view)} + {pattern.start};")
 
         def read(column: str, back: str, load: str, zero: str) -> str:
@@ -104,7 +119,7 @@ class FusionSource:
     def _take(self, node: Node, primitive: axes.Take) -> str:
         starts = np.cumsum([len(primitive.table) + 1, *map(len, primitive.table)])
         table = self.operands.numbers(node, *starts.tolist(), *primitive.pairs()[1].tolist())
-        source = self.operands.row(self.fusion.operands[node])
+        source = self.operands.row(self.fusion.gathered[node.args[0]])
         arguments = f"{source}, at + {table}, {len(primitive.table)}, {primitive.length}, {primitive.inner}"
         if node.width == 1:
             return f"first_lane(take({arguments}, 0, 1))"
@@ -164,6 +179,12 @@ class FusionSource:
         return bits
 
 
+def routine_call(fusion: Fusion, operands: Operands) -> str:
+    ((node, target),) = fusion.writes
+    rows = map(operands.row, [target, *(fusion.gathered[argument] for argument in node.args)])
+    return f"{FORMS[type(node.primitive)]}({', '.join([*rows, *(str(int(n)) for n in astuple(node.primitive))])});"
+
+
 def _constant(source: FusionSource, node: Node, primitive: arithmetic.Constant) -> str:
     return literal(primitive.number)
 
@@ -181,7 +202,7 @@ def _digits(pattern: Pattern, field: str, column: str) -> str:
 _SUM = Reduction("0.0f", "{0} + (fresh ? {1} : (vec)0.0f)", "work_group_sum", "{0} + {1}")
 _MAX = Reduction("-INFINITY", "larger({0}, fresh ? {1} : {0})", "work_group_max", "larger1({0}, {1})")
 
-# An expression of the arguments, a reduction, or a function from (source, node, primitive) to an expression.
+# An expression of the arguments, a routine's name, a reduction, or a function of (source, node, primitive).
 FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     arithmetic.Constant: _constant,
     arithmetic.Table: FusionSource._table,
@@ -193,6 +214,8 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     arithmetic.Divide: "{0} / {1}",
     arithmetic.Power: "pow({0}, {1})",
     arithmetic.Log: "fast_log({0})",
+    arithmetic.Floor: "round_down({0})",
+    arithmetic.Fmod: "float_remainder({0}, {1})",
     arithmetic.Greater: "{0} > {1} ? (vec)1.0f : (vec)0.0f",
     arithmetic.AtLeast: "{0} >= {1} ? (vec)1.0f : (vec)0.0f",
     arithmetic.Equal: "{0} == {1} ? (vec)1.0f : (vec)0.0f",
@@ -202,6 +225,8 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     arithmetic.Copy: "{0}",
     arithmetic.AsIndex: "{0}",
     arithmetic.StopGradient: "{0}",
+    arithmetic.OwnGradient: "{0}",
+    whole.Exact: FusionSource._exact,
     functions.Exp: "fast_exp({0})",
     functions.Expm1: "fast_expm1({0})",
     functions.Log1p: "fast_log1p({0})",
@@ -210,6 +235,7 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     functions.Abs: "fabs({0})",
     functions.Sin: "SIN({0})",
     functions.Cos: "COS({0})",
+    functions.Arctan: "fast_atan({0})",
     functions.Sigmoid: "fast_sigmoid({0})",
     functions.Tanh: "fast_tanh({0})",
     functions.Softplus: "fast_softplus({0})",
@@ -222,6 +248,14 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     axes.Spread: FusionSource._spread,
     axes.Window: FusionSource._spread,
     axes.Take: FusionSource._take,
+    indexing.Pick: FusionSource._pick,
+    indexing.PutSum: "put_sum",
+    indexing.LastPut: "last_put",
+    indexing.ArgSort: "arg_sort",
+    factors.Cholesky: "cholesky",
+    factors.FactorLu: "factor_lu",
+    factors.SolveLu: "solve_lu",
+    factors.SolveTriangular: "solve_triangular",
     by_row.Context: FusionSource._context,
     by_row.StateSeed: FusionSource._state_seed,
     by_row.StepTotal: _SUM,

@@ -7,7 +7,7 @@ import numpy as np
 from tnn._codegen.calls import PACKED, TEMPORARY, Call, Grid, ceil_div
 from tnn._codegen.costs import floats_per_row
 from tnn._codegen.families import held_size, weights_stay_in_cache
-from tnn._codegen.fusion_source import FusionSource
+from tnn._codegen.fusion_source import FusionSource, routine_call
 from tnn._codegen.kernels import CHUNK, WRITTEN, Kernel, Type
 from tnn._codegen.operands import Operands, block
 from tnn._codegen.products import Products
@@ -130,6 +130,9 @@ class Generator:
             return [*lines, f"copy_columns({source}, {target}, {own});", "BARRIER;"]
         first_reads = stage.fusions[0].loads.values()
         for number, fusion in enumerate(stage.fusions):
+            if fusion.routine:
+                lines += [routine_call(fusion, operands), "BARRIER;"]
+                continue
             # The first fusion waits for memory and the later ones do not, so they fetch its next row.
             again = [view for view in fusion.loads.values() if number and view in first_reads and _is_streamed(view)]
             fetching = [f"PREFETCH({operands.row(view)} + {view.store.pitch} + j);" for view in again]
@@ -202,11 +205,11 @@ def _fetch_next_step(stages: list[Stage], operands: Operands, parts: int, direct
     for fusion in (fusion for stage in stages if isinstance(stage, Fusions) for fusion in stage.fusions):
         for view in (*fusion.loads.values(), *(view for _, view in fusion.writes)):
             runs[view.part(0, view.width // parts or 1), view.width // parts] = None
-        for node, view in fusion.operands.items():
+        for node in fusion.computed():
             if isinstance(node.primitive, Spread) and (pattern := node.primitive.pattern).dims:
                 (size, stride, _), *rest = pattern.dims
                 span = 1 + sum((dim.size - 1) * dim.stride for dim in rest) + (-(-size // parts) - 1) * stride
-                runs[view.part(pattern.start, span), size // parts * stride] = None
+                runs[fusion.gathered[node.args[0]].part(pattern.start, span), size // parts * stride] = None
     lines = [
         f"fetch({operands.row(view._replace(shift=view.shift - direction))} + part * {pace}, {view.width});"
         for view, pace in runs

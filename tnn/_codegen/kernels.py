@@ -40,3 +40,4 @@ class Kernel:
     name: str = ""
     files: tuple[str, ...] = ()
     body: str = ""
+    keeps_subnormals: bool = False

@@ -13,7 +13,7 @@ from tnn._codegen.products import Products
 from tnn._codegen.row_source import RowSource
 from tnn._codegen.tiles import GpuTiles
 from tnn._plan.commands import Fusion, Fusions, Loop, Product, ScanLoop
-from tnn._primitives.node import Axis, Work
+from tnn._primitives.node import Axis
 
 
 class Follower(NamedTuple):
@@ -88,5 +88,5 @@ def _columns_stay_apart(product: Product, after: list[Follower]) -> bool:
 
 
 def _goes_by_columns(fusion: Fusion) -> bool:
-    crosses = (Axis.COLUMNS in n.primitive.crosses or n.primitive.work is Work.REGROUP for n in fusion.computed())
+    crosses = (Axis.COLUMNS in n.primitive.crosses for n in fusion.computed())
     return not any(crosses) and all(node.width > 1 for node, _ in fusion.writes)

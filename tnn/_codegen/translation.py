@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tnn._codegen import library, runs
@@ -148,9 +149,8 @@ class Translation:
         if isinstance(command, Loop):
             # No barrier spans work-groups, so a loop whose rows meet needs launches at every step.
             rows_meet = any(isinstance(stage, commands.SumRows) for stage in command.stages)
-            whole = (
-                _at_rate(self._generator.loop(command), command.rate) if self._loop_kernels and not rows_meet else None
-            )
+            is_whole = self._loop_kernels and not rows_meet
+            whole = self._placed(self._generator.loop(command), command.rate) if is_whole else None
             self._of_loop[command] = _LoopCalls(whole, self._stepped(command))
         else:
             for stage in commands.stages_of(command):
@@ -162,7 +162,7 @@ class Translation:
             if isinstance(tiles, GpuTiles) and isinstance(stage, commands.Product) and stage.parts.number == 1:
                 after = followers(loop, stage)
                 wide, narrow = (
-                    _at_rate(step_call(self.products, tiles, stage, after, is_narrow), stage.rate)
+                    self._placed(step_call(self.products, tiles, stage, after, is_narrow), stage.rate)
                     for is_narrow in (False, True)
                 )
                 found[stage] = _StepCalls([wide], narrow)
@@ -175,8 +175,16 @@ class Translation:
     def _stage(self, stage: Stage, once_a_chunk: bool) -> list[Call]:
         if stage not in self._of_stage:
             calls = STAGES[type(stage)](self, stage, once_a_chunk)
-            self._of_stage[stage] = [_at_rate(call, stage.rate) for call in calls]
+            self._of_stage[stage] = [self._placed(call, stage.rate) for call in calls]
         return self._of_stage[stage]
+
+    def _placed(self, call: Call, rate: int) -> Call:
+        """A kernel knows the chunk only from the feed that it is handed."""
+        if "chunk" in call.args:
+            call.args["chunk"] = feed_at(rate)
+        if self._plan.keeps_subnormals and call.kernel.body:
+            call.kernel = replace(call.kernel, keeps_subnormals=True)
+        return call
 
     def _ages(self, stage: commands.Ages, once_a_chunk: bool) -> list[Call]:
         family, layout = self.family, self._plan.layout
@@ -204,7 +212,7 @@ class Translation:
         call = self.products.multiply(stage, once_a_chunk)
         if call.uses_temporaries and self.family.has_idle_cores(1) and weights_of(stage) <= L3_FLOATS:
             packing, block = self.products.packed_once(stage)
-            self._packed_once[stage] = packing, _at_rate(block, stage.rate)
+            self._packed_once[stage] = packing, self._placed(block, stage.rate)
         return [call]
 
     def _outer_products(self, stage: commands.OuterProducts, once_a_chunk: bool) -> list[Call]:
@@ -278,13 +286,6 @@ class Translation:
         return [
             Call(library.ASSIGN, args | {"to": target.space, "to_origin": target.offset}, lambda rows, steps: Grid(1))
         ]
-
-
-def _at_rate(call: Call, rate: int) -> Call:
-    """A kernel knows the chunk only from the feed that it is handed."""
-    if "chunk" in call.args:
-        call.args["chunk"] = feed_at(rate)
-    return call
 
 
 STAGES: dict[type, Callable[..., list[Call]]] = {

@@ -11,7 +11,7 @@ from tnn._engine.feed import Feed, control_place
 from tnn._engine.model import Model
 from tnn._engine.program import Pass, Program
 from tnn._engine.state import State, within_sequence
-from tnn._errors import TNNError
+from tnn._errors import TNNError, quoted
 from tnn._plan import GradientRequest, Request
 from tnn._plan.commands import Command, Plan
 from tnn._plan.stores import CONTEXTS, STATE_SEEDS, Place, View, feed_at
@@ -21,6 +21,14 @@ from tnn._primitives.time import Carried, PortCopy, SeedKey, Shift
 from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, columns
 from tnn._runtimes.host import view_of
 from tnn._runtimes.interface import Replay
+
+
+class Fault(TNNError):
+    """A check has failed, and the state has not moved on."""
+
+    def __init__(self, message: str, problem: str = "", step: int = 0, row: int = 0) -> None:
+        super().__init__(message)
+        self.problem, self.step, self.row = problem, step, row
 
 
 class Gradients(NamedTuple):
@@ -80,6 +88,9 @@ class Frame:
             model.weights.statistics_version.advance()
         self._chunk = state.chunks = state.chunks + 1
         self._run(replay, arrays)
+        if own.plan.faults.outputs:
+            self._raise_faults(outputs, results)
+            results = [result for result in results if result.key in outputs]
         state.move_on(feed.chosen, marks)
         if feed.padding is not None or feed.whole:
             for key, _, dtype, rate in results:
@@ -159,6 +170,16 @@ class Frame:
         places, results = self._results(own.plan.outputs, feed.emitted, model.index_outputs)
         reads, writes = [*feed.places(model), *more.reads], [feed.next_marks_place(model.layout), *places, *more.writes]
         return own.prepare(own.commands, feed.rows, feed.extent, reads, writes), results
+
+    def _raise_faults(self, outputs: dict[Key, np.ndarray], results: list[_Result]) -> None:
+        """It takes the outputs that tell of them away."""
+        faults = self.plan.faults
+        for rate, numbers in [(each.rate, outputs.pop(each.key)) for each in results if each.key in faults.outputs]:
+            if numbers.any():
+                step, row, _ = np.argwhere(numbers)[0].tolist()
+                layer, problem = faults.problems[int(numbers[step, row, 0]) - 1]
+                where = f"In sequence {step}" if rate == PER_SEQUENCE else f"At step {step * rate}"
+                raise Fault(f"{where} of row {row}, in the layer {quoted(layer)}, {problem}", problem, step, row)
 
     def _run(self, replay: Replay, arrays: list[np.ndarray]) -> None:
         weights = self.model.weights

@@ -10,16 +10,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError, printable, quoted
 from tnn._graph.initializers import Initializer
+from tnn._primitives.checks import refuse_where
 from tnn._primitives.node import Axis, Builder, Node
 from tnn._primitives.parameters import Parameter
 from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, Width, columns
-from tnn._primitives.value import Value, node_of, value_of
+from tnn._primitives.value import FLOAT, WHOLE, Value, is_large, node_of, value_of
 from tnn.layers._own_reads import OwnRead, OwnReads
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Declaration, Step
 
 if TYPE_CHECKING:
     import networkx as nx
+
+_ROUNDED_AT_A_PORT = (
+    'a whole number goes to a port, whose float32 cannot hold it. Return it in parts, or round it: astype("float32").'
+)
 
 
 class Port(NamedTuple):
@@ -95,6 +100,8 @@ class Layer:
             result = self.type.define(step, *map(value_of, inputs), **self.options)
             returned = result if isinstance(result, list | tuple) else [result]
             outputs = [node_of(value) for value in returned if isinstance(value, Value)]
+            for value in (value for value in returned if isinstance(value, Value) and is_large(value)):
+                refuse_where(value.astype(FLOAT).astype(WHOLE) != value, _ROUNDED_AT_A_PORT, value)
             own_reads.finish()
         except ConfigError as error:
             raise ConfigError(f"{self}: {error}{self.where(error)}") from error.__cause__

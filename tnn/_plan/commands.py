@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tnn._plan.layout import Capacity, Extent, Layout, SideBySide
 from tnn._plan.stores import SEGMENT, Store, View, segments
-from tnn._primitives.axes import Window
 from tnn._primitives.by_row import Context
+from tnn._primitives.checks import Faults
 from tnn._primitives.dataflow import ends
 from tnn._primitives.node import Node, Primitive, Work, require_forms
 from tnn._primitives.parameters import Mask, Parts
@@ -28,26 +28,34 @@ class Fusion:
     writes: list[tuple[Node, View]] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)  # Arguments first.
     loads: dict[Node, View] = field(default_factory=dict)  # Those of the nodes that are not computed here.
-    operands: dict[Node, View] = field(default_factory=dict)  # What the others pick from: a parameter, or a store.
+    gathered: dict[Node, View] = field(default_factory=dict)  # The arguments that the others gather from.
+    operands: dict[Node, View] = field(default_factory=dict)  # For each that stands for a parameter or a context.
 
     def reads(self) -> list[View]:
         """A window reads at both its ends."""
         views = list(self.loads.values())
-        for node, view in self.operands.items():
-            if isinstance(window := node.primitive, Window):
-                views += [view._replace(shift=k, crosses_chunks=window.crosses_chunks) for k in ends(window.offsets)]
-            elif node.primitive.work is Work.REGROUP:
-                views.append(view)
+        for node in self.computed() if self.gathered else ():
+            offsets, crosses_chunks = ends(node.primitive.offsets), node.primitive.crosses_chunks
+            gathered = (self.gathered[argument] for argument in node.gathered)
+            views += [view._replace(shift=k, crosses_chunks=crosses_chunks) for view in gathered for k in offsets]
         return views
 
     def only(self, writes: list[tuple[Node, View]]) -> Fusion:
         """With just the nodes that these of its writes need."""
         needed = {node for node, _ in writes}
         for node in reversed(self.nodes):
-            if node in needed and node not in self.loads and node.primitive.work is not Work.REGROUP:
-                needed.update(node.args)
+            if node in needed and node not in self.loads:
+                needed.update(node.inline)
         loads, operands = ({n: view for n, view in own.items() if n in needed} for own in (self.loads, self.operands))
-        return Fusion(self.width, writes, [node for node in self.nodes if node in needed], loads, operands)
+        return Fusion(
+            self.width, writes, [node for node in self.nodes if node in needed], loads, self.gathered, operands
+        )
+
+    @property
+    def routine(self) -> Node | None:
+        """A routine has a fusion to itself."""
+        node = self.writes[0][0]
+        return node if node.primitive.work is Work.ROUTINE and node not in self.loads else None
 
     def computed(self) -> list[Node]:
         return [node for node in self.nodes if node not in self.loads]
@@ -442,7 +450,7 @@ def require_complete(runtime: str, forms: Collection[type], stages: Collection[t
     """A runtime needs a form of each primitive that fusions compute, and of each kind of stage."""
 
     def in_fusions(primitive: type[Primitive]) -> bool:
-        return primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.REGROUP)
+        return primitive.work in (Work.POINTWISE, Work.REDUCTION, Work.ROUTINE)
 
     require_forms(runtime, forms, in_fusions)
     kinds = Stage.__subclasses__()
@@ -463,6 +471,8 @@ class Plan:
     commit: list[Command] = field(default_factory=list)  # What moves the network on. It leaves this out too.
     backward: list[Command] = field(default_factory=list)
     outputs: dict[Key, View] = field(default_factory=dict)
+    faults: Faults = field(default_factory=Faults)  # Which of the outputs tell of checks.
+    keeps_subnormals: bool = False  # Kernels otherwise take them for 0, which is far faster on some processors.
     seeds: SideBySide[Key] | None = None
     input_gradients: dict[Key, View] = field(default_factory=dict)
     delay_gradients: list[tuple[Node, View]] = field(default_factory=list)  # Of the reads of the carried state.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Container, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from tnn._config.connections import OUTPUT
 from tnn._graph.lowering import lower
 from tnn._graph.wiring import Wiring
 from tnn._plan import allocation
@@ -18,6 +19,7 @@ from tnn._plan.staging import Stager
 from tnn._plan.stores import SEEDS, STATE_SEEDS, Store, View
 from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
+from tnn._primitives.checks import Faults, add_faults
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.time import COUNTED, Carried, SeedKey
@@ -42,6 +44,7 @@ _KEPT_APART = 8 << 20  # floats: commands that share a place cannot run side by 
 class PlannerOptions(NamedTuple):
     schedule: str = "fused"
     disabled: frozenset[str] = frozenset()
+    keeps_subnormals: bool = False  # Even if no constant is one.
 
     def runs(self, name: str) -> bool:
         return self.schedule == "fused" and name not in self.disabled
@@ -101,11 +104,14 @@ class Planner:
 
         builder = Builder(share=not self._is_dfs, push_slices=options.runs("push_slices"))
         self._dataflow = lower(wiring, request.train, builder, COUNTED in request.outputs)
+        self._faults = Faults()
+        self._faults = add_faults(self._dataflow, self._forward_roots(), OUTPUT)
+        self._keeps_subnormals = options.keeps_subnormals or any(node.primitive.is_subnormal for node in builder.nodes)
         if options.runs("merge_products"):
             self._dataflow = merge_products(self._dataflow, self._forward_roots())
         if options.runs("scan"):
             steps = {name: store.steps for name, store in layout.state.stores.items()}
-            self._dataflow, self._scans = with_forward_scans(self._dataflow, request.outputs + request.seedable, steps)
+            self._dataflow, self._scans = with_forward_scans(self._dataflow, self._outputs + request.seedable, steps)
         self._forward = self._plan_forward(self._needed_by(widest) if widest.seeds else [])
 
     def plan(self, gradients: GradientRequest | None = None) -> Plan:
@@ -117,10 +123,14 @@ class Planner:
             self._plans[gradients] = self._plan_backward(gradients)
         return self._plans[gradients]
 
+    @property
+    def _outputs(self) -> tuple[Key, ...]:
+        return self._request.outputs + self._faults.outputs
+
     def _ports(self) -> list[Node]:
         """The nodes that are read from outside the forward pass, or that `dfs` promises a store."""
         dataflow = self._dataflow
-        ports = [dataflow.outputs[key] for key in self._request.outputs]
+        ports = [dataflow.outputs[key] for key in self._outputs]
         ports += [dataflow.taps[name] for name in self._layout.state.stores]
         return [*ports, *dataflow.ports.values(), *dataflow.outputs.values()] if self._is_dfs else ports
 
@@ -174,7 +184,8 @@ class Planner:
 
         plan = Plan(layout, self._capacity, stored=list(choices.stored), recomputed=list(choices.recomputed))
         plan.intake = [Ages(rate=rate) for rate in layout.feeds if rate != PER_SEQUENCE]
-        plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._request.outputs}
+        plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._outputs}
+        plan.faults, plan.keeps_subnormals = self._faults, self._keeps_subnormals
         plan.ports = {name: stager.view(node) for name, node in dataflow.ports.items() if self._is_dfs}
         pairs = [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]
         for rate in sorted({state.rate for _, state in pairs}):

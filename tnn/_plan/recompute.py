@@ -69,7 +69,7 @@ class StoreOrRecompute:
                 if node.primitive.work is not Work.VIEW and node not in self._large and self._is_loaded(node, None):
                     kept.add(node)
                 else:
-                    stack += self._dataflow.sources(node)
+                    stack += self._dataflow.read_by(node)
         return kept
 
     def _visit(self, node: Node, draft: Draft, nodes: dict[Node, None]) -> None:
@@ -77,8 +77,8 @@ class StoreOrRecompute:
             return
         if node not in draft.tasks and self._is_loaded(node, draft.in_loop):
             draft.loaded.add(node)
-        elif node.primitive.work is not Work.REGROUP:
-            for argument in node.args:
+        else:
+            for argument in node.inline:
                 self._visit(argument, draft, nodes)
         nodes[node] = None
 
@@ -116,6 +116,7 @@ class StoreOrRecompute:
                 traffic += 2 if is_slice else 1  # A slice would keep its whole store alive.
                 continue
             operations += 1
-            stack += [argument for argument in top.args if argument not in seen]
-            seen.update(top.args)
+            fresh = [argument for argument in self._dataflow.read_by(top) if argument not in seen]
+            stack += fresh
+            seen.update(fresh)
         return traffic <= 1 and operations <= _MOST_OPERATIONS

@@ -15,15 +15,13 @@ from typing import NamedTuple
 from tnn._graph.cycles import find_groups
 from tnn._plan.parts import in_two_steps, most_parts, stays_in_parts
 from tnn._plan.stores import SEGMENT
-from tnn._primitives.arithmetic import Log, Power, compute
-from tnn._primitives.axes import Reduce, ReduceMax, ReduceSum, Spread, Window
+from tnn._primitives.arithmetic import compute
+from tnn._primitives.axes import Reduce, ReduceMax, ReduceSum, Spread
 from tnn._primitives.backward import Backward
 from tnn._primitives.dataflow import Dataflow, in_order
-from tnn._primitives.functions import Function
 from tnn._primitives.node import Axis, Node, Work
-from tnn._primitives.parameters import Gather
 from tnn._primitives.reductions import RowMax, SegmentSum
-from tnn._primitives.time import GradientOf, PortCopy, Shift
+from tnn._primitives.time import GradientOf, Shift
 from tnn._primitives.types import Key
 
 SMALLEST_STATE = 256  # floats
@@ -41,7 +39,7 @@ class Scan:
         """The nodes that it must store. What is small and reads a large node is one, since nothing else can do that."""
         large = self.large | self.replays
         readers = [node for node in self.members - large if not large.isdisjoint(dataflow.sources(node))]
-        return [*readers, *filter(_is_dear, self.replays)]
+        return [*readers, *(node for node in self.replays if node.primitive.is_dear)]
 
     def rings(self, dataflow: Dataflow, lookahead: int = 0) -> dict[Node, int]:
         """How many steps each large node keeps. The next chunk starts from the step before the look-ahead."""
@@ -94,13 +92,13 @@ class _Graph(NamedTuple):
     def _can_roll(self, node: Node, direction: int) -> bool:
         if node in self.pinned or node.primitive.work is Work.STAGE:
             return False
-        if Axis.TIME in node.primitive.crosses and not isinstance(node.primitive, Shift):
+        if Axis.TIME in node.primitive.crosses and node.primitive.work is not Work.SHIFT:
             return False
         for reader in self.readers[node]:
             primitive = reader.primitive
-            if primitive.work is Work.STAGE or isinstance(primitive, Window):
+            if primitive.work is Work.STAGE or (reader.gathered and Axis.TIME in primitive.crosses):
                 return False
-            if isinstance(primitive, Shift) and primitive.offset != direction:
+            if primitive.work is Work.SHIFT and primitive.offsets[0] != direction:
                 return False
             if primitive.work is Work.VIEW and not self._can_roll(reader, direction):
                 return False
@@ -136,8 +134,8 @@ def with_backward_scans(backward: Backward, known: set[Node], forward: list[Scan
 def _forward_scans(graph: _Graph, carried: Mapping[Node, int]) -> list[Scan]:
     dataflow, pinned, scans = graph.dataflow, graph.pinned, []
     for shift in graph.nodes:
-        if isinstance(shift.primitive, Shift) and abs(shift.primitive.offset) == 1 and shift.width >= SMALLEST_STATE:
-            direction = shift.primitive.offset
+        direction = shift.primitive.offsets[0]
+        if shift.primitive.work is Work.SHIFT and abs(direction) == 1 and shift.width >= SMALLEST_STATE:
             own = graph._replace(pinned=pinned | {tap for tap, steps in carried.items() if steps != direction})
             if large := own.large_round(shift):
                 large |= own.large_from(_wide_ingredients(dataflow, shift), shift.width, direction)
@@ -155,7 +153,7 @@ def _backward_scans(graph: _Graph, forward: list[Scan]) -> list[Scan]:
         if isinstance(node.primitive, Shift) and isinstance(node.primitive.tap, GradientOf)
     }
     for scan in forward:
-        shifts = [node for node in scan.large if isinstance(node.primitive, Shift)]
+        shifts = [node for node in scan.large if node.primitive.work is Work.SHIFT]
         readers = [reader for node in scan.large for reader in graph.readers[node]]
         large = graph.large_from(readers, min(shift.width for shift in shifts), -scan.direction)
         large = large.union(*(graph.large_round(mirrored[shift]) for shift in shifts if shift in mirrored))
@@ -190,20 +188,15 @@ def _states_read(dataflow: Dataflow, nodes: Iterable[Node]) -> set[Node]:
     return {dataflow.taps[node.primitive.tap] for node in nodes if isinstance(node.primitive, Shift)}
 
 
-def _is_dear(node: Node) -> bool:
-    """Too dear to work out again in the body of a backward scan, when the replay has just had it."""
-    return isinstance(node.primitive, Function | Log | Power)
-
-
 def _wide_ingredients(dataflow: Dataflow, shift: Node) -> list[Node]:
     """What a state is made of that is wide, and follows from little: a sum of outer products, or a matrix of decays."""
     stack, seen, found = list(dataflow.sources(shift)), set(), []
     while stack:
         if (node := stack.pop()) not in seen and node.width >= shift.width and node.type.rate:
             seen.add(node)
-            if (isinstance(node.primitive, Reduce) or _is_dear(node)) and node.args[0].type.expanded:
+            if (isinstance(node.primitive, Reduce) or node.primitive.is_dear) and node.args[0].type.expanded:
                 found.append(node)
-            stack += node.args if node.primitive.work is Work.POINTWISE else ()
+            stack += node.inline if node.primitive.work is Work.POINTWISE else ()
     return found
 
 
@@ -217,7 +210,7 @@ def _is_worth_replaying(dataflow: Dataflow, shift: Node, large: set[Node]) -> bo
         if isinstance(node.primitive, Spread) and node not in large:
             needed += node.primitive.pattern.reached
         elif node in large or node.type.expanded or _is_free(node, shift.width):
-            stack += dataflow.sources(node)
+            stack += dataflow.read_by(node)
         else:
             needed += node.width
     return 2 * needed <= shift.width
@@ -226,7 +219,7 @@ def _is_worth_replaying(dataflow: Dataflow, shift: Node, large: set[Node]) -> bo
 def _is_free(node: Node, width: int) -> bool:
     """Wide arithmetic costs only what it reads, and a mask or noise nothing. Ports and embeddings are read."""
     primitive = node.primitive
-    return node.width == width and primitive.work is Work.POINTWISE and not isinstance(primitive, PortCopy | Gather)
+    return node.width == width and primitive.work is Work.POINTWISE and not (node.gathered or primitive.is_lasting)
 
 
 def _needs_every_bit(graph: _Graph, large: set[Node]) -> bool:

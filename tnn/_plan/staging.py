@@ -90,7 +90,7 @@ class Stager:
     def fusions(self, tasks: list[Task], in_loop: InLoop | None = None) -> Fusions:
         """One stage for pointwise tasks and row reductions, given in an order that they can run in."""
         level: dict[Task, int] = {}
-        groups: dict[tuple[int, int], list[Task]] = defaultdict(list)
+        groups: dict[tuple[int, int, int], list[Task]] = defaultdict(list)
         for task in tasks:
             level[task] = max(
                 (
@@ -101,10 +101,11 @@ class Stager:
                 default=0,
             )
             if task.work is not Work.PIECES:
-                groups[level[task], task.fusion_width].append(task)
+                alone = task.node.number if task.work is Work.ROUTINE else -1
+                groups[level[task], task.fusion_width, alone].append(task)
         lag = in_loop.lag if in_loop else 0
         stage = Fusions([], any(task.is_invariant for task in tasks), lag=lag, rate=tasks[0].rate)
-        for (_, width), group in sorted(groups.items()):
+        for (_, width, _), group in sorted(groups.items()):
             writes = [(task.node, self._target(task)) for task in group]
             stage.fusions.append(Fusion(width, writes))
             self.drafts.append(Draft(stage.fusions[-1], {task.node for task in group if not task.into}, in_loop))
@@ -157,8 +158,8 @@ class Stager:
                     fusion.loads[node] = self.view(node)
                 elif isinstance(node.primitive, Shift):
                     fusion.loads[node] = self._shifted(node.primitive)
-                elif node.primitive.work is Work.REGROUP:
-                    fusion.operands[node] = self.view(node.args[0])
+                elif node.gathered:
+                    fusion.gathered |= {argument: self.view(argument) for argument in node.gathered}
                 elif isinstance(node.primitive, ByRow):
                     fusion.operands[node] = self._by_row(node.primitive)
                 elif isinstance(node.primitive, parameters.ReadsParameters):

@@ -7,15 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tnn._primitives.axes import Spread
-from tnn._primitives.by_row import Context
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import SAME_STEP, Node, Work
-from tnn._primitives.parameters import MatMul, MatrixGradient, Times, TimesGradient, Vector
-from tnn._primitives.time import Shift
 
-_ALWAYS_TASKS = (Work.REDUCTION, Work.PIECES, Work.COLUMN_SUMS, Work.STAGE)
-_READS_MEMORY = (Work.REGROUP, Work.VIEW, Work.SHIFT, Work.STAGE)
-_ENDS_IN_REGISTERS = (Work.POINTWISE, Work.REGROUP, Work.SHIFT)
+_ALWAYS_TASKS = (Work.REDUCTION, Work.ROUTINE, Work.PIECES, Work.COLUMN_SUMS, Work.STAGE)
+_ENDS_IN_REGISTERS = (Work.POINTWISE, Work.SHIFT)
 # Bounds on one task's expression, which keep planning linear and recursion shallow.
 _DEEPEST = 48
 _MOST_NEEDS = 64
@@ -75,23 +71,22 @@ def find_tasks(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], giv
     needs_of: dict[Node, dict[Need, None]] = {}  # What a reader of the node needs. Dicts keep plans repeatable.
     depth: dict[Node, int] = {}
     for node in live:
-        primitive, needs = node.primitive, {}
+        primitive, needs = node.primitive, dict[Need, None]()
         if node in given or primitive.work is Work.VIEW:
             needs_of[node], depth[node] = through_memory(node), 0
             continue
-        if isinstance(primitive, Shift):
-            needs = through_memory(dataflow.taps[primitive.tap], primitive.offsets)
-        elif primitive.work is Work.PIECES:
+        if primitive.work is Work.PIECES:
             column = 0
             for part in node.args:
                 ordered.append(Task(part, (node, column), list(needs_of[part])))
                 needs[Need(ordered[-1], SAME_STEP, False)] = None
                 column += part.width
         else:
-            for argument in node.args:
-                is_loaded = primitive.work in _READS_MEMORY
-                needs |= through_memory(argument, primitive.offsets) if is_loaded else needs_of[argument]
-        depth[node] = 1 + max((depth[argument] for argument in node.args), default=0)
+            for source in dataflow.in_memory(node):
+                needs |= through_memory(source, primitive.offsets)
+            for argument in node.inline:
+                needs |= needs_of[argument]
+        depth[node] = 1 + max((depth[argument] for argument in (*node.inline, *node.gathered)), default=0)
         if node not in tasks and (depth[node] > _DEEPEST or len(needs) > _MOST_NEEDS):
             tasks[node] = Task(node)
         if task := tasks.get(node):
@@ -108,9 +103,8 @@ def _anchors(dataflow: Dataflow, live: list[Node], stored: Iterable[Node], given
         if node not in given:
             if node.primitive.work in _ALWAYS_TASKS:
                 anchors.add(node)
-            if node.primitive.work in _READS_MEMORY:
-                anchors.update(source for source in dataflow.sources(node) if not _reads_in_place(node, source))
-            for argument in node.args:
+            anchors.update(source for source in dataflow.in_memory(node) if not _reads_in_place(node, source))
+            for argument in *node.inline, *node.gathered:
                 if not argument.type.rate and (node.type.rate or node.primitive.work is Work.COLUMN_SUMS):
                     anchors.update([argument] * _is_worth_hoisting(argument))
     return [node for node in live if node in anchors and node not in given and node.primitive.work is not Work.VIEW]
@@ -127,10 +121,7 @@ def _is_worth_hoisting(node: Node) -> bool:
 
 def _reads_in_place(reader: Node, source: Node) -> bool:
     """Parameters and contexts lie in memory already. Products also take x from another step as it lies."""
-    if isinstance(source.primitive, Context):
-        return reader.primitive.work is Work.REGROUP
-    if isinstance(source.primitive, Vector):
-        return reader.primitive.work is Work.REGROUP or isinstance(reader.primitive, Times)
-    if not (isinstance(source.primitive, Shift) and source.primitive.crosses_chunks):
-        return False
-    return isinstance(reader.primitive, MatMul | MatrixGradient | Times | TimesGradient)
+    if source.primitive.lies_in_memory:
+        is_weights = reader.primitive.takes_shifted and not source.type.rate
+        return is_weights or reader.primitive.work in (Work.POINTWISE, Work.ROUTINE)
+    return reader.primitive.takes_shifted and source.primitive.work is Work.SHIFT and source.primitive.crosses_chunks

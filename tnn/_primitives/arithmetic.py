@@ -1,11 +1,13 @@
 """The pointwise primitives behind a value's operators, and those that choose between values."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from tnn._errors import ConfigError
-from tnn._primitives.node import Axis, Node, NoDerivative, Primitive
+from tnn._primitives.node import Axis, Node, NoDerivative, Primitive, Read
 from tnn._primitives.slicing import slice_of
 from tnn._primitives.types import Type
 
@@ -32,6 +34,10 @@ class Constant(NoDerivative):
     def always_finite(self) -> bool:
         return math.isfinite(self.number)
 
+    @property
+    def is_subnormal(self) -> bool:
+        return is_subnormal(self.number)
+
 
 class Table(NoDerivative):
     """A constant with a number for each column."""
@@ -49,6 +55,10 @@ class Table(NoDerivative):
 
     def sliced(self, y: Node, start: int, width: int) -> Node:
         return y.builder.make(Table(self.numbers[start : start + width].tobytes()))
+
+    @property
+    def is_subnormal(self) -> bool:
+        return bool(is_subnormal(self.numbers).any())
 
 
 class Pointwise(Primitive, listed=False):
@@ -104,6 +114,8 @@ class Divide(Pointwise):
 
 
 class Power(Pointwise):
+    is_dear = True
+
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         """As in PyTorch, x ** 0 has no slope in x, and 0 ** p none in p."""
         base, exponent = y.args
@@ -114,8 +126,28 @@ class Power(Pointwise):
 
 
 class Log(Pointwise):
+    is_dear = True
+
     def derivative(self, gradient: Node, y: Node, position: int) -> Node:
         return chain_rule(gradient, compute(Divide(), 1.0, y.args[0]))
+
+
+class Floor(Pointwise):
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        """Zeros, which an optimiser takes otherwise than no gradient."""
+        return compute(Where(), 0.0, gradient, 0.0)
+
+
+class Fmod(Pointwise):
+    """What is left of a division that rounds towards 0."""
+
+    is_dear = True
+
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        if not position:
+            return gradient
+        quotient = compute(Divide(), compute(Subtract(), y, y.args[0]), y.args[1])
+        return chain_rule(gradient, compute(Floor(), compute(Add(), quotient, 0.5)))
 
 
 class Comparison(Pointwise, NoDerivative, listed=False):
@@ -197,10 +229,32 @@ class StopGradient(Pointwise, NoDerivative):
     pass
 
 
+class OwnGradient(Primitive):
+    """Its first argument, which gets no gradient. The next `inputs` get what the rule gives; it may read any others."""
+
+    rule: Callable[[Node, Node, int], Node]  # From the gradient, the result and the number of an input.
+    inputs: int
+
+    crosses, reads = Axis.NONE, (Read.INLINE, Read.FOR_GRADIENT)
+
+    def columns(self, *args: Type) -> int:
+        return args[0].width
+
+    def differentiable(self, y: Node) -> range:
+        return range(1, 1 + self.inputs)
+
+    def derivative(self, gradient: Node, y: Node, position: int) -> Node:
+        return self.rule(gradient, y, position - 1)
+
+
 def compute(primitive: Primitive, *operands: Node | float) -> Node:
     """Apply a primitive to nodes, and to numbers beside them."""
     builder = next(operand.builder for operand in operands if isinstance(operand, Node))
     return builder.make(primitive, *[x if isinstance(x, Node) else builder.make(Constant(float(x))) for x in operands])
+
+
+def is_subnormal(numbers: Any) -> Any:
+    return (abs(numbers) > 2**-150) & (abs(numbers) < 2**-126)
 
 
 def chain_rule(gradient: Node, slope: Node) -> Node:

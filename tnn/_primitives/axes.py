@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tnn._primitives.arithmetic import Constant, Divide, Greater, Pointwise, Subtract, Widen, chain_rule, compute, widen
-from tnn._primitives.node import Axis, Node, Piece, Primitive, Work
+from tnn._primitives.node import Axis, Node, Piece, Primitive, Read, Work
 from tnn._primitives.pattern import Dim, Pattern
 from tnn._primitives.reductions import RowMax, RowSum
 from tnn._primitives.slicing import Slice, slice_of
@@ -17,7 +17,7 @@ class Spread(Primitive):
 
     pattern: Pattern
 
-    crosses, work = Axis.COLUMNS, Work.REGROUP
+    crosses, reads = Axis.COLUMNS, (Read.GATHERED,)
 
     def columns(self, *args: Type) -> int:
         return self.pattern.width
@@ -96,7 +96,7 @@ class Take(Primitive):
     length: int
     inner: int
 
-    crosses, work = Axis.COLUMNS, Work.REGROUP
+    crosses, reads = Axis.COLUMNS, (Read.GATHERED,)
 
     def columns(self, *args: Type) -> int:
         return args[0].width // self.length * len(self.table)

@@ -24,6 +24,8 @@ class Context(ByRow):
 
     start: int = 0
 
+    lies_in_memory = True
+
     def is_expanded(self, *args: Type) -> bool:
         return self.width > 1
 

@@ -22,6 +22,13 @@ class Dataflow:
     def sources(self, node: Node) -> Sequence[Node]:
         return node.args or ((self.taps[node.primitive.tap],) if isinstance(node.primitive, Shift) else ())
 
+    def in_memory(self, node: Node) -> Sequence[Node]:
+        """Those of its sources that it reads from their stores."""
+        return node.gathered if node.args else self.sources(node)
+
+    def read_by(self, node: Node) -> Sequence[Node]:
+        return *node.inline, *self.in_memory(node)
+
     def gradient_sources(self, node: Node) -> Sequence[Node]:
         """Those of its sources that its gradient goes back to."""
         if not node.args:
@@ -38,12 +45,15 @@ class Dataflow:
         ]
 
     def ancestors(self, roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-        """The roots and all that they read, at any step, with arguments first. It looks no further than `known`."""
+        """The roots and all that they read, at any step, with arguments first.
+
+        A backward pass looks no further than what is `known`, and leaves out what only a derivative would read.
+        """
         seen = set(roots)
         stack = list(seen)
         while stack:
             if (node := stack.pop()) not in known:
-                for source in self.sources(node):
+                for source in self.read_by(node) if known else self.sources(node):
                     if source not in seen:
                         seen.add(source)
                         stack.append(source)

@@ -9,6 +9,8 @@ from tnn._primitives.value import Value, apply, node_of, value_of
 
 
 class Function(Pointwise, listed=False):
+    is_dear = True
+
     @abstractmethod
     def slope(self, x: Value, y: Value) -> Value:
         """dy / dx. Prefer `y` to `x`, so that the backward pass needs only one of them."""
@@ -55,6 +57,11 @@ class Sin(Function):
 class Cos(Function):
     def slope(self, x: Value, y: Value) -> Value:
         return -apply(Sin(), x)
+
+
+class Arctan(Function):
+    def slope(self, x: Value, y: Value) -> Value:
+        return 1 / (1 + x * x)
 
 
 class Sigmoid(Function):

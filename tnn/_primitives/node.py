@@ -25,12 +25,20 @@ class Work(Enum):
 
     POINTWISE = auto()  # A fusion computes it in registers.
     REDUCTION = auto()  # A fusion takes in the whole of its argument. Later fusions load the result.
-    REGROUP = auto()  # A fusion picks its columns from the argument's store.
+    ROUTINE = auto()  # A function in kernels/routines.cl writes a row's whole result. Later fusions load that.
     VIEW = auto()  # It is in memory already.
     SHIFT = auto()  # It is a view of another step. It gets a store only for a reader that cannot take an offset.
     PIECES = auto()  # Each argument is written straight into its part of one store.
     COLUMN_SUMS = auto()  # A fusion adds its argument up over all steps and rows.
     STAGE = auto()  # A stage of its own reads and writes whole stores.
+
+
+class Read(Enum):
+    """How a primitive reads one of its arguments."""
+
+    INLINE = auto()  # Column by column, in its reader's registers. One column stands for all.
+    GATHERED = auto()  # From its store, at any column.
+    FOR_GRADIENT = auto()  # Not at all: only the derivative knows it.
 
 
 class Piece(NamedTuple):
@@ -54,8 +62,15 @@ class Primitive:  # Not an ABC, whose isinstance is slow enough to show in plann
 
     crosses: ClassVar[Axis]  # The axes along which a result depends on other places than its own.
     work: ClassVar[Work] = Work.POINTWISE
+    reads: ClassVar[tuple[Read, ...]] = (Read.INLINE,)  # For each argument. The last holds for any more.
+    is_dear: ClassVar[bool] = False  # It is better kept than worked out twice.
+    is_lasting: ClassVar[bool] = False  # It stands for a store, such as a port's or an embedding's.
+    lies_in_memory: ClassVar[bool] = False  # A reader can gather from it as it is, with no store of its own.
+    takes_shifted: ClassVar[bool] = False  # It can read another step of a store where that lies.
 
     def __init_subclass__(cls, listed: bool = True) -> None:
+        if cls.work in (Work.VIEW, Work.STAGE, Work.ROUTINE) and Read.INLINE in cls.reads:
+            cls.reads = (Read.GATHERED,)
         if cls.__annotations__:  # One with no fields of its own can do with its base's methods.
             dataclass(frozen=True, repr=False)(cls)
         if listed:
@@ -100,9 +115,19 @@ class Primitive:  # Not an ABC, whose isinstance is slow enough to show in plann
         """How many steps back it reads."""
         return SAME_STEP
 
+    @property
+    def crosses_chunks(self) -> bool:
+        """Whether such a read may find the steps that an earlier chunk left."""
+        return True
+
     def sliced(self, y: Node, start: int, width: int) -> Node | None:
         """Some of the result's columns, if they can be had without the whole."""
         return None
+
+    @property
+    def is_subnormal(self) -> bool:
+        """Whether it is a constant that only a subnormal float can hold."""
+        return False
 
     @property
     def always_finite(self) -> bool:
@@ -132,15 +157,22 @@ def _type_of(primitive: Primitive, *args: Type) -> Type:
 _known_type_of = lru_cache(maxsize=1024)(_type_of)
 
 
+def _read_as(way: Read, primitive: Primitive, args: tuple[Node, ...]) -> tuple[Node, ...]:
+    if len(reads := primitive.reads) == 1:
+        return args if reads[0] is way else ()
+    return tuple(argument for position, argument in enumerate(args) if reads[min(position, len(reads) - 1)] is way)
+
+
 class Node:
     """One vector of its type for each step and row. Nodes are equal only if they are the same object."""
 
-    __slots__ = ("args", "builder", "number", "owner", "primitive", "type", "width")
+    __slots__ = ("args", "builder", "gathered", "inline", "number", "owner", "primitive", "type", "width")
 
     def __init__(self, builder: Builder, primitive: Primitive, args: tuple[Node, ...], rate: int) -> None:
         self.builder = builder
         self.primitive = primitive
         self.args = args
+        self.inline, self.gathered = _read_as(Read.INLINE, primitive, args), _read_as(Read.GATHERED, primitive, args)
         # A leaf may name a node, and the cache would then keep its whole graph alive.
         self.type: Type = _known_type_of(primitive, *[arg.type for arg in args]) if args else _type_of(primitive)
         if rate != 1 and self.type.rate:
@@ -153,6 +185,14 @@ class Node:
         return f"{self.owner}:{self.primitive.name}{self.number}"
 
 
+class Check(NamedTuple):
+    """What a call raises about once it has ended, if `failed` is not 0 at some site."""
+
+    failed: Node  # It has one column.
+    problem: str
+    guarded: Node | None  # A call that does not compute this leaves the check out.
+
+
 class Builder:
     """Makes nodes, and makes each only once. Without `share`, layers never reuse each other's."""
 
@@ -162,6 +202,7 @@ class Builder:
         self.owner = ""
         self.rate = 1  # Of a new node that has steps, but no argument to take them from.
         self.nodes: list[Node] = []
+        self.checks: list[Check] = []
         self._known: dict[Hashable, Node] = {}
 
     def stand_at(self, node: Node) -> None:

@@ -92,7 +92,7 @@ class Vector(ReadsParameters, NoDerivative):
     start: int
     width: int
 
-    crosses = Axis.NONE
+    crosses, lies_in_memory = Axis.NONE, True
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -111,7 +111,7 @@ class Vector(ReadsParameters, NoDerivative):
 class MatMul(ReadsParameters):
     matrix: Matrix
 
-    crosses, work = Axis.COLUMNS, Work.STAGE
+    crosses, work, takes_shifted = Axis.COLUMNS, Work.STAGE, True
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -134,7 +134,7 @@ class Times(Primitive):
     transposed: bool
     parts: Parts
 
-    crosses, work = Axis.COLUMNS, Work.STAGE
+    crosses, work, takes_shifted = Axis.COLUMNS, Work.STAGE, True
 
     def columns(self, *args: Type) -> int:
         return self.width * self.parts.number if self.transposed else args[1].width // self.width * self.parts.repeats
@@ -152,7 +152,7 @@ class TimesGradient(NoDerivative):
     product: Times
     width: int
 
-    crosses, work = Axis.COLUMNS | Axis.ROWS | Axis.TIME, Work.STAGE
+    crosses, work, takes_shifted = Axis.COLUMNS | Axis.ROWS | Axis.TIME, Work.STAGE, True
 
     def columns(self, *args: Type) -> int:
         return self.width
@@ -188,6 +188,8 @@ class Gather(Lookup, ReadsParameters):
     """The parameter's row of that number."""
 
     parameter: Parameter
+
+    is_lasting = True
 
     @property
     def limit(self) -> int:
@@ -280,6 +282,8 @@ class MatrixGradient(WritesParameter):
     """Adds the outer products of a gradient and x, leaving out the rows whose gradient is all 0."""
 
     matrix: Matrix
+
+    takes_shifted = True
 
 
 class EmbeddingGradient(WritesParameter):

@@ -110,3 +110,5 @@ class PortCopy(Copy):
 
     port: str
     of_gradient: bool = False
+
+    is_lasting = True

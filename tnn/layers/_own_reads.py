@@ -35,10 +35,10 @@ class OwnReads:
         self._first_taps: dict[Node, str] = {}
         self._states: dict[str, Shape] = {}
 
-    def state(self, name: str, shape: Shape) -> Node:
+    def state(self, name: str, shape: Shape, limbs: int) -> Node:
         if self._states.setdefault(name, shape) != shape:
             raise ConfigError(f"it reads the state {name} as {self._states[name]} and as {shape}. Give it one shape.")
-        return self._shift(self._named(name), shape, None, self.direction)
+        return self._shift(self._named(name), shape if limbs == 1 else (limbs, *shape), None, self.direction)
 
     def update(self, name: str, node: Node, shape: Shape) -> None:
         if name not in self._states:

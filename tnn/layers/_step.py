@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tnn import ops
 from tnn._errors import ConfigError, quoted
 from tnn._primitives import shapes
-from tnn._primitives.arithmetic import Constant, Where, at_every_step, compute
+from tnn._primitives.arithmetic import Constant, at_every_step, compute
 from tnn._primitives.by_row import Context
 from tnn._primitives.node import Builder, Node, Primitive
 from tnn._primitives.parameters import (
@@ -26,9 +27,27 @@ from tnn._primitives.parameters import (
     Parts,
     Vector,
 )
+from tnn._primitives.slicing import concat_of, slice_of
 from tnn._primitives.types import LARGEST_SIZE, Shape, size
-from tnn._primitives.value import Operand, Value, apply, as_values, constant_of, node_of, value_of
+from tnn._primitives.value import (
+    BOOL,
+    FLOAT,
+    WHOLE,
+    Operand,
+    Value,
+    as_bool,
+    as_values,
+    constant_of,
+    dtype_of,
+    from_limbs,
+    limbs_in,
+    moved,
+    node_of,
+    value_of,
+)
+from tnn._primitives.whole import LIMBS
 from tnn.layers._own_reads import OwnReads
+from tnn.ops._indexing import looked_up
 
 Draw = Callable[[np.random.Generator, Shape], ArrayLike]
 
@@ -65,6 +84,7 @@ class Step:
         self._declare = declare
         self._used_dim = False
         self._masks = 0
+        self._dtypes: dict[str, np.dtype] = {}  # Of the states.
         self._updates: list[Node] = []
 
     @property
@@ -132,10 +152,8 @@ class Step:
 
     def embed(self, ids: Value, name: str, vocab: int, width: int, *, word_dropout: float = 0.0) -> Value:
         """The rows of a parameter of shape (vocab, width) that an index port names."""
-        if ids.width != 1:
-            raise ConfigError(f"embed takes an index port, but got a value of width {ids.width}.")
         shape = size(f"the vocab of {name}", vocab), size(f"the width of {name}", width)
-        rows = _of(Gather(self._parameter(Declaration(name, shape, "embedding", fan_in=shape[1]))), ids)
+        rows = looked_up("embed", Gather(self._parameter(Declaration(name, shape, "embedding", fan_in=shape[1]))), ids)
         mask = self._mask(name, word_dropout, locked=True)
         return rows * _of(DrawMask(mask, 1), ids) if mask else rows
 
@@ -143,9 +161,8 @@ class Step:
         """A number in every column, or an array."""
         if isinstance(value, np.ndarray) and value.ndim and (value.size > 1 or width == 1):
             return constant_of(self._builder, value)
-        return value_of(
-            self._builder.make(Constant(float(np.asarray(value).item()), size("a constant's width", width)))
-        )
+        number, width = constant_of(self._builder, np.asarray(value).item()), size("a constant's width", width)
+        return moved(lambda node: self._builder.make(replace(node.primitive, width=width)), (width,), number)
 
     def dropout(self, x: Value, rate: float, *, locked: bool = False) -> Value:
         """In training, `x` with each element dropped at this rate and the rest scaled up."""
@@ -162,36 +179,48 @@ class Step:
         key = f"{self._builder.owner}.{name} {kind} {shape}" + " outside training" * (not self._training)
         return value_of(self._builder.make(Noise(key, math.prod(shape), kind == "normal")), shape)
 
-    def state(self, name: str, shape: int | Sequence[int], initial: Operand = 0.0) -> Value:
+    def categorical(self, name: str, logits: Value) -> Value:
+        """A place along the last axis, drawn with the probabilities softmax(logits). It is new at each step."""
+        node_of(logits)
+        return ops.argmax(logits - ops.log(-ops.log(self.noise(name, logits.shape, "uniform"))), -1)
+
+    def state(self, name: str, shape: int | Sequence[int], initial: Operand = 0.0, dtype: Any = "float32") -> Value:
         """The last step's `update` of this name, or `initial` where a sequence begins: a number, array or value."""
         _check_name("a state", name)
         shape = shapes.as_shape(f"the state {name}", shape)
-        last = value_of(self._own_reads.state(name, shape), shape)
+        if self._dtypes.setdefault(name, dtype := dtype_of(dtype)) != dtype:
+            raise ConfigError(f"it reads the state {name} as {self._dtypes[name]} and as {dtype}. Give it one dtype.")
+        node = self._own_reads.state(name, shape, LIMBS if dtype == WHOLE else 1)
+        last = from_limbs(_limbs_of(node), shape) if dtype == WHOLE else value_of(node, shape)
+        last = as_bool(ops.stop_gradient(last)) if dtype == BOOL else last
         _, first = as_values("state", last, initial)
         if shapes.broadcast(f"the state {name}, with its initial value,", [shape, first.shape]) != shape:
             raise ConfigError(f"its state {name}, of shape {shape}, starts at shape {first.shape}. Make them equal.")
         if node_of(first).primitive == Constant(0.0):
             return last
-        return apply(Where(), value_of(self._own_reads.found(self._own_reads.direction)), last, first)
+        return ops.where(value_of(self._own_reads.found(self._own_reads.direction)), last, first.astype(dtype))
 
     def update(self, name: str, value: Value) -> None:
         """Give the state of this name its value for the next step. Each state is updated once."""
-        self._own_reads.update(name, node_of(value), value.shape)
+        node, dtype = node_of(value), self._dtypes.get(name, FLOAT)
+        if not np.can_cast(value.dtype, dtype, "same_kind"):
+            raise ConfigError(f"it updates the {dtype} state {name} with {value.dtype}. Convert that with astype.")
+        self._own_reads.update(name, concat_of(limbs_in(value)) if dtype == WHOLE else node, value.shape)
 
     def delay(self, x: Value, k: int) -> Value:
         """`x` at step t - k, or zeros where that finds nothing. A negative k looks ahead."""
-        node, steps = node_of(x), _within("a delay", k, -LARGEST_SIZE, LARGEST_SIZE)
-        return value_of(self._own_reads.delay(node, x.shape, steps), x.shape)
+        _, steps = node_of(x), _within("a delay", k, -LARGEST_SIZE, LARGEST_SIZE)
+        return moved(lambda node: self._own_reads.delay(node, x.shape, steps), x.shape, x)
 
     def window(self, x: Value, n: int, *, dilation: int = 1, ahead: int = 0) -> Value:
         """The last n steps of `x`, oldest first, as (n, *x.shape), with zeros where a read finds nothing.
 
         They lie `dilation` steps apart, and the last `ahead` of them lie after this step.
         """
-        node, count = node_of(x), _within("a window's length", n, 1, LARGEST_SIZE)
+        _, count = node_of(x), _within("a window's length", n, 1, LARGEST_SIZE)
         dilation = _within("a window's dilation", dilation, 1, LARGEST_SIZE // count)
         ahead, shape = _within("a window's `ahead`", ahead, 0, count - 1), shapes.checked((count, *x.shape))
-        return value_of(self._own_reads.window(node, x.shape, count, dilation, ahead), shape)
+        return moved(lambda node: self._own_reads.window(node, x.shape, count, dilation, ahead), shape, x)
 
     def _mask(self, name: str, rate: float, locked: bool) -> Mask | None:
         if not 0 <= rate < 1:
@@ -228,6 +257,11 @@ class Step:
 
 def _of(primitive: Primitive, ids: Value) -> Value:
     return value_of(compute(primitive, node_of(ids)))
+
+
+def _limbs_of(joined: Node) -> list[Node]:
+    width = joined.width // LIMBS
+    return [slice_of(joined, start, width) for start in range(0, joined.width, width)]
 
 
 def _check_name(what: str, name: object) -> None:

@@ -39,7 +39,8 @@ def unit_of(module: Module, tiles: Tiles) -> building.Unit:
     source = module.source(tiles, read_source("preludes/native.cl"))
     for kernel, name in module.names.items():
         arguments = (_from_slot(kind, f"slots[{number}]") for number, (_, kind) in enumerate(kernel.signature))
-        source += f"ENTRY({name}) {{ {name}(OWN_SHARE, {', '.join(arguments)}); }}\n"
+        switch = "switch_subnormals(); " * kernel.keeps_subnormals
+        source += f"ENTRY({name}) {{ {switch}{name}(OWN_SHARE, {', '.join(arguments)}); {switch}}}\n"
     exports = tuple(f"enter_{name}" for name in module.names.values())
     return building.Unit(source, "cl", exports, is_shared=bool(module.kernels[0].files))
 

@@ -11,7 +11,7 @@ from tnn._plan import commands
 from tnn._plan.commands import Block, Command, Fusion, Plan, require_complete, unrolled
 from tnn._plan.layout import Control, Extent
 from tnn._plan.stores import STATE, Place, segment_of, segments
-from tnn._primitives.node import Node, Work
+from tnn._primitives.node import Axis, Node
 from tnn._primitives.parameters import Parts
 from tnn._primitives.reductions import SegmentSum
 from tnn._runtimes.host import view_of
@@ -54,10 +54,16 @@ class NumpyExecutable(Executable):
         return replay
 
     def _evaluate(self, fusion: Fusion, chunk: ChunkMemory, span: range) -> dict[Node, np.ndarray]:
+        def gather(argument: Node) -> np.ndarray:
+            return chunk.read(fusion.gathered[argument], span)
+
         results = {node: chunk.read(view, span) for node, view in fusion.loads.items()}
         for node in fusion.computed():
-            args = [] if node.primitive.work is Work.REGROUP else [results[argument] for argument in node.args]
-            place = forms.Place(chunk, span, fusion.operands.get(node))
+            args = [] if Axis.TIME in node.primitive.crosses else [*map(gather, node.gathered)]
+            args += [results[argument] for argument in node.inline]
+            place = forms.Place(
+                chunk, span, fusion.gathered[node.args[0]] if node.gathered else fusion.operands.get(node)
+            )
             result = np.asarray(self._host.evaluate(node, place, args), self._host.dtype)
             shape = len(span), chunk.rows, node.width
             results[node] = result if result.shape == shape else np.broadcast_to(result, shape)

@@ -8,8 +8,9 @@ import numpy as np
 
 from tnn._plan.layout import Control
 from tnn._plan.stores import View
-from tnn._primitives import arithmetic, axes, by_row, functions, parameters, reductions, time
+from tnn._primitives import arithmetic, axes, by_row, factors, functions, indexing, parameters, reductions, time, whole
 from tnn._primitives.node import Node
+from tnn._runtimes.numpy import routines
 from tnn._runtimes.numpy.chunk import ChunkMemory
 
 
@@ -47,8 +48,18 @@ def _plain(function: Callable[..., Any]) -> Form:
     return lambda primitive, place, *args: function(*args)
 
 
-def _spread(primitive: axes.Spread, place: Place) -> np.ndarray:
-    return place.read()[:, :, primitive.pattern.table()[0]]
+def _exact(primitive: whole.Exact, place: Place, *limbs: np.ndarray) -> np.ndarray:
+    numbers = [np.where(abs(limb) < 2.0**63, limb, -(2.0**63)).astype(np.int64) for limb in limbs]
+    a, b = whole.joined(*numbers[: whole.LIMBS]), whole.joined(*numbers[whole.LIMBS :])
+    if primitive.operation is whole.Operation.POWER:  # NumPy would refuse a negative one.
+        a = np.where(b >= 0, a ** np.maximum(b, 0), (abs(a) == 1) * a ** (b & 1))
+    elif primitive.operation is not whole.Operation.KEEP:
+        a = getattr(np, primitive.operation.name.lower())(a, b).astype(np.int64)
+    return (*whole.limbs_of(a), a)[primitive.limb]
+
+
+def _spread(primitive: axes.Spread, place: Place, x: np.ndarray) -> np.ndarray:
+    return x[:, :, primitive.pattern.table()[0]]
 
 
 def _window(primitive: axes.Window, place: Place) -> np.ndarray:
@@ -78,8 +89,8 @@ def _running_sum(primitive: axes.RunningSum, place: Place, x: np.ndarray) -> np.
     return x.reshape(-1, primitive.length, primitive.inner)[along].cumsum(1)[along].reshape(x.shape)
 
 
-def _take(primitive: axes.Take, place: Place) -> np.ndarray:
-    x, (targets, sources) = place.read().reshape(-1, primitive.length, primitive.inner), primitive.pairs()
+def _take(primitive: axes.Take, place: Place, x: np.ndarray) -> np.ndarray:
+    x, (targets, sources) = x.reshape(-1, primitive.length, primitive.inner), primitive.pairs()
     y = np.zeros((len(x), len(primitive.table), primitive.inner), x.dtype)
     np.add.at(y.swapaxes(0, 1), targets, x.swapaxes(0, 1)[sources])
     return y.reshape(len(place.span), place.chunk.rows, -1)
@@ -119,6 +130,8 @@ FORMS: dict[type, Form] = {
     arithmetic.Divide: _plain(np.divide),
     arithmetic.Power: _plain(np.power),
     arithmetic.Log: _plain(np.log),
+    arithmetic.Floor: _plain(np.floor),
+    arithmetic.Fmod: _plain(np.fmod),
     arithmetic.Greater: _plain(np.greater),
     arithmetic.AtLeast: _plain(np.greater_equal),
     arithmetic.Equal: _plain(np.equal),
@@ -128,6 +141,8 @@ FORMS: dict[type, Form] = {
     arithmetic.Copy: _plain(np.asarray),
     arithmetic.AsIndex: _plain(np.asarray),
     arithmetic.StopGradient: _plain(np.asarray),
+    arithmetic.OwnGradient: _plain(np.asarray),
+    whole.Exact: _exact,
     functions.Exp: _plain(np.exp),
     functions.Expm1: _plain(np.expm1),
     functions.Log1p: _plain(np.log1p),
@@ -136,6 +151,7 @@ FORMS: dict[type, Form] = {
     functions.Abs: _plain(np.abs),
     functions.Sin: _plain(np.sin),
     functions.Cos: _plain(np.cos),
+    functions.Arctan: _plain(np.arctan),
     functions.Sigmoid: _plain(lambda x: 1 / (1 + np.exp(-x))),
     functions.Tanh: _plain(np.tanh),
     functions.Softplus: _plain(lambda x: np.logaddexp(x, 0)),
@@ -148,6 +164,14 @@ FORMS: dict[type, Form] = {
     axes.ReduceMax: _reduce(np.max),
     axes.RunningSum: _running_sum,
     axes.Take: _take,
+    indexing.Pick: routines.pick,
+    indexing.PutSum: routines.put_sum,
+    indexing.LastPut: routines.last_put,
+    indexing.ArgSort: routines.arg_sort,
+    factors.Cholesky: routines.cholesky,
+    factors.FactorLu: routines.factor_lu,
+    factors.SolveLu: routines.solve_lu,
+    factors.SolveTriangular: routines.solve_triangular,
     by_row.Context: lambda primitive, place: place.read(),
     by_row.StateSeed: _state_seed,
     by_row.StepTotal: _plain(np.asarray),  # Its stage does the adding.

@@ -17,19 +17,20 @@ from tnn._runtimes.opencl.probe_worker import describe
 _lock = threading.Lock()
 
 
-def compile_source(context: cl.Context, source: str) -> cl.Program:
+def compile_source(context: cl.Context, source: str, keeps_subnormals: bool = False) -> cl.Program:
     """`source` built for the context's one device, from the cache if it was built before."""
     guard_fork()
     device = context.devices[0]
-    settings = describe(device), device.platform.version, device.version, options.build_options()
+    flags = options.build_options(keeps_subnormals)
+    settings = describe(device), device.platform.version, device.version, flags
     key = repr((*settings, options.compiler_settings())) + source
     try:
         if is_pocl(device):  # It has a cache of its own, and compiles everything a second time for a binary.
-            return _build(cl.Program(context, source))
+            return _build(cl.Program(context, source), flags)
         if stored := read_entry("kernels", key):
             with contextlib.suppress(cl.Error):  # A driver may disown a binary after an update.
-                return _build(cl.Program(context, context.devices, [stored["binary"]]))
-        program = _build(cl.Program(context, source))
+                return _build(cl.Program(context, context.devices, [stored["binary"]]), flags)
+        program = _build(cl.Program(context, source), flags)
     except (cl.Error, OSError) as error:
         raise DeviceError(
             f"{printable(describe(device))} could not build a kernel. Check that the temporary folder has room, "
@@ -44,9 +45,12 @@ def is_pocl(device: cl.Device) -> bool:
     return "Portable Computing" in device.platform.name
 
 
-def _build(program: cl.Program) -> cl.Program:
+def _build(program: cl.Program, flags: str) -> cl.Program:
     """pyopencl would add the user's options, unsafe ones too, and warn of all that a driver says of a success."""
-    with _lock, warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        own = options.build_options()
-        with environment({options.USERS: None} if options.USERS in os.environ else {}), host_settings_kept():
-            return program.build(own)
+    with (
+        _lock,
+        warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
+        environment({options.USERS: None} if options.USERS in os.environ else {}),
+        host_settings_kept(),
+    ):
+        return program.build(flags)

@@ -103,7 +103,7 @@ def kernels_of(context: cl.Context, tiles: Tiles, module: Module) -> dict[Kernel
     prelude = "#define CAN_PREFETCH\n" * (is_pocl(device) and kind_of(device) == "CPU") + read_source(
         "preludes/opencl.cl"
     )
-    program = compile_source(context, module.source(tiles, prelude))
+    program = compile_source(context, module.source(tiles, prelude), module.keeps_subnormals)
     with _using_kernels:
         for kernel, name in module.names.items():
             types = (

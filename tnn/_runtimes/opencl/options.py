@@ -4,7 +4,7 @@ import os
 import re
 
 USERS = "PYOPENCL_BUILD_OPTIONS"
-_OWN = "-cl-std=CL1.2 -cl-denorms-are-zero -w"
+_OWN, _FLUSHING = "-cl-std=CL1.2 -w", "-cl-denorms-are-zero"
 # These would cancel compensated sums, and take out the tests for NaN and infinity.
 _UNSAFE = re.compile(r"-(cl-|f).*(fast|unsafe|finite-math|associative).*|-Ofast")
 _DRIVERS_OWN = re.compile(
@@ -12,9 +12,11 @@ _DRIVERS_OWN = re.compile(
 )
 
 
-def build_options() -> str:
+def build_options(keeps_subnormals: bool = False) -> str:
     users = os.environ.get(USERS, "").split()
-    return " ".join([_OWN, *(option for option in users if not _UNSAFE.fullmatch(option))])
+    return " ".join(
+        [_OWN, *[_FLUSHING] * (not keeps_subnormals), *(option for option in users if not _UNSAFE.fullmatch(option))]
+    )
 
 
 def compiler_settings() -> list[tuple[str, str]]:

@@ -12,8 +12,22 @@ import numpy as np
 
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
-from tnn._primitives import arithmetic, axes, by_row, functions, parameters, rates, reductions, slicing, time
+from tnn._primitives import (
+    arithmetic,
+    axes,
+    by_row,
+    factors,
+    functions,
+    indexing,
+    parameters,
+    rates,
+    reductions,
+    slicing,
+    time,
+    whole,
+)
 from tnn._primitives.node import Node, require_forms
+from tnn.interop._onnx_writer import indices
 from tnn.interop._onnx_writer.cells import WholeCell, write_cell
 from tnn.interop._onnx_writer.graph import FLOAT, INT64, Graph
 from tnn.interop._onnx_writer.rates import pooled, repeated
@@ -215,6 +229,8 @@ FORMS: dict[type, str | Callable[..., str]] = {
     arithmetic.Divide: "Div",
     arithmetic.Power: "Pow",
     arithmetic.Log: "Log",
+    arithmetic.Floor: "Floor",
+    arithmetic.Fmod: lambda scope, node, primitive, *args: scope.graph.op("Mod", *args, fmod=1),
     arithmetic.Greater: _comparison("Greater"),
     arithmetic.AtLeast: _comparison("GreaterOrEqual"),
     arithmetic.Equal: _comparison("Equal"),
@@ -224,6 +240,8 @@ FORMS: dict[type, str | Callable[..., str]] = {
     arithmetic.Copy: _copy,
     arithmetic.AsIndex: _copy,
     arithmetic.StopGradient: _same,
+    arithmetic.OwnGradient: lambda scope, node, primitive, x, *_: scope.full(node.args[0], x) if node.type.rate else x,
+    whole.Exact: indices.exact,
     functions.Exp: "Exp",
     functions.Expm1: _expm1,
     functions.Log1p: _log1p,
@@ -232,6 +250,7 @@ FORMS: dict[type, str | Callable[..., str]] = {
     functions.Abs: "Abs",
     functions.Sin: "Sin",
     functions.Cos: "Cos",
+    functions.Arctan: "Atan",
     functions.Sigmoid: "Sigmoid",
     functions.Tanh: "Tanh",
     functions.Softplus: "Softplus",
@@ -249,6 +268,14 @@ FORMS: dict[type, str | Callable[..., str]] = {
     axes.ReduceMax: _reduce,
     axes.RunningSum: _running_sum,
     axes.Take: _take,
+    indexing.Pick: indices.pick,
+    indexing.PutSum: indices.put,
+    indexing.LastPut: indices.put,
+    indexing.ArgSort: indices.arg_sort,
+    factors.Cholesky: indices.lacking,
+    factors.FactorLu: indices.lacking,
+    factors.SolveLu: indices.lacking,
+    factors.SolveTriangular: indices.lacking,
     by_row.Context: _only_in_training,  # No network has one: only a fused PyTorch cell does.
     by_row.StateSeed: _only_in_training,
     by_row.StepTotal: _only_in_training,
