@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import tnn.torch
 from tnn._engine import Frame
 from tnn._plan import Planner
-from tnn.torch import _loop
+from tnn.torch._compiled import Compiled
 
 TAU = 0.5
 
@@ -220,7 +220,7 @@ def test_saved_tensors_that_a_hook_moves_elsewhere():
 
 
 def test_changing_sizes_trace_once_and_plan_a_few_times(monkeypatch):
-    traces, plans = counted(monkeypatch, _loop, "trace"), counted(monkeypatch, Planner, "__init__")
+    traces, plans = counted(monkeypatch, Compiled, "__init__"), counted(monkeypatch, Planner, "__init__")
     cell, fused = Leaky(), None
     for steps, rows in *np.random.default_rng(0).integers(1, 33, (40, 2)).tolist(), (1, 1), (40, 1):
         fused = assert_like_the_loop(cell, *arguments(steps, rows), fused=fused)
@@ -365,7 +365,7 @@ def test_a_number_is_seen_to_change_wherever_it_is_kept(monkeypatch):
     cell = Cell(step, tau=0.5, options={"tau": 0.5}, nested=nested, schedule=Schedule(0.5), array=np.ones(2000))
     cell.flags, cell.scaled, cell.activation = {"off"}, Scaled.apply, torch.tanh
     cell.order, cell.gain = torch.tensor([2, 0, 1]), torch.ones(3)
-    given, traces = (torch.randn(3, 2, 3), torch.randn(2, 3)), counted(monkeypatch, _loop, "trace")
+    given, traces = (torch.randn(3, 2, 3), torch.randn(2, 3)), counted(monkeypatch, Compiled, "__init__")
     fused = assert_like_the_loop(cell, *given, exact=False)
     cell.gain = torch.randn(3)
     assert_like_the_loop(cell, *given, fused=fused, exact=False)
@@ -384,7 +384,7 @@ def test_a_number_is_seen_to_change_wherever_it_is_kept(monkeypatch):
 
 def test_builds_are_kept_and_too_many_are_reported(monkeypatch):
     fused = tnn.torch.fuse(Cell(lambda s, x, h: h * s.tau, tau=0), backend="numpy")
-    traces = counted(monkeypatch, _loop, "trace")
+    traces = counted(monkeypatch, Compiled, "__init__")
     with pytest.warns(UserWarning, match='the attribute "tau" that keeps changing'):
         for fused.tau in [*range(9)] * 2:
             assert fused(torch.ones(1, 2, 1), torch.ones(2, 1))[1].tolist() == [[fused.tau]] * 2
@@ -400,8 +400,8 @@ def test_it_follows_pytorchs_threads_unless_it_is_given_some(monkeypatch):
         ys = fused(torch.ones(3, 2, 4))[0]
         torch.set_num_threads(2)  # Before the backward pass.
         ys.sum().backward()
-        [built] = fused._loop.built.values()
-        return built.compiled.runner.model.runtime.cores
+        [compiled] = fused._loop.builds.compiled.values()
+        return compiled.runner.model.runtime.cores
 
     cell, before, found = nn.GRUCell(4, 4), torch.get_num_threads(), []
     following, fixed = (tnn.torch.fuse(cell, backend="native", threads=count) for count in (None, 5))

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tnn.torch
+from tnn.torch._expressions import RESHAPES
 from tnn.torch._lowering import Lowering
 from tnn.torch._operators import OPERATORS
 
@@ -150,7 +151,7 @@ def reached():
     """Each function's fused cell, and the operators that were lowered for them all."""
     found, lowered, cells = set(), Lowering._lowered, {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Lowering, "_lowered", lambda self, node: found.add(node.target) or lowered(self, node))
+        patch.setattr(Lowering, "_lowered", lambda self, each: found.add(each.name) or lowered(self, each))
 
         def fused(function):
             if function not in cells:
@@ -172,5 +173,5 @@ def test_every_operator_is_reached(reached):
     fused, found = reached
     for function in FUNCTIONS:
         fused(function)
-    tnn.torch.fuse(Cell(random_numbers), backend="numpy")(torch.ones(1, 2, 2), ())
-    assert {key.overloadpacket for key in OPERATORS} - {getattr(key, "overloadpacket", 0) for key in found} == set()
+    tnn.torch.fuse(Cell(random_numbers), backend="numpy")(torch.ones(2, 2, 2), ())
+    assert set(OPERATORS) - found - RESHAPES == set()

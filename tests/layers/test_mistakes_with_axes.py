@@ -46,7 +46,7 @@ MISTAKES = [
     (lambda step, x: x[:, 0], ["too many", "(6,)"]),
     (lambda step, x: x[x > 0], ["tnn.ops.take"]),
     (lambda step, x: ops.take(x, [6]), ["from -6 to 5"]),
-    (lambda step, x: ops.take(x, x), ["constant whole numbers"]),
+    (lambda step, x: ops.take(x, x), ["Give whole numbers"]),
     (lambda step, x: ops.concat(x.reshape(2, 3), x.reshape(3, 2)), ["(2, 3)", "(3, 2)"]),
     (lambda step, x: ops.stack(x, x[:3]), ["(6,)", "(3,)"]),
     (lambda step, x: ops.stack([x, x]), ["stack(*parts)"]),

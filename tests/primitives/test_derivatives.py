@@ -85,7 +85,10 @@ STEPS_IN_OPS = {
     "take": (lambda s, a, b, i: ops.take(a, [3, 0, 0, -1, 0]), lambda a, b: a[..., [3, 0, 0, 3, 0]]),
     "arctan": (lambda s, a, b, i: ops.arctan(3 * a), lambda a, b: np.arctan(3 * a)),
     "rounding": (
-        lambda s, a, b, i: a * (ops.floor(a) + ops.stop_gradient(ops.ceil(b)) * ops.round(3 * a) + ops.sign(a) + ops.astype(3 * a, int)),
+        lambda s, a, b, i: (
+            a
+            * (ops.floor(a) + ops.stop_gradient(ops.ceil(b)) * ops.round(3 * a) + ops.sign(a) + ops.astype(3 * a, int))
+        ),
         lambda a, b: a * (np.floor(a) + np.ceil(b) * np.round(3 * a) + np.sign(a) + np.trunc(3 * a)),
     ),
     "remainder": (lambda s, a, b, i: 3 * a % b + a // -b, lambda a, b: 3 * a % b + a // -b),

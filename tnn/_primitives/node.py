@@ -69,8 +69,8 @@ class Primitive:  # Not an ABC, whose isinstance is slow enough to show in plann
     takes_shifted: ClassVar[bool] = False  # It can read another step of a store where that lies.
 
     def __init_subclass__(cls, listed: bool = True) -> None:
-        if cls.work in (Work.VIEW, Work.STAGE, Work.ROUTINE) and Read.INLINE in cls.reads:
-            cls.reads = (Read.GATHERED,)
+        if "work" in vars(cls):
+            cls.reads = (Read.GATHERED if cls.work in (Work.VIEW, Work.STAGE, Work.ROUTINE) else Read.INLINE,)
         if cls.__annotations__:  # One with no fields of its own can do with its base's methods.
             dataclass(frozen=True, repr=False)(cls)
         if listed:

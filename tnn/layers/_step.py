@@ -242,6 +242,9 @@ class Step:
         """A vector that each row is given once for all its steps."""
         return value_of(self._builder.make(Context(key, width)))
 
+    def _declare_array(self, name: str, shape: Shape) -> None:
+        self._parameter(Declaration(name, shape, "vector"))
+
     def _gate_bias(self, name: str, width: int, added: Sequence[float]) -> Value:
         return self._vector(Declaration(name, (width,), "vector", fan_in=width, added=tuple(added)))
 

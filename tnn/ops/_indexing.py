@@ -34,7 +34,7 @@ from tnn._primitives.whole import Operation
 from tnn.ops._elementwise import where
 from tnn.ops._joining import concat
 
-_MOST_LOOKUPS = 16
+MOST_LOOKUPS = 16
 
 
 def take(x: Value, indices: Value | ArrayLike, axis: int = -1) -> Value:
@@ -44,7 +44,7 @@ def take(x: Value, indices: Value | ArrayLike, axis: int = -1) -> Value:
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], row_major(x.shape)[axis]
     if isinstance(indices, Value):
         shape = shapes.checked((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-        if outer == 1 and indices.width <= _MOST_LOOKUPS and (rows := _rows_of_a_table(x, indices, length, inner)):
+        if outer == 1 and indices.width <= MOST_LOOKUPS and (rows := _rows_of_a_table(x, indices, length, inner)):
             return shaped(concat(*rows), shape)
         return shaped(take_along_axis(x.reshape(outer, length, inner), indices.reshape(1, -1, 1), 1), shape)
     places = np.asarray(indices)
@@ -106,7 +106,7 @@ def looked_up(name: str, lookup: parameters.Lookup, ids: Value) -> Value:
         raise ConfigError(f"{name} takes an index port, but got a value of width {ids.width}.")
     if node_of(ids).type.is_index or ids.dtype != WHOLE:
         return value_of(compute(lookup, node_of(ids)))
-    found, number = _unchecked(lookup, ids), ids.astype(FLOAT)
+    found, number = unchecked(lookup, ids), ids.astype(FLOAT)
     problem = f"{name} got an index outside -1 to {lookup.limit - 1}. Mend the data, or raise that size."
     refuse_where((number < -1) | (number >= lookup.limit), problem, found)
     return found
@@ -171,7 +171,7 @@ def _outside(length: int) -> str:
     return f"an index is outside {-length} to {length - 1}. Mend the data, or keep the index in range."
 
 
-def _unchecked(lookup: parameters.Lookup, ids: Value) -> Value:
+def unchecked(lookup: parameters.Lookup, ids: Value) -> Value:
     return value_of(compute(lookup, node_of(apply(AsIndex(lookup.limit), ids))))
 
 
@@ -185,7 +185,7 @@ def _rows_of_a_table(x: Value, indices: Value, length: int, inner: int) -> list[
     ):
         return []
     places, is_outside = _places("take", indices.reshape(-1), length)
-    rows = [_unchecked(parameters.Gather(vector.parameter), places[number]) for number in range(indices.width)]
+    rows = [unchecked(parameters.Gather(vector.parameter), places[number]) for number in range(indices.width)]
     for number, row in enumerate(rows):
         refuse_where(is_outside[number], _outside(length), row)
     return rows

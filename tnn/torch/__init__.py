@@ -1,10 +1,12 @@
 """TNN inside PyTorch: `fuse` for a cell that is written in PyTorch, and `Module` for a TNN network."""
 
+from tnn._errors import TNNError as _TNNError
 from tnn._errors import require as _require
 
-_require("torch", "torch", "tnn.torch")
+if (_version := _require("torch", "torch", "tnn.torch").__version__) < "2.8":  # It compares as a version.
+    raise _TNNError(f"tnn.torch needs PyTorch 2.8 or later, but this is {_version}. Run: pip install --upgrade torch")
 
-from tnn.torch._fuse import fuse  # noqa: E402
-from tnn.torch._module import Module  # noqa: E402
+from tnn.torch._fuse import fuse
+from tnn.torch._module import Module
 
 __all__ = ["Module", "fuse"]

@@ -1,169 +1,224 @@
-"""A traced cell as a network of one layer, and a call's tensors on their way into that and back."""
+"""A graph as a network of one layer. It knows nothing of the rows, nor of where a call's tensors come from."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, fx
 
+from tnn import ops
 from tnn._engine import Model
 from tnn._engine.model import ModelOptions
-from tnn._engine.state import AGE
-from tnn._errors import ConfigError, TNNError
+from tnn._errors import ConfigError
 from tnn._graph import wire
 from tnn._graph.type_choice import PinnedTable
-from tnn._graph.wiring import Wiring
-from tnn._primitives.types import INDEX, LARGEST_SIZE, Width
-from tnn._primitives.value import Value
+from tnn._primitives.by_row import Context
+from tnn._primitives.dataflow import Dataflow
+from tnn._primitives.node import Builder, Node
+from tnn._primitives.parameters import Gather, Parameter, Vector
+from tnn._primitives.slicing import concat_of, slice_of
+from tnn._primitives.time import Input, Seed
+from tnn._primitives.types import Type
+from tnn._primitives.value import WHOLE, Value, as_bool, from_limbs, is_large, limbs_in, node_of, value_of
+from tnn._primitives.whole import LIMBS
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Step
-from tnn.torch._arguments import WHOLE, Arguments
-from tnn.torch._givens import Givens
+from tnn.ops._indexing import MOST_LOOKUPS, unchecked
+from tnn.torch._expressions import Expression
 from tnn.torch._lowering import Lowering
-from tnn.torch._prelude import Prelude
-from tnn.torch._randomness import is_random
-from tnn.torch._refusals import Refusal
-from tnn.torch._runner import Runner, Settings, Tensors
-from tnn.torch._tracing import Trace
+from tnn.torch._places import Source
+from tnn.torch._refusals import Obstacle, Refusal
+from tnn.torch._replaying import remade
+from tnn.torch._runner import Runner
 
-_LAYER = "cell"
-
-
-class Order(NamedTuple):
-    """How a call goes through the steps."""
-
-    lengths: np.ndarray | None = None
-    reverse: bool = False
+LAYER, NUMBERS = "cell", "numbers"
 
 
-class StaleIndices(Exception):
-    """A tensor of indices has changed since it was baked into the kernels."""
+class Interface(NamedTuple):
+    """A graph's leaves and results. Two graphs that match place for place can share a network."""
+
+    order: list[Expression]
+    xs: list[Expression]
+    state: list[tuple[Expression | None, Expression]]
+    ys: list[Expression]
+    contexts: list[Expression]
+    weights: list[Expression]
+    numbers: list[Expression]
+
+
+class Weight(NamedTuple):
+    number: int
+    part: tuple[slice, slice, int] | None = None  # Some rows and columns, with rows this long.
+
+
+def limbs_for(dtype: torch.dtype) -> int:
+    return 1 if dtype.is_floating_point or dtype is torch.bool else LIMBS
 
 
 class Compiled:
-    def __init__(
-        self, trace: Trace, prelude: Prelude, tensors: Sequence[Tensor], options: ModelOptions, stand_ins: bool = False
-    ) -> None:
-        self._trace, self._prelude, self._tensors, self._stand_ins = trace, prelude, tensors, stand_ins
-        self._draws = not stand_ins and any(is_random(node.target) for node in prelude.of_step)
-        self._x_ports = [_ports(f"x{number}", node) for number, node in enumerate(trace.xs)]
-        self._ys = {f"y{number}": node for number, node in enumerate(trace.ys)}
-        self._states = {f"state{number}": node for number, node in enumerate(trace.next_state)}
-        self._orders = {key: list(range(len(_shape(node)) + 1)) for key, node in self._states.items()}
-        self._best_orders = dict(self._orders)
-        table, wiring = self._wired()
-        if self._best_orders != self._orders:
-            self._orders = dict(self._best_orders)
-            table, wiring = self._wired()
-        self.runner = Runner(Model(table, options, wiring))
-
-    def __call__(
-        self, arguments: Arguments, tensors: Sequence[Tensor], order: Order
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The leaves of the outputs, and of the last state."""
-        givens, steps, rows = self._givens, arguments.steps, arguments.rows
-        results = self._prelude.run(givens.nodes, tensors, arguments.contexts, rows)
-        if not givens.has_same_indices(results):
-            raise StaleIndices
-        self._tensors = tensors
-        inputs: dict[str, Tensor] = {}
-        for x, ports in zip(arguments.xs, self._x_ports, strict=True):
-            flat = x if x.ndim == 3 else x.reshape(steps, rows, -1)
-            inputs |= zip(ports, flat.unbind(2) if x.dtype in WHOLE else [flat], strict=True)
-        self._check_indices(inputs, order.lengths)
-        state = {AGE: torch.ones(1, rows, 1)} if arguments.state else {}
-        for key, part in zip(self._states, arguments.state, strict=True):
-            state[f"{_LAYER}.{key}"] = _permuted(part, self._orders[key]).reshape(1, rows, -1)
-        contexts = {name: given.of(results[given.node], rows) for name, given in givens.contexts.items()}
-        weights = {f"{_LAYER}.{name}": given.of(results[given.node]) for name, given in givens.weights.items()}
-        settings = Settings(
-            tuple(self._ys), rows, steps, order.lengths, train=True, reverse=order.reverse, draws=self._draws
-        )
-        outputs, state, _ = self.runner(Tensors(inputs, state, contexts, weights), settings)
-
-        last = []
-        for key, node in self._states.items():
-            shape, own = (rows, *_shape(node)), self._orders[key]
-            laid = state[f"{_LAYER}.{key}"].view([shape[axis] for axis in own])
-            last.append(_permuted(laid, np.argsort(own).tolist()).contiguous())
-        return [outputs[key].view(steps, rows, *_shape(node)) for key, node in self._ys.items()], last
-
-    def _wired(self) -> tuple[dict[str, Any], Wiring]:
-        self._givens = Givens()
-        inputs = {key: width for ports in self._x_ports for key, width in ports.items()}
-        outputs, loops = self._states | self._ys, {f"{key}_prev": key for key in self._states}
-        indices = tuple(key for key, width in inputs.items() if width == INDEX)
-        widths = [math.prod(_shape(node)) for node in outputs.values()]
+    def __init__(self, graph: Interface, options: ModelOptions) -> None:
+        self.orders = [list(range(len(new.shape))) for _, new in graph.state]  # Of each state's axes in memory.
+        if (best := self._lower(graph)) != self.orders:
+            self.orders = best
+            self._lower(graph)
+        self.draws = any(each.name in ("rand", "randn") for each in graph.order)
+        inputs, states = {key: node.width for key, node in self._inputs.items() if key[0] == "x"}, len(graph.state)
+        outputs, loops = list(self._outputs), {f"state{number}_prev": f"state{number}" for number in range(states)}
+        widths = [node.width for node in self._outputs.values()]
         kind = LayerType(
             "Cell",
             self._define,
-            inputs=(*inputs, *loops),
-            outputs=lambda _: tuple(outputs),
-            options={},
-            loops=dict(loops.items()),
-            indices=indices,
-            loss=False,
-            same_width=False,
-            widths=lambda _: widths,
+            (*inputs, *loops),
+            lambda _: tuple(outputs),
+            {},
+            dict(loops.items()),
+            (),
+            False,
+            False,
+            lambda _: widths,
         )
         # An output that is a state shares its store.
-        shared = {node: key for key, node in self._states.items() if self._orders[key] == sorted(self._orders[key])}
-        connections = [[f"<input>.{key}", f"{_LAYER}.{key}"] for key in inputs]
-        connections += [[f"{_LAYER}.{shared.get(node, key)}", f"<output>.{key}"] for key, node in self._ys.items()]
-        layer: dict[str, Any] = {"type": kind.name}
-        table = {"inputs": inputs, "layers": {_LAYER: layer}, "connections": connections}
+        ports = {node: key for key, node in reversed(self._outputs.items())}
+        connections = [[f"<input>.{key}", f"{LAYER}.{key}"] for key in inputs]
+        connections += [[f"{LAYER}.{ports[self._outputs[key]]}", f"<output>.{key}"] for key in outputs[states:]]
+        frozen = {own.name.partition(".")[2]: True for own in self._parameters if not own.learned}
+        table = {
+            "inputs": inputs,
+            "layers": {LAYER: {"type": kind.name} | ({"frozen": frozen} if frozen else {})},
+            "connections": connections,
+        }
+        self.runner = Runner(
+            Model(table, options, wire(table, pins=PinnedTable(table, (), is_saved=False, own=[kind])))
+        )
+
+    def _lower(self, graph: Interface) -> list[list[int]]:
+        """Returns the order that each state's axes come out in, which is the one to keep them in."""
+        self.weights: dict[str, Weight] = {}
+        self.contexts: dict[str, int] = {}
+        self._graph, self._builder = graph, Builder(push_slices=True)
+        self._parameters: dict[Parameter, None] = {}
+        self._contexts: list[Context] = []
+        olds = {old: number for number, (old, _) in enumerate(graph.state) if old}
+        named = {f"x{number}": x for number, x in enumerate(graph.xs)}
+        named |= {f"state{number}_prev": new for number, (_, new) in enumerate(graph.state)}
+        self._inputs = {
+            key: self._builder.make(Input(Type(math.prod(own.shape) * limbs_for(own.dtype)), key))
+            for key, own in named.items()
+        }
+        lowering, best = Lowering(self._builder, partial(self._leaf, olds), self._table_for), []
+        lowering.run(graph.order, list(olds))
         try:
-            wiring = wire(table, pins=PinnedTable(table, (), is_saved=False, own=[kind]))
+            self._outputs = {}
+            for number, (_, new) in enumerate(graph.state):
+                table = lowering.table(new)
+                best.append(lowering.places.order([table]))
+                self._outputs[f"state{number}"] = _joined(
+                    lowering.places.value(table.transpose(self.orders[number])), True
+                )
+            self.y_orders = [lowering.places.order([lowering.table(y)]) for y in graph.ys]
+            for number, (y, order) in enumerate(zip(graph.ys, self.y_orders, strict=True)):
+                self._outputs[f"y{number}"] = _joined(lowering.places.value(lowering.table(y).transpose(order)), False)
         except ConfigError as error:
-            raise error.__cause__ if isinstance(error.__cause__, Refusal) else error from None
-        frozen = [name for name, given in self._givens.weights.items() if given.node not in self._prelude.learned]
-        if frozen:
-            layer["frozen"] = dict.fromkeys(frozen, True)
-            wiring = wire(table, pins=PinnedTable(table, (), is_saved=False, own=[kind]))
-        return table, wiring
+            lowering.obstacles.append(Obstacle("a result is beyond TNN's sizes", str(error)))
+        if lowering.obstacles:
+            raise Refusal.of(lowering.obstacles)
+        return best
+
+    def _leaf(self, olds: dict[Expression, int], each: Expression) -> tuple[Source, Sequence[int]]:
+        graph, width, order = self._graph, math.prod(each.shape), range(len(each.shape))
+        if each.name == "number":
+            place = graph.numbers.index(each)
+            return Source(lambda: self._vector(NUMBERS, len(graph.numbers), False)[place], 1), ()
+        if each.name == "input":
+            key = f"state{olds[each]}_prev" if each in olds else f"x{graph.xs.index(each)}"
+            return Source(lambda: _typed(self._inputs[key], each), width), self.orders[
+                olds[each]
+            ] if each in olds else order
+        if each in graph.contexts:
+            return Source(
+                lambda: _typed(self._context(graph.contexts.index(each), width * limbs_for(each.dtype)), each), width
+            ), order
+        number, part = graph.weights.index(each), partial(self._part, each) if each.dtype.is_floating_point else None
+        return Source(
+            lambda: _typed(node_of(self._weight(f"w{number}", Weight(number), width * limbs_for(each.dtype))), each),
+            width,
+            part=part,
+        ), order
+
+    def _context(self, number: int, width: int) -> Node:
+        self.contexts[f"c{number}"] = number
+        self._contexts.append(Context(f"c{number}", width))
+        return self._builder.make(self._contexts[-1])
+
+    def _vector(self, name: str, width: int, learns: bool) -> Value:
+        self._parameters[parameter := Parameter(f"{LAYER}.{name}", (width,), learns)] = None
+        return value_of(self._builder.make(Vector(parameter, 0, width)))
+
+    def _weight(self, name: str, weight: Weight, width: int) -> Value:
+        self.weights[f"{LAYER}.{name}"] = weight
+        return self._vector(name, width, self._graph.weights[weight.number].learns)
+
+    def _part(self, each: Expression, rows: slice, columns: slice, pitch: int) -> Value:
+        number = self._graph.weights.index(each)
+        name = f"w{number}_{rows.start}_{rows.stop}_{columns.start}_{columns.stop}_of_{pitch}"
+        return self._weight(
+            name, Weight(number, (rows, columns, pitch)), (rows.stop - rows.start) * (columns.stop - columns.start)
+        )
+
+    def _table_for(self, embedding: Expression) -> Callable[[Value], Value] | None:
+        """A weight's rows are looked up, so that its gradient costs only those rows."""
+        table = embedding.source
+        while table.name == "view" or (
+            table.name == "_to_copy"
+            and table.source.dtype == table.dtype
+            and math.prod(table.source.shape) == math.prod(table.shape)
+        ):
+            table = table.source
+        if (
+            table not in self._graph.weights
+            or not table.dtype.is_floating_point
+            or math.prod(embedding.shape[:-1]) > MOST_LOOKUPS
+        ):
+            return None
+        number = self._graph.weights.index(table)
+        parameter = Parameter(
+            f"{LAYER}.w{number}_in_{embedding.source.shape[0]}_rows", embedding.source.shape, table.learns
+        )
+        self._parameters[parameter], self.weights[parameter.name] = None, Weight(number)
+        return partial(unchecked, Gather(parameter))
 
     def _define(self, step: Step, *ports: Value) -> list[Value]:
-        trace, values = self._trace, iter(ports)
-        lowering = Lowering(step, trace, self._prelude, self._tensors, self._givens, self._stand_ins)
-        for node, keys in zip(trace.xs, self._x_ports, strict=True):
-            lowering.take_input(node, {key: next(values) for key in keys}, range(len(_shape(node)) + 1))
-        for node, key in zip(trace.state, self._states, strict=True):
-            lowering.take_input(node, {key: next(values)}, self._orders[key])
-        lowering.run()
-        results = []
-        for key, node in (self._states | self._ys).items():
-            elements = lowering.output(node)
-            if key in self._states and node not in trace.ys:
-                self._best_orders[key] = lowering.places.order([elements])
-            results.append(lowering.places.value(elements.transpose(self._orders.get(key, range(elements.ndim)))))
-        return results
-
-    def _check_indices(self, inputs: dict[str, Tensor], lengths: np.ndarray | None) -> None:
-        for key, tensor in inputs.items():
-            if tensor.dtype in WHOLE:
-                ids, limit = tensor.numpy(), self._givens.limits.get(key)
-                wrong = (ids < 0) | (ids >= limit) if limit else (ids < -1) | (ids >= LARGEST_SIZE)
-                if lengths is not None:
-                    wrong &= np.arange(len(ids))[:, None] < lengths
-                for step, row in np.argwhere(wrong)[:1]:
-                    takes = f"its embedding has the rows 0 to {limit - 1}. Mend the data" if limit else _AS_FLOATS
-                    raise TNNError(f"xs holds {ids[step, row]} at step {step}, row {row}, but {takes}.")
+        builder, new = step._builder, dict(zip(self._inputs.values(), map(node_of, ports), strict=True))
+        for parameter in self._parameters:
+            step._declare_array(parameter.name.partition(".")[2], parameter.shape)
+        for context in self._contexts:
+            builder.make(context)
+        flow = Dataflow(self._builder)
+        checks = [
+            check
+            for check in self._builder.checks
+            if not any(isinstance(node.primitive, Seed) for node in flow.ancestors([check.failed]))
+        ]
+        for node in flow.ancestors([*self._outputs.values(), *(check.failed for check in checks)]):
+            new[node] = new.get(node) or remade(builder, node.primitive, [new[argument] for argument in node.args])
+        builder.checks += [check._replace(failed=new[check.failed], guarded=None) for check in checks]
+        return [value_of(new[node]) for node in self._outputs.values()]
 
 
-_AS_FLOATS = f"whole numbers must be from -1 to {LARGEST_SIZE - 1:,}. Pass them as float32"
+def _typed(node: Node, each: Expression) -> Value:
+    if limbs_for(each.dtype) > 1:
+        width = node.width // LIMBS
+        return from_limbs(
+            [slice_of(node, start, width) for start in range(0, node.width, width)],
+            (width,),
+            2 ** torch.iinfo(each.dtype).bits // 2 if each.dtype.is_signed else 255,
+        )
+    value = value_of(node) if each.learns or each.name == "given" else ops.stop_gradient(value_of(node))
+    return as_bool(value) if each.dtype is torch.bool else value
 
 
-def _shape(node: fx.Node) -> tuple[int, ...]:
-    """Of one row."""
-    return tuple(map(int, node.meta["val"].shape[1:]))
-
-
-def _ports(name: str, node: fx.Node) -> dict[str, Width]:
-    width = math.prod(_shape(node))
-    return {f"{name}_{column}": INDEX for column in range(width)} if node.meta["val"].dtype in WHOLE else {name: width}
-
-
-def _permuted(tensor: Tensor, order: list[int]) -> Tensor:
-    return tensor if order == sorted(order) else tensor.permute(order)
+def _joined(value: Value, with_all_limbs: bool) -> Node:
+    return (
+        concat_of(limbs_in(value)) if value.dtype == WHOLE and (with_all_limbs or is_large(value)) else node_of(value)
+    )

@@ -1,24 +1,24 @@
 """`tnn.torch.fuse`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from tnn._engine import checks
 from tnn._errors import TNNError, quoted
 from tnn._runtimes.selection import BACKENDS
 from tnn.torch._arguments import Arguments, checked_lengths
-from tnn.torch._compiled import Order
 from tnn.torch._loop import Loop
+from tnn.torch._nested import mapped
 from tnn.torch._recurrent import FusedRecurrent
-from tnn.torch._wrapper import Wrapper
+from tnn.torch._watching import MISSING
+from tnn.torch._wrapper import SHARED, Wrapper
 
 
 def fuse(
-    cell: nn.Module,
+    cell: Callable[..., Any],
     *,
     batch_first: bool = False,
     reverse: bool = False,
@@ -34,7 +34,8 @@ def fuse(
     It is called as `fused(xs, state, *context, lengths=None)`. The parameters stay the cell's own.
 
     Args:
-        cell: A module that does one step, as `cell(x, state, *context)`, and returns `(y, state)` or just the state.
+        cell: A module or function that does one step, as `cell(x, state, *context)`, and returns `(y, state)` or just
+            the state. If it keeps its state in attributes, `fused(xs)` calls `cell(x)` and returns just `ys`.
             Or an `nn.LSTM`, `nn.GRU` or `nn.RNN`: then the result is called as that is.
         batch_first: `xs` and `ys` are (rows, steps, ...).
         reverse: Each row runs from its last real step to its first.
@@ -42,20 +43,36 @@ def fuse(
         device: The same. The tensors stay on the CPU.
         threads: For the native runtime. Default: TNN_THREADS, or `torch.get_num_threads()` at each call.
     """
-    if not isinstance(cell, nn.Module) or isinstance(cell, Wrapper | torch.jit.ScriptModule):
+    if not callable(cell) or isinstance(cell, type | Wrapper | torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise TNNError(
-            f"tnn.torch.fuse takes an nn.Module that does one step, and is not fused or scripted, not {quoted(cell)}. "
-            "Make a function the forward of a module."
+            f"tnn.torch.fuse takes a module or a function that does one step, and is not fused or scripted, "
+            f"not {quoted(cell)}."
         )
     checks.choice("backend", backend, BACKENDS)
     threads = checks.threads(threads)
     if not isinstance(cell, nn.RNNBase):
-        return FusedCell(cell, bool(batch_first), bool(reverse), Loop(cell, backend, device, threads))
+        module = cell if isinstance(cell, nn.Module) else _Function(cell)
+        return FusedCell(module, bool(batch_first), bool(reverse), Loop(cell, backend, device, threads))
     if reverse or (batch_first and not cell.batch_first):
         raise TNNError(
             f"A fused {type(cell).__name__} is called as it was. Give batch_first or bidirectional to it, not to fuse."
         )
     return FusedRecurrent(cell, backend, device, threads)
+
+
+class _Function(nn.Module):
+    """It shows the parameters of a method's module, under that one's keys."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            vars(self).update({name: vars(owner)[name] for name in SHARED}, training=owner.training)
+        vars(self).update(forward=function, _owner=owner)
+
+    def train(self, mode: bool = True) -> Self:
+        if isinstance(self._owner, nn.Module):
+            self._owner.train(mode)
+        return super().train(mode)
 
 
 class FusedCell(Wrapper):
@@ -69,22 +86,22 @@ class FusedCell(Wrapper):
 
     @torch.compiler.disable
     def forward(
-        self, xs: Any, state: Any = None, *context: Any, lengths: Tensor | Sequence[int] | None = None
-    ) -> tuple[Any, Any]:
+        self, xs: Any, state: Any = MISSING, *context: Any, lengths: Tensor | Sequence[int] | None = None
+    ) -> Any:
         """The outputs of all steps, and the last state. Only PyTorch's own cells can start from a state of None."""
-        if state is None:
-            state = self._zeros(Arguments.checked(xs, (), (), self.batch_first).rows)
         arguments = Arguments.checked(xs, state, context, self.batch_first)
-        ys, state = self._loop(
-            arguments, Order(checked_lengths(lengths, arguments.steps, arguments.rows), self.reverse)
-        )
-        return tree_map(lambda y: y.transpose(0, 1).contiguous(), ys) if self.batch_first else ys, state
+        if state is None or (state is MISSING and isinstance(self._wrapped, nn.RNNCellBase)):
+            arguments = arguments._replace(state=self._zeros(arguments))
+        own = checked_lengths(lengths, arguments.steps, arguments.rows)
+        ys, state = self._loop(arguments._replace(lengths=own, reverse=self.reverse))
+        ys = mapped(lambda y: y.transpose(0, 1).contiguous() if y.ndim > 1 else y, ys) if self.batch_first else ys
+        return (ys, state) if arguments.has_state else ys
 
-    def _zeros(self, rows: int) -> Tensor | tuple[Tensor, Tensor]:
+    def _zeros(self, arguments: Arguments) -> Tensor | tuple[Tensor, Tensor]:
         if not isinstance(cell := self._wrapped, nn.RNNCellBase):
             raise TNNError(
                 f"The state is None, but only PyTorch's own cells have a known first state. Give {type(cell).__name__} "
                 "one, such as torch.zeros(rows, width), or () if it has none."
             )
-        zeros = torch.zeros(rows, cell.hidden_size)
+        zeros = arguments.xs.new_zeros(arguments.rows, cell.hidden_size)
         return (zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros

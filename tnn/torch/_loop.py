@@ -1,126 +1,162 @@
-"""A cell's loop: it is traced when its arguments or attributes are new, and otherwise just run."""
+"""A cell's loop. Each call runs a real step, and finds the kernels for the rest by that step's record."""
 
 import threading
 import warnings
-from collections import Counter
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_unflatten
+from torch import Tensor
 
-from tnn._engine.model import ModelOptions
-from tnn._errors import quoted
-from tnn._plan import PlannerOptions
-from tnn.torch._agreement import check_agreement
-from tnn.torch._arguments import HELD_EXACTLY, Arguments, check_mode, check_tensor
-from tnn.torch._attributes import Attributes
-from tnn.torch._compiled import Compiled, Order, StaleIndices
-from tnn.torch._operators import OPERATORS
-from tnn.torch._prelude import Prelude
-from tnn.torch._tracing import Trace, trace
+from tnn._engine.frame import Fault
+from tnn._errors import TNNError
+from tnn.torch._arguments import Arguments, check_mode, what_is_foreign
+from tnn.torch._binding import Binding, Builds, Settings
+from tnn.torch._nested import mapped, refilled, tensors_in
+from tnn.torch._refusals import Obstacle, Refusal
+from tnn.torch._steps import Probe, Steps
+from tnn.torch._watching import Code
 
-_KEPT = 64
-_LOADED_AT_ONCE = 4
-_TOO_OFTEN = 8  # Builds for one reason.
-_tracing = threading.RLock()  # PyTorch's tracer has global state.
+_MOST_PROBES = 5  # A step that is not steady by then never will be.
+_KEPT = 256
 
 
-@dataclass
-class _Built:
-    attributes: Attributes
-    trace: Trace
-    prelude: Prelude
-    compiled: Compiled
-    agreed_rows: set[int] = field(default_factory=set)
-    agreed_cases: set[Hashable] = field(default_factory=set)
+class IndexFault(TNNError, IndexError):
+    pass
+
+
+class MatrixFault(TNNError, torch.linalg.LinAlgError):  # type: ignore[name-defined]
+    pass
 
 
 class Loop:
     """A copy or a pickle has the cell, and builds again."""
 
-    def __init__(self, cell: nn.Module, backend: str, device: str | int | None, threads: int | None = None) -> None:
-        self.cell, self._backend, self._device, self._threads = cell, backend, device, threads
-        self.built: dict[Hashable, _Built] = {}  # By last use.
-        self._reasons: Counter[str] = Counter()
+    def __init__(
+        self, cell: Callable[..., Any], backend: str, device: str | int | None, threads: int | None = None
+    ) -> None:
+        self.cell, self.builds = cell, Builds(Settings(backend, device, threads))
+        self._bindings: dict[Hashable, Binding] = {}  # By last use.
+        self._code = Code()
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loop, (self.cell, self._backend, self._device, self._threads)
+        return Loop, (self.cell, *self.builds.settings)
 
-    def __call__(self, arguments: Arguments, order: Order) -> tuple[Any, Any]:
+    def __call__(self, arguments: Arguments) -> tuple[Any, Any]:
+        """The outputs of all steps, and the last state."""
         check_mode()
-        with _tracing:
-            attributes = Attributes(self.cell)
-            key = arguments.key, attributes.key
-            built = self.built.pop(key, None) or self._build(arguments, attributes)
-            self._note_use(key, built)
+        if arguments.reverse and (lengths := arguments.lengths) is not None:
+            ys, state = self(arguments._replace(xs=_turned(arguments.xs, lengths), reverse=False))
+            return _turned(ys, lengths), state
+        steps, later = Steps(self.cell, arguments, self._code), None
+        if foreign := what_is_foreign(tensors_in((arguments.xs, arguments.state, arguments.context))):
+            self._warn_of_foreign(foreign)
+        elif arguments.steps > 1:
+            later = self._in_kernels(steps)
+        while later is None and steps.done < arguments.steps:
+            steps.take()
+        return _joined(steps.ys, later, arguments.reverse), steps.last_state()
+
+    def _in_kernels(self, steps: Steps) -> Any:
+        """The outputs of the steps that are left, or None if Python must run those."""
+        with self._lock:
+            found = self._settle(steps)
+        if found is None:
+            return None
+        probe, binding, y = found
+        lengths = steps.arguments.lengths
+        left = None if lengths is None else np.maximum(lengths - steps.done, 0)
         try:
-            if arguments.rows not in built.agreed_rows:
-                self._compare(built, attributes, arguments, order)
-            ys, state = built.compiled(arguments, attributes.tensors, order)
-        except StaleIndices:
-            self.built.pop(key, None)
-            self._count("a tensor of indices")
-            return self(arguments, order)
-        return tree_unflatten(ys, built.trace.y_spec), tree_unflatten(state, built.trace.state_spec)
+            ys, last = binding(probe, steps.xs, steps.first_state(probe), left, steps.arguments.reverse)
+        except Fault as fault:
+            return self._after(fault, steps)
+        steps.leave(probe, last)
+        return [refilled(y, iter(ys))]
 
-    def _build(self, arguments: Arguments, attributes: Attributes) -> _Built:
-        if self.built:
-            name = attributes.first_difference(next(reversed(self.built.values())).attributes)
-            self._count(f"the attribute {quoted(name)}" if name else "a shape or a number in the context")
-        for name, parameter in self.cell.named_parameters():
-            check_tensor(f"The parameter {quoted(name)}", parameter, HELD_EXACTLY)
-        with _apart_from_the_caller():
-            traced = trace(self.cell, attributes, arguments, OPERATORS)
-            prelude, dtype = Prelude(traced, attributes), np.dtype(np.float32)
-            options = ModelOptions(
-                arguments.rows,
-                arguments.steps,
-                None,
-                0,
-                self._backend,
-                self._device,
-                dtype,
-                PlannerOptions(),
-                self._threads,
-            )
-            return _Built(attributes, traced, prelude, Compiled(traced, prelude, attributes.tensors, options))
+    def _settle(self, steps: Steps) -> tuple[Probe, Binding, Any] | None:
+        """Take real steps until one is steady and known, and then go back as far as the steps were like it."""
+        probes: list[Probe] = []
+        closely = not self._bindings
+        while steps.done < steps.arguments.steps:
+            probes.append(probe := steps.probe(closely or len(probes) >= _MOST_PROBES - 2))
+            if probe.unsteady and len(probes) < _MOST_PROBES:
+                continue
+            if foreign := what_is_foreign([probe.record.tensors[ref.number] for ref in probe.record.outside]):
+                self._warn_of_foreign(foreign)
+                return None
+            if (binding := self._binding_for(probe, steps)) is None:
+                closely = True
+                continue
+            y = steps.ys[-1]
+            for earlier in reversed(probes):
+                if earlier.in_place or earlier.key != probe.key or earlier.record.numbers != probe.record.numbers:
+                    break
+                steps.go_back(earlier.start)
+            if steps.done and steps.has_masked and not binding.has_rows_first:
+                steps.undo()
+                raise Refusal.of(
+                    [Obstacle("with lengths this short, its state needs the rows on axis 0", "Move them.")]
+                )
+            return (probe, binding, y) if steps.done < steps.arguments.steps else None
+        return None
 
-    def _compare(self, built: _Built, attributes: Attributes, arguments: Arguments, order: Order) -> None:
-        if (case := built.trace.case(arguments.rows)) not in built.agreed_cases:
-            with _tracing, _apart_from_the_caller():
-                if not check_agreement(self.cell, attributes, built.trace, built.prelude, arguments, order.lengths):
-                    return
-        built.agreed_cases.add(case)
-        built.agreed_rows.add(arguments.rows)
+    def _binding_for(self, probe: Probe, steps: Steps) -> Binding | None:
+        """None if it needs a closer look."""
+        binding = None if probe.unsteady else self._bindings.pop(key := (probe.key, probe.functions), None)
+        if binding is None or not binding.holds_for(probe.record):
+            if probe.inspection is None:
+                return None
+            try:
+                binding = Binding(probe, steps.arguments, steps.ys[-1], self.builds)
+            except Refusal as refusal:
+                steps.undo()
+                raise refusal.with_traceback(None) from None
+        self._bindings[key] = binding
+        if len(self._bindings) > _KEPT:
+            del self._bindings[next(iter(self._bindings))]
+        return binding
 
-    def _note_use(self, key: Hashable, built: _Built) -> None:
-        self.built[key] = built
-        if len(self.built) > _LOADED_AT_ONCE:
-            runner = list(self.built.values())[-_LOADED_AT_ONCE - 1].compiled.runner
-            with runner.lock:
-                runner.model.programs.unload()
-        if len(self.built) > _KEPT:
-            del self.built[next(iter(self.built))]
+    def _after(self, fault: Fault, steps: Steps) -> None:
+        """The plain loop has the last word: it raises the cell's own error, or shows that the cell copes."""
+        step = len(steps.xs[0]) - 1 - fault.step if steps.arguments.reverse else steps.done + fault.step
+        where = f"At step {step} of row {fault.row}, {fault.problem}"
+        try:
+            while steps.done < steps.arguments.steps:
+                steps.take()
+        except Exception as error:
+            if fault.problem.startswith(Binding.OWN_CHECK):
+                error.add_note(where)
+                raise
+            raise (IndexFault if "index" in fault.problem.partition("\n")[0] else MatrixFault)(where) from error
+        self._warn(f"ran this call in Python, where the cell raised nothing. {where}", fault.problem)
 
-    def _count(self, reason: str) -> None:
-        self._reasons[reason] += 1
-        if self._reasons[reason] == _TOO_OFTEN:
-            warnings.warn(
-                f"tnn.torch.fuse has built {type(self.cell).__name__} {_TOO_OFTEN} times, and each build takes "
-                f"seconds. The cause is {reason} that keeps changing. Keep a changing number in a tensor, and pad a "
-                "context to one shape.",
-                stacklevel=2,
-            )
+    def _warn_of_foreign(self, what: str) -> None:
+        self._warn(f"runs the plain loop, since {what}. Its kernels take float32 tensors on the CPU.", "foreign")
+
+    def _warn(self, message: str, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"tnn.torch.fuse {message}", stacklevel=2)
 
 
-@contextmanager
-def _apart_from_the_caller() -> Iterator[None]:
-    """With gradients on, and out of the sight of activation checkpointing."""
-    plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), plain_saving:
-        yield
+def _joined(real: list[Any], later: list[Any] | None, reverse: bool) -> Any:
+    if not real and later:
+        return later[0]
+    way = -1 if reverse else 1
+    columns = [[y[None] for y in column] for column in zip(*map(tensors_in, real), strict=True)]
+    for column, ys in zip(columns, tensors_in(later), strict=False):
+        column.append(ys)
+    return refilled(real[-1], (torch.cat(column[::way]) for column in columns))
+
+
+def _turned(xs: Any, lengths: np.ndarray) -> Any:
+    """Each row's real steps the other way round."""
+
+    def turn(x: Tensor) -> Tensor:
+        steps = np.arange(len(x))[:, None]
+        return x[torch.from_numpy(np.where(steps < lengths, lengths - 1 - steps, steps)), torch.arange(len(lengths))]
+
+    return mapped(turn, xs)

@@ -1,4 +1,4 @@
-"""Runs a trace as a layer's definition. A node's result is a table of places, or a list of them."""
+"""A graph's expressions, as nodes. The result of each is a table of places."""
 
 import math
 import operator
@@ -9,370 +9,404 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tnn import ops
 from tnn._errors import ConfigError
-from tnn._primitives.value import Value
-from tnn.layers._step import Step
-from tnn.torch._arguments import HELD_EXACTLY, WHOLE
-from tnn.torch._givens import ByRow, Givens, Weight
-from tnn.torch._operators import OPERATORS, Kind, Lacking, scaled
-from tnn.torch._places import ROWS, MixedRows, Places, Rows, Source, one_row, rows_of, table_of
-from tnn.torch._prelude import Prelude, is_number
-from tnn.torch._randomness import STAND_INS
-from tnn.torch._refusals import MIXES_ROWS, refusal_of
-from tnn.torch._tracing import Trace
-
-aten = torch.ops.aten
+from tnn._primitives.arithmetic import OwnGradient, compute
+from tnn._primitives.checks import refuse_where
+from tnn._primitives.node import Builder, Node
+from tnn._primitives.parameters import Noise
+from tnn._primitives.shapes import MOST_AXES
+from tnn._primitives.time import Seed
+from tnn._primitives.types import Type
+from tnn._primitives.value import (
+    BOOL,
+    FLOAT,
+    WHOLE,
+    Value,
+    as_whole,
+    broadcast_to,
+    constant_of,
+    most_of,
+    node_of,
+    shaped,
+    value_of,
+)
+from tnn.ops._indexing import picked, put_sum
+from tnn.ops._linear_algebra import sign_and_logdet, solved_by_triangle
+from tnn.torch._convolution import convolved
+from tnn.torch._expressions import Expression, in_order, with_inputs
+from tnn.torch._operators import OPERATORS, Kind, axes_of, scaled
+from tnn.torch._places import Places, Source
+from tnn.torch._refusals import Lacking, Obstacle
+from tnn.torch._replaying import Replayed
 
 _MOST_SPLITS = 4
-_NARROW, _MAY_WRAP = (torch.uint8, torch.int8, torch.int16), ("add", "sub", "mul", "neg", "pow", "_to_copy")
-_OTHERWISE = "Write it with other operators, or move it out of the loop."
+_NAMES = {"self": "x", "other": "y"}
+OWN_CHECK = "a check of the cell's own fails"
 
 
 class Lowering:
-    """One run. With `stand_ins`, every random number is a constant."""
+    """`leaf` makes the source of an input, a given or a number. `table_for` gives an embedding's, if it is a weight."""
 
     def __init__(
-        self, step: Step, trace: Trace, prelude: Prelude, tensors: Sequence[Tensor], givens: Givens, stand_ins: bool
+        self,
+        builder: Builder,
+        leaf: Callable[[Expression], tuple[Source, Sequence[int]]],
+        table_for: Callable[[Expression], Callable[[Value], Value] | None],
     ) -> None:
-        self.places = Places()
-        self._step, self._trace, self._prelude, self._tensors = step, trace, prelude, tensors
-        self._givens, self._stand_ins = givens, stand_ins
-        self._results: dict[fx.Node, Any] = {}
-        self._index_ports: dict[Source, str] = {}
-        self._weights: dict[object, Tensor] = {}
+        self.places, self.obstacles = Places(), list[Obstacle]()
+        self.tables: dict[Expression, np.ndarray] = {}
+        self._builder, self._leaf, self._table_for = builder, leaf, table_for
+        self._states: dict[Expression, frozenset[Expression]] = {}
+        self._functions: dict[int, Value] = {}
 
-    def take_input(self, node: fx.Node, ports: dict[str, Value], order: Sequence[int]) -> None:
-        """Whole numbers have a port for each column. `order` is that of the axes in memory, with the rows' counted."""
-        sources = [
-            Source(partial(ports.__getitem__, key), port.width, self._states(node)) for key, port in ports.items()
-        ]
-        if _dtype(node) in WHOLE:
-            self._index_ports |= zip(sources, ports, strict=True)
-        elements = np.concatenate([self.places.add(source) for source in sources])
-        self._results[node] = table_of(_laid_out(elements, self._shape(node, 1), order), Rows(0))
-
-    def run(self) -> None:
-        for node in self._prelude.of_step:
-            if node.op == "call_function":
-                self._table(node)
-
-    def output(self, node: fx.Node) -> np.ndarray:
-        """The elements of one row of a result."""
-        table = self._table(node)
-        try:
-            if rows_of(table) not in (None, Rows(0)):
-                raise MixedRows
-            return one_row(table, Rows(0))
-        except MixedRows:
-            raise refusal_of(node, *MIXES_ROWS) from None
-
-    def _table(self, node: fx.Node) -> Any:
-        if node not in self._results:
+    def run(self, order: list[Expression], states: Sequence[Expression]) -> None:
+        looked_up = {each.source for each in order if each.name == "embedding" and self._table_for(each)}
+        read = {own for each in order for own in each.inputs[each.name == "embedding" and each.source in looked_up :]}
+        for self._each in order:
+            each = self._each
+            self._states[each] = frozenset([each] if each in states else ()).union(*map(self._states.get, each.inputs))  # type: ignore[arg-type]
+            if each in looked_up - read:  # It may be larger than a node can be.
+                continue
             try:
-                self._results[node] = self._lowered(node) if self._is_lowered(node) else self._given(node)
-            except MixedRows:
-                raise refusal_of(node, *MIXES_ROWS) from None
-            except Lacking as option:
-                raise refusal_of(node, f"with {option} is not among TNN's operators", _OTHERWISE) from None
-            except ConfigError as error:
-                raise refusal_of(node, "is beyond TNN's limits", f"As a layer, {error}") from None
-        return self._results[node]
+                self.tables[each] = self._lowered(each)
+            except (Lacking, ConfigError) as error:
+                problem = (
+                    "TNN has no operator for {} with " if isinstance(error, Lacking) else "{} is beyond TNN's sizes: "
+                )
+                self.obstacles.append(
+                    each.refused(problem + str(error).replace("{", "(").replace("}", ")").rstrip("."))
+                )
+                self.tables[each] = np.broadcast_to(self._new(constant_of(self._builder, 0), ()), each.shape)
 
-    def _is_lowered(self, node: fx.Node) -> bool:
-        """A view of something from the prelude is left to the engine, which then needs no copy of it."""
-        if node in self._prelude.of_step or (node.target is aten.full.default and not _nodes_in(node.args[1])):
-            return True
-        if node.target not in OPERATORS or OPERATORS[node.target].kind is not Kind.VIEW:
-            return False
-        source = node.all_input_nodes[0]
-        with_rows = [size for size in source.meta["val"].shape if _is_symbolic(size)]
-        is_plain = [size.node.expr for size in with_rows] in ([], [self._trace.rows])
-        return not isinstance(node.meta["val"], list | tuple) and (is_plain or self._is_lowered(source))
+    def table(self, each: Expression) -> np.ndarray:
+        if each not in self.tables:
+            self._each = each
+            self.tables[each] = self._lowered(each)
+        return self.tables[each]
 
-    def _lowered(self, node: fx.Node) -> Any:
-        if node.target is operator.getitem:
-            return self._table(node.all_input_nodes[0])[node.args[1]]
-        if node.target not in OPERATORS:
-            raise refusal_of(node, "is not among TNN's operators", _OTHERWISE)
-        for result in tree_leaves(node.meta["val"]):
-            if result.dtype not in HELD_EXACTLY or not result.is_cpu:
-                raise refusal_of(node, f"gives {result.dtype} on {result.device}", "Keep to float32 on the CPU.")
-            self._axis_of_rows(node, result)
-        if _dtype(node) in _NARROW and _name(node) in _MAY_WRAP and _dtype(node.all_input_nodes[-1]) is not torch.bool:
-            raise refusal_of(node, f"gives {_dtype(node)}, which may wrap round", "Convert with .float() first.")
-        kind, rule = OPERATORS[node.target]
+    def value(self, each: Expression) -> Value:
+        return self.places.value(self.tables[each])
+
+    def _lowered(self, each: Expression) -> np.ndarray:
+        if each.name in ("input", "given", "number"):
+            source, order = self._leaf(each)
+            source.states = self._states.get(each, frozenset())
+            return _laid_out(self.places.add(source), each.shape, order)
+        if each.name == "constant":
+            return self._new(constant_of(self._builder, each.args["value"]), ())
+        if each.name == "seed":
+            return self._new(value_of(self._builder.make(Seed(Type(math.prod(each.shape)), len(self.tables)))))
+        if 0 in each.shape or each.name == "unknown":
+            return np.broadcast_to(self._new(constant_of(self._builder, 0), ()), each.shape)
+        kind, rule, _ = OPERATORS[each.name]
+        if kind is Kind.RESHAPE:
+            return self.tables[each.source].reshape(each.shape)
+        if kind is Kind.POINTWISE:
+            return self._pointwise(rule, each.args)
         if kind is Kind.OWN:
-            return getattr(self, "_" + _name(node).lstrip("_"))(node, **_by_name(node))
-        if kind is Kind.PRODUCT:
-            return self._product(node, **_by_name(node))
-        if rule is None:
-            return self._moved(node)
-        return (
-            self._pointwise(node, rule, node.args, node.kwargs) if kind is Kind.POINTWISE else self._along(node, rule)
+            return getattr(self, "_" + each.name.strip("_"))(**_renamed(each.args))
+        return self._along(each, rule)
+
+    def _new(self, value: Value, shape: Sequence[int] | None = None, order: Sequence[int] | None = None) -> np.ndarray:
+        """The present expression's, from a value whose axes lie in this order. One element may stand for all."""
+        each = self._each
+        value, shape = _as(value, each.dtype).reshape(-1), each.shape if shape is None else shape
+        elements = self.places.add(Source(lambda: value, value.width, self._states.get(each, frozenset())))
+        return _laid_out(np.broadcast_to(elements, math.prod(shape)), shape, order or range(len(shape)))
+
+    def _pointwise(self, rule: Callable[..., Any], args: dict[str, Any]) -> np.ndarray:
+        each = self._each
+        operands = [own for own in args.values() if isinstance(own, Expression)]
+        tables = {own: np.broadcast_to(self.tables[own], each.shape) for own in operands}
+        order = self.places.order(list(tables.values()))
+
+        def flat(own: Expression) -> Any:
+            if own.name == "constant" and any(other.name != "constant" for other in operands):
+                return own.args["value"]
+            elements = tables[own]
+            is_one = not any(elements.strides) or elements.min() == elements.max()
+            return self.places.value(elements.flat[:1] if is_one else elements.transpose(order)).reshape(-1)
+
+        named = _renamed(with_inputs(args, flat))
+        if each.name.startswith("clamp"):
+            named["are_tensors"] = all(own.name not in ("number", "constant") for own in operands)
+        return self._new(rule(**named), order=order)
+
+    def _along(self, each: Expression, rule: Callable[..., Any]) -> np.ndarray:
+        options = with_inputs(each.args, lambda own: own.args.get("value"))
+        elements = np.atleast_1d(self.tables[each.source])
+        axes, order = axes_of(each.name, options, elements.ndim), self.places.order([elements])
+        if "dim" not in options and each.name in ("max", "min"):  # Ties then share the gradient.
+            rule = OPERATORS["a" + each.name].rule
+        elif len(axes) > 1 and each.name.startswith("arg"):
+            order = sorted(order)
+        if len(list(groupby(order, axes.__contains__))) > MOST_AXES:
+            order.sort(key=axes.__contains__)
+        runs = [(is_worked, list(run)) for is_worked, run in groupby(order, axes.__contains__)]
+        x = self.places.value(
+            elements.transpose(order).reshape([math.prod(elements.shape[axis] for axis in run) for _, run in runs])
+        )
+        x = _as(x, options["dtype"]) if options.get("dtype") else x
+        options = {name: own for name, own in options.items() if name not in ("self", "dim", "keepdim", "dtype")}
+        result = rule(x, [number for number, (is_worked, _) in enumerate(runs) if is_worked], **options)
+        result, shape = result[each.part] if isinstance(result, tuple) else result, list(elements.shape)
+        for axis in axes:
+            shape[axis] = (each.shape or (1,))[axis] if OPERATORS[each.name].kind is Kind.ALONG else 1
+        return self._new(result, shape, order).reshape(each.shape)
+
+    def _to_copy(self, x: Expression, src: Expression | None = None, **_: Any) -> np.ndarray:
+        x, shape = src or x, self._each.shape
+        if x.dtype == self._each.dtype:
+            return np.broadcast_to(self.tables[x].reshape(x.shape[max(len(x.shape) - len(shape), 0) :]), shape)
+        order = self.places.order([self.tables[x]])
+        return np.broadcast_to(self._new(self.places.value(self.tables[x].transpose(order)), x.shape, order), shape)
+
+    _copy = _expand = _to_copy
+
+    def _permute(self, x: Expression, dims: Sequence[int]) -> np.ndarray:
+        return self.tables[x].transpose(dims)
+
+    def _slice(self, x: Expression, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> np.ndarray:
+        return self.tables[x][(*[slice(None)] * (dim % len(x.shape)), slice(start, end, step))]
+
+    def _flip(self, x: Expression, dims: Sequence[int]) -> np.ndarray:
+        return np.flip(self.tables[x], dims)
+
+    def _diagonal(self, x: Expression, offset: int = 0, dim1: int = 0, dim2: int = 1) -> np.ndarray:
+        return np.diagonal(self.tables[x], offset, dim1, dim2)
+
+    def _unfold(self, x: Expression, dimension: int, size: int, step: int) -> np.ndarray:
+        windows = np.lib.stride_tricks.sliding_window_view(self.tables[x], size, dimension)
+        return windows[(*[slice(None)] * (dimension % len(x.shape)), slice(None, None, step))]
+
+    def _cat(self, tensors: Sequence[Expression], dim: int = 0) -> np.ndarray:
+        parts = [own for own in tensors if 0 not in own.shape]
+        return np.concatenate(
+            [
+                self.tables[own] if own.dtype == self._each.dtype else self._new(self.value(own), own.shape)
+                for own in parts
+            ],
+            dim,
         )
 
-    def _given(self, node: fx.Node) -> Tensor:
-        example = self._prelude.held[node] if node.op == "get_attr" else node.meta["val"]
-        axis = self._axis_of_rows(node, example)
-        shape = [self._trace.size(size, 1) for size in example.shape]
-        width = math.prod(shape)
-        if axis is not None:
-            order = list(range(len(shape)))
+    def _put(self, x: Expression, view: Expression, new: Expression) -> np.ndarray:
+        """The view is taken again, of a table that numbers the places of `x`."""
+        whole, own = self._each, self.tables
+        self.tables = own | {x: np.arange(own[x].size).reshape(x.shape)}
+        for self._each in in_order([view], known=[x]):
+            self.tables[self._each] = self._lowered(self._each)
+        places, self.tables, self._each = self.tables[view], own, whole
+        result = np.array(own[x]).ravel()
+        result[places] = own[new]
+        return result.reshape(x.shape)
 
-            def context() -> Value:
-                self._givens.contexts[node.name] = ByRow(node, axis, order)
-                return self._step._context(node.name, width)
+    def _addmm(self, x: Expression, mat1: Expression, mat2: Expression, **factors: Expression) -> np.ndarray:
+        beta, alpha = (factors[name].args["value"] if name in factors else 1 for name in ("beta", "alpha"))
+        terms = [scaled(term, alpha) for term in self._terms(mat1, mat2)]
+        if beta:
+            terms.insert(1, scaled(self.places.value(np.broadcast_to(self.tables[x], self._each.shape)), beta))
+        return self._new(reduce(operator.add, terms))
 
-            return table_of(self.places.add(Source(context, width)).reshape(shape), Rows(axis))
-        key = id(example) if node.op == "get_attr" else node  # One parameter can have several nodes.
-        if key not in self._weights:
-            source = Source(partial(self._weight, node, width), width, part=partial(self._part, node))
-            self._weights[key] = table_of(self.places.add(source).reshape(shape), None)
-        return self._weights[key]
+    def _mm(self, x: Expression, mat2: Expression) -> np.ndarray:
+        return self._new(reduce(operator.add, self._terms(x, mat2)))
 
-    def _weight(self, node: fx.Node, width: int) -> Value:
-        self._givens.weights[node.name] = Weight(node)
-        return self._step.parameter(node.name, width, 0.0)
+    _bmm = _mm
 
-    def _part(self, node: fx.Node, rows: slice, columns: slice, pitch: int) -> Value:
-        name = f"{node.name}_{rows.start}_{rows.stop}_{columns.start}_{columns.stop}_of_{pitch}"
-        self._givens.weights[name] = Weight(node, (rows, columns, pitch))
-        return self._step.parameter(name, (rows.stop - rows.start) * (columns.stop - columns.start), 0.0)
+    def _terms(self, left: Expression, right: Expression) -> list[Value]:
+        """One for each run of the depth that depends on other states. Apart, the input's term leaves the loop."""
+        a, b = self.tables[left], self.tables[right]
+        are_weights = [self._is_weight(a), self._is_weight(b)]
+        first, second = (self.places.weights if is_weight else self.places.value for is_weight in are_weights)
+        depth = (a if are_weights[1] else b.swapaxes(-1, -2)).reshape(-1, a.shape[-1])[0]
+        runs = self._runs(depth) if any(are_weights) else [slice(None)]
+        return [first(a[..., run]) @ second(b[..., run, :]) for run in runs]
 
-    def _states(self, node: fx.Node) -> frozenset[fx.Node]:
-        return self._prelude.of_step.get(node, frozenset())
+    def _is_weight(self, elements: np.ndarray) -> bool:
+        source = self.places.only_source(elements)
+        return bool(source and source.part)
 
-    def _shape(self, node: fx.Node, rows: int) -> list[int]:
-        return [self._trace.size(size, rows) for size in tree_leaves(node.meta["val"])[0].shape]
-
-    def _axis_of_rows(self, node: fx.Node, example: Tensor) -> int | None:
-        axes = [axis for axis, size in enumerate(example.shape) if _is_symbolic(size)]
-        for size in (example.shape[axis] for axis in axes):
-            expression: Any = size.node.expr  # type: ignore[attr-defined]
-            if expression.free_symbols != {self._trace.rows}:
-                raise refusal_of(node, "gives a shape that depends on a tensor's values", "Use torch.where.")
-            if len(axes) > 1 or not (expression / self._trace.rows).is_Integer:
-                raise MixedRows
-        return axes[0] if axes else None
-
-    def _rows(self, node: fx.Node, *tables: Tensor) -> Rows | None:
-        """Of a node's result, from operands of its shape."""
-        axis = self._axis_of_rows(node, tree_leaves(node.meta["val"])[0])
-        rows = rows_of(*tables) or (None if axis is None else Rows(axis))
-        if (rows and rows.axis) != axis:
-            raise MixedRows
-        return rows
-
-    def _new(
-        self, node: fx.Node, value: Value, shape: Sequence[int], order: Sequence[int], rows: Rows | None
-    ) -> Tensor:
-        """A value whose axes lie in this order. One element may stand for all."""
-        elements = self.places.add(Source(lambda: value.reshape(-1), value.width, self._states(node)))
-        return table_of(_laid_out(np.broadcast_to(elements, math.prod(shape)), shape, order), rows)
-
-    def _filled(self, node: fx.Node, number: float) -> Tensor:
-        return self._new(node, self._step.constant(float(number)), (), (), None)
-
-    def _moved(self, node: fx.Node) -> Any:
-        def argument(name: str, source: fx.Node) -> Any:
-            if is_number(source):
-                return self._trace.size(source.meta["val"], ROWS)
-            return self._baked(node, source) if name in ("index", "indices") else self._table(source)
-
-        named = {name: fx.map_arg(value, partial(argument, name)) for name, value in _by_name(node).items()}
-        if _name(node) in ("view", "_unsafe_view"):  # A table need not lie as the tensor does.
-            result = named["input"].reshape(named["size"])
-        else:
-            schema = node.target._schema  # type: ignore[union-attr]
-            options = {
-                each.name: named.pop(each.name) for each in schema.arguments if each.kwarg_only and each.name in named
-            }
-            result = node.target(*named.values(), **options)  # type: ignore[operator]
-        for table, example in zip(tree_leaves(result), tree_leaves(node.meta["val"]), strict=True):
-            rows, axis = rows_of(table), self._axis_of_rows(node, example)
-            if rows and rows.axis != axis:
-                raise MixedRows
-        return result
-
-    def _baked(self, node: fx.Node, index: fx.Node) -> Tensor:
-        if index.target is aten.expand.default:
-            return self._baked(node, index.all_input_nodes[0]).expand(self._shape(index, ROWS))
-        before = self._prelude.before([index])
-        if any(each.op == "placeholder" or each in self._prelude.of_step or is_number(each) for each in before):
-            remedy = "Use nn.Embedding, or torch.where with a comparison."
-            raise refusal_of(node, "takes indices that are not the same for every row and step", remedy)
-        if index not in self._givens.indices:
-            self._givens.indices[index] = self._prelude.run([index], self._tensors, (), ROWS)[index].clone()
-        return self._givens.indices[index]
-
-    def _pointwise(self, node: fx.Node, rule: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        operands, shape = _nodes_in((args, kwargs)), self._shape(node, ROWS)
-        if any(map(is_number, operands)):
-            remedy = "Do that after the loop, or pass the number in as context."
-            raise refusal_of(node, "takes the number of rows as a number", remedy)
-        if _dtype(node) in WHOLE and _name(node).startswith("bitwise"):
-            raise Lacking("whole numbers")
-        tables = [self._table(operand).expand(shape) for operand in operands]
-        rows = self._rows(node, *tables)
-        elements = [one_row(table, rows) for table in tables]
-        if not elements[0].size:
-            return tables[0]
-        order = self.places.order(elements)
-
-        def flat(own: np.ndarray) -> Value:
-            is_one = own.min() == own.max()
-            return self.places.value(own.ravel()[:1] if is_one else own.transpose(order)).reshape(-1)
-
-        values: dict[fx.Node, Any] = dict(zip(operands, map(flat, elements), strict=True))
-        args, kwargs = fx.map_arg((args, kwargs), values.__getitem__)
-        result = rule(*args, **kwargs)
-        if _dtype(node) is torch.bool and _name(node) == "add":
-            result = result > 0
-        return tree_map_only(Value, lambda value: self._new(node, value, elements[0].shape, order, rows), result)
-
-    def _along(self, node: fx.Node, rule: Callable[..., Any]) -> Any:
-        options = _by_name(node)
-        table, dims, keeps = self._table(options.pop("input")), options.pop("dim", None), options.pop("keepdim", False)
-        options.pop("dtype", None)
-        dims = [dims] if isinstance(dims, int) else dims or range(table.ndim)
-        axes, rows = [dim % table.ndim for dim in dims], rows_of(table)
-        if rows is None or rows.axis in axes:
-            raise MixedRows
-        elements = one_row(table, rows)
-        order = self.places.order([elements])
-        result = rule(self.places.value(elements.transpose(order)), [order.index(axis) for axis in axes], **options)
-
-        def new(value: Value) -> Tensor:
-            found = self._new(node, value, [value.shape[order.index(axis)] for axis in range(table.ndim)], order, rows)
-            return found if keeps or found.ndim == len(self._shape(node, ROWS)) else found.squeeze(axes)
-
-        return tree_map_only(Value, new, result)
-
-    def _product(self, node: fx.Node, beta: float = 1, alpha: float = 1, **operands: fx.Node) -> Tensor:
-        *added, left, right = map(self._table, operands.values())
-        added = [bias.expand(self._shape(node, ROWS)) for bias in added if beta]
-        of_left, of_right, last = rows_of(left), rows_of(right), left.ndim - 1
-        found = {of_left, of_right, *map(rows_of, added)} - {None}
-        if len(found) > 1 or (of_left and of_left.axis == last) or (of_right and of_right.axis == last - 1):
-            raise MixedRows
-        rows = found.pop() if found else self._rows(node)
-        if rows is None:
-            raise MixedRows
-        a = one_row(left, None if rows.axis == last else rows)
-        b = one_row(right, None if rows.axis == last - 1 else rows)
-        first, second = (self.places.value if own else self.places.weights for own in (of_left, of_right))
-        runs = [slice(None)] if of_left and of_right else self._runs(a if of_left else b.swapaxes(-1, -2))
-        terms = [scaled(first(a[..., run]) @ second(b[..., run, :]), alpha) for run in runs]
-        terms[1:1] = [scaled(self.places.value(one_row(bias, rows)), beta) for bias in added]
-        total = reduce(operator.add, terms)
-        return self._new(node, total, total.shape, range(left.ndim), rows)
-
-    def _runs(self, elements: np.ndarray) -> list[slice]:
-        """The runs of a product's depth that depend on different states. Apart, the input's leaves the loop."""
-        owners = self.places.owners(elements.reshape(-1, elements.shape[-1])[0])
+    def _runs(self, depth: np.ndarray) -> list[slice]:
         runs, start = [], 0
-        for _, own in groupby(owners, lambda owner: self.places.sources[owner].states):
+        for _, own in groupby(self.places.owners(depth), lambda owner: self.places.sources[owner].states):
             runs.append(slice(start, start := start + len(list(own))))
         return runs if len(runs) <= _MOST_SPLITS else [slice(None)]
 
-    def _full(self, node: fx.Node, fill_value: float, **_: Any) -> Tensor:
-        return self._filled(node, torch.tensor(fill_value).to(_dtype(node)).item()).expand(self._shape(node, ROWS))
+    def _convolution(
+        self, input: Expression, weight: Expression, bias: Expression | None, **options: Any
+    ) -> np.ndarray:
+        x, shape = self.tables[input], self._each.shape
+        runs = self._runs(x[0].reshape(x.shape[1], -1)[:, 0]) if options["groups"] == 1 else [slice(None)]
+        y = convolved(self.places, x, self.tables[weight], runs, shape, **options)
+        y = y if bias is None else y + self.value(bias)
+        return self._new(y, order=[0, *range(2, len(shape)), 1])
 
-    def _rand(self, node: fx.Node, **_: Any) -> Tensor:
-        rows, shape = self._rows(node), self._shape(node, 1)
-        if rows is None:
-            remedy = "Draw them before the loop and keep them in a buffer, or give them an axis for the rows."
-            raise refusal_of(node, "draws random numbers at each step that all rows share", remedy)
-        if self._stand_ins:
-            value = self._step.constant(STAND_INS[node.target])
-        else:
-            value = self._step.noise(node.name, math.prod(shape), "uniform" if _name(node) == "rand" else "normal")
-        return self._new(node, value, shape, range(len(shape)), rows)
+    def _rand(self, generator: Any = None, **_: Any) -> np.ndarray:
+        if generator:
+            raise Lacking("a generator of its own. Seed with torch.manual_seed")
+        noise = Noise(f"draw {len(self.tables)}", math.prod(self._each.shape), self._each.name == "randn")
+        return self._new(value_of(self._builder.make(noise)))
 
     _randn = _rand
 
-    def _to_copy(self, node: fx.Node, **named: Any) -> Tensor:
-        return self._converted(node, named["input"])
+    def _check(self, x: Expression, expected: bool) -> np.ndarray:
+        location = self._each.location
+        refuse_where(self.value(x).astype(BOOL) != expected, OWN_CHECK + (f":\n  {location}" if location else "."))
+        return self.tables[x]
 
-    def _copy(self, node: fx.Node, src: fx.Node, **_: Any) -> Tensor:
-        return self._converted(node, src)
+    def _places_in(self, index: Expression, length: int) -> Value:
+        places = self.value(index).astype(FLOAT)
+        where = f"\n  {self._each.location}" if self._each.location else ""
+        refuse_where((places < 0) | (places >= length), f"an index is outside 0 to {length - 1}. Mend the data.{where}")
+        return places
 
-    def _converted(self, node: fx.Node, source: fx.Node) -> Tensor:
-        if _dtype(node) is torch.bool and _dtype(source) is not torch.bool:
-            return self._pointwise(node, lambda x: x != 0, [source], {})
-        if _dtype(node) in WHOLE and _dtype(source).is_floating_point:
-            raise Lacking("a conversion to whole numbers")
-        return self._table(source).expand(self._shape(node, ROWS))
+    def _embedding(self, weight: Expression, indices: Expression, padding_idx: int = -1, **options: bool) -> np.ndarray:
+        for name in filter(options.get, options):
+            raise Lacking(name)
+        (length, width), look_up = weight.shape, self._table_for(self._each)
+        ids = self._places_in(indices, length).reshape(-1, 1)
+        if look_up:
+            rows = ops.concat(*(look_up(ids[number]) for number in range(ids.width))).reshape(-1, width)
+        else:
+            rows = picked(self.value(weight), broadcast_to(ids, (ids.width, width)), 0)
+        return self._new(rows if padding_idx < 0 else ops.where(ids == padding_idx, ops.stop_gradient(rows), rows))
 
-    def _constant_pad_nd(self, node: fx.Node, pad: list[int], value: float = 0, **named: Any) -> Tensor:
-        table = aten.constant_pad_nd(self._table(named["input"]), pad, self._filled(node, value).item())
-        self._rows(node, table)
+    def _within(self, table: np.ndarray, index: Expression, dim: int | None = None) -> np.ndarray:
+        """An index may be smaller than the tensor."""
+        return table[tuple(slice(None if axis == dim else size) for axis, size in enumerate(index.shape))]
+
+    def _gather(self, x: Expression, dim: int, index: Expression, **_: Any) -> np.ndarray:
+        lines = self.places.value(self._within(self.tables[x], index, dim := dim % len(x.shape)))
+        return self._new(_along_one_axis(picked, dim, lines, self._places_in(index, x.shape[dim])))
+
+    def _scatter(
+        self, x: Expression, dim: int, index: Expression, reduce: str | None = None, **given: Expression
+    ) -> np.ndarray:
+        if reduce not in (None, "add"):
+            raise Lacking(f"reduce={reduce}")
+        dim, (source,) = dim % len(x.shape), given.values()
+        table = np.array(self.tables[x])
+        part, length = self._within(table, index, dim), x.shape[dim]
+        old, places = self.places.value(part), self._places_in(index, length)
+        terms = self.tables[source] if source.shape else np.broadcast_to(self.tables[source], index.shape)
+        terms = _as(self.places.value(self._within(terms, index)), x.dtype)
+        if reduce or self._each.name == "scatter_add":
+            new = old + _along_one_axis(partial(_sum_at, length), dim, terms, places)
+        else:
+            new = _along_one_axis(_put_at, dim, old, places, terms)
+            if source.learns and index.shape[dim] > 1:  # PyTorch gives a term a gradient even if it is overwritten.
+                kept = _along_one_axis(_put_at, dim, old, places, ops.stop_gradient(terms))
+                new = _with_gradient_of(new, kept + _along_one_axis(partial(_sum_at, length), dim, terms, places))
+        part[...] = self._new(new, part.shape)
         return table
 
-    def _index_put(
-        self, node: fx.Node, indices: list[Any], values: fx.Node, accumulate: bool = False, **named: Any
-    ) -> Any:
-        target, (mask, *others) = named["input"], indices
-        if accumulate:
-            raise Lacking("accumulate")
-        is_mask = mask is not None and not others and _dtype(mask) is torch.bool
-        if is_mask and self._shape(mask, ROWS) == self._shape(node, ROWS) and self._table(values).numel() == 1:
-            return self._pointwise(node, ops.where, [mask, values, target], {})
-        baked = [index and self._baked(node, index) for index in indices]
-        table = aten.index_put(self._table(target).contiguous(), baked, self._table(values))
-        self._rows(node, table)
-        return table
+    _scatter_add = _scatter
 
-    def _embedding(
-        self, node: fx.Node, weight: fx.Node, indices: fx.Node, padding_idx: int = -1, **options: bool
+    def _gradient_of(self, x: Expression, y: Expression) -> np.ndarray:
+        return self._new(_with_gradient_of(self.value(x), self.value(y)))
+
+    def _own_gradient(self, **args: tuple[Expression, ...]) -> np.ndarray:
+        values, seeds, inputs, gradients = (
+            [node_of(self.value(own)) for own in args[name]] for name in ("values", "seeds", "inputs", "gradients")
+        )
+        if (key := id(args["values"])) not in self._functions:
+            rule, kept = Replayed.of(seeds, gradients)
+            joined = node_of(ops.concat(*map(value_of, values)))
+            self._functions[key] = value_of(compute(OwnGradient(rule, len(inputs)), joined, *inputs, *kept))
+        start = sum(value.width for value in values[: self._each.part])
+        return self._new(self._functions[key][start : start + values[self._each.part].width])
+
+    def _matrices(
+        self, each: Expression, batch: Sequence[int], transposed: bool = False, is_vector: bool = False
+    ) -> Value:
+        table = self.tables[each][..., None] if is_vector else self.tables[each]
+        table = np.broadcast_to(table, (*batch, *table.shape[-2:])).reshape(-1, *table.shape[-2:])
+        return self.places.value(table.swapaxes(1, 2) if transposed else table)
+
+    def _result(self, value: Value, info: int) -> np.ndarray:
+        """A matrix that cannot be factorised raises, so the operator's `info` is always 0."""
+        if self._each.part not in (0, info):
+            raise Lacking("its factors")
+        return self._new(constant_of(self._builder, 0) if self._each.part else value)
+
+    def _linalg_solve_ex(
+        self, A: Expression, B: Expression, left: bool = True, is_vector: bool = False, **_: Any
     ) -> Any:
-        if unusual := [name for name, is_on in options.items() if is_on]:
-            raise Lacking(unusual[0])
-        table, (vocab, width) = self._table(indices), self._table(weight).shape
-        rows = rows_of(table)
-        elements = one_row(table, rows)
-        sources = [self.places.sources[owner] for owner in self.places.owners(elements.ravel())]
-        if weight in self._prelude.of_step or not all(source in self._index_ports for source in sources):
-            remedy = "Work the indices out before the loop, and pass them as part of xs."
-            raise refusal_of(node, "takes indices that are not the step's input as it is", remedy)
-        name, found = f"{weight.name}_rows", []
-        self._givens.weights[name] = Weight(weight)
-        for source in sources:
-            port = self._index_ports[source]
-            self._givens.limits[port] = min(vocab, self._givens.limits.get(port, vocab))
-            row = self._step.embed(source.value, name, vocab, width)
-            found.append(
-                row if padding_idx < 0 else ops.where(source.value == padding_idx, ops.stop_gradient(row), row)
-            )
-        return self._new(node, ops.concat(*found), (*elements.shape, width), range(table.ndim + 1), rows)
+        batch = (
+            np.broadcast_shapes(A.shape[:-2], B.shape[: -1 if is_vector else -2])
+            if not self._each.part
+            else A.shape[:-2]
+        )
+        a = self._matrices(A, batch, not left)
+        x = (
+            ops.solve(a, self._matrices(B, batch, not (left or is_vector), is_vector))
+            if not self._each.part
+            else ops.inv(a)
+        )
+        return self._result(x if left else x.transpose(0, 2, 1), 3)
+
+    def _linalg_solve_triangular(
+        self, x: Expression, B: Expression, upper: bool, left: bool = True, unitriangular: bool = False, **_: Any
+    ) -> np.ndarray:
+        a, b = (self._matrices(own, self._each.shape[:-2], not left) for own in (x, B))
+        a = ops.where(constant_of(self._builder, np.eye(x.shape[-1])), 1.0, a) if unitriangular else a
+        found = solved_by_triangle(a, b, upper != left)
+        return self._new(found if left else found.transpose(0, 2, 1))
+
+    def _linalg_cholesky_ex(self, x: Expression, upper: bool = False, **_: Any) -> np.ndarray:
+        a = self._matrices(x, x.shape[:-2], upper)
+        factor = ops.cholesky(_with_gradient_of(a, 0.5 * (a + a.transpose(0, 2, 1))))  # PyTorch's is symmetric.
+        return self._result(factor.transpose(0, 2, 1) if upper else factor, 1)
+
+    def _linalg_slogdet(self, A: Expression) -> np.ndarray:
+        if self._each.part > 1:
+            raise Lacking("its factors")
+        return self._new(sign_and_logdet(self._matrices(A, A.shape[:-2]))[self._each.part])
+
+
+def _as(value: Value, dtype: torch.dtype) -> Value:
+    """Whole numbers of fewer bits wrap round."""
+    value = value.astype(FLOAT if dtype.is_floating_point else BOOL if dtype is torch.bool else WHOLE)
+    if value.dtype != WHOLE or dtype is torch.int64:
+        return value
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return value if most_of(value) <= (most if least else 0) else (value - least) % (most - least + 1) + least
+
+
+def _with_gradient_of(value: Value, other: Value) -> Value:
+    return value_of(compute(OwnGradient(_passed_on, 1), node_of(value), node_of(other)), value.shape)
+
+
+def _passed_on(gradient: Node, y: Node, number: int) -> Node:
+    return gradient
+
+
+def _along_one_axis(function: Callable[..., Value], axis: int, *values: Value) -> Value:
+    """A value has at most four axes, but a tensor any number."""
+    first = values[0].shape
+    lines = [
+        shaped(own, (math.prod(own.shape[:axis]), own.shape[axis], math.prod(own.shape[axis + 1 :]))) for own in values
+    ]
+    found = function(*lines, 1)
+    return shaped(found, (*first[:axis], found.shape[1], *first[axis + 1 :]))
+
+
+def _put_at(old: Value, places: Value, terms: Value, axis: int) -> Value:
+    if places.shape[axis] == 1:
+        return ops.where(places == np.arange(old.shape[axis])[:, None], terms, old)
+    return ops.put_along_axis(old, as_whole(places, old.shape[axis]), terms, axis)
+
+
+def _sum_at(length: int, terms: Value, places: Value, axis: int) -> Value:
+    if terms.dtype == FLOAT:
+        return put_sum(terms, places, axis, length)
+    return ops.sum(ops.where(places[:, :, None] == np.arange(length)[:, None], terms[:, :, None], 0), axis)
 
 
 def _laid_out(elements: np.ndarray, shape: Sequence[int], order: Sequence[int]) -> np.ndarray:
     return elements.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).astype(int))
 
 
-def _name(node: fx.Node) -> str:
-    return str(node.target).split(".")[1]
-
-
-def _dtype(node: fx.Node) -> torch.dtype:
-    return tree_leaves(node.meta["val"])[0].dtype
-
-
-def _is_symbolic(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
-
-
-def _nodes_in(arguments: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.map_arg(arguments, found.append)
-    return found
-
-
-def _by_name(node: fx.Node) -> dict[str, Any]:
-    names = (argument.name.replace("self", "input") for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+def _renamed(args: dict[str, Any]) -> dict[str, Any]:
+    return {_NAMES.get(name, name): value for name, value in args.items()}

@@ -86,6 +86,10 @@ class Module(nn.Module):
             outputs: The outputs to compute. By default, all that the inputs fed are enough for.
         """
         check_mode()
+        if torch.is_autocast_enabled("cpu"):
+            raise TNNError(
+                'tnn.torch works in float32, but autocast is on. Call it within torch.autocast("cpu", enabled=False).'
+            )
         for name in (name for name, layer in self.named_modules() if layer.training != self.training):
             raise TNNError(
                 f"The layer {quoted(name)} is in another mode than its network. Call train() or eval() on the whole."

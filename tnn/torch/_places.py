@@ -1,8 +1,7 @@
-"""A traced tensor, as a table that says for each of its places which element of which value stands there.
+"""A tensor of one row, as a table that says for each of its places which element of which value stands there.
 
-So an operator that only moves elements about needs no rule: PyTorch applies it to the tables. Nothing is copied until
-arithmetic needs a value, and the table then becomes a view if it can. Tables have two rows, which shows where the
-rows have got to, and whether any meet. An entry is 4 * the element's number + its row, or + 2 if it has none.
+So an operator that only moves elements about is applied to the tables. Nothing is copied until arithmetic needs a
+value, and the table then becomes a view if it can.
 """
 
 from __future__ import annotations
@@ -12,31 +11,15 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tnn import ops
 from tnn._primitives.axes import spread
 from tnn._primitives.pattern import Dim, Pattern
-from tnn._primitives.value import Value, node_of, value_of
+from tnn._primitives.value import Value, moved, node_of, shaped
 
-ROWS = 2
-_NO_ROW = 2
 _MOST_RUNS = 8  # That a reordered value is joined from. With more, a table of indices is cheaper.
-
-
-class MixedRows(Exception):
-    pass
-
-
-class Rows(NamedTuple):
-    """The axis that holds the rows is (outer, rows, inner)."""
-
-    axis: int
-    outer: int = 1
 
 
 @dataclass(eq=False)
@@ -94,7 +77,7 @@ class Places:
 
     def value(self, elements: np.ndarray) -> Value:
         """With this shape, whatever its number of axes."""
-        return value_of(node_of(self._flat(elements)), elements.shape or (1,))
+        return shaped(self._flat(elements), elements.shape or (1,))
 
     def weights(self, elements: np.ndarray) -> Value:
         """The same for a product's matrix. Some of a weight's columns become a weight of their own, to need no copy."""
@@ -105,67 +88,27 @@ class Places:
             top, left = divmod(pattern.start, max(pitch, 1))
             if one == 1 and width < pitch and left + width <= pitch and source.width % pitch == 0:
                 part = source.part(slice(top, top + height), slice(left, left + width), pitch).reshape(height, width)
-                return value_of(node_of(part if pattern.dims[1].stride == 1 else part.T), elements.shape)
+                return shaped(part if pattern.dims[1].stride == 1 else part.T, elements.shape)
         return self.value(elements)
 
     def _flat(self, elements: np.ndarray) -> Value:
         if source := self.only_source(elements):
             return _picked(source.value, elements.ravel() - source.start)
         owners = self.owners(elements)
-        axis = next(axis for axis in range(elements.ndim) if np.diff(owners, axis=axis).any())
-        slabs = np.moveaxis(elements, axis, 0)
-        changes = np.diff(np.moveaxis(owners, axis, 0).reshape(len(slabs), -1), axis=0).any(1)
-        joined = ops.concat(*map(self._flat, np.split(slabs, np.flatnonzero(changes) + 1)))
-        return _picked(joined, np.moveaxis(np.arange(elements.size).reshape(slabs.shape), 0, axis).ravel())
-
-
-def table_of(elements: np.ndarray, rows: Rows | None) -> Tensor:
-    """From the elements of one row, or of all alike."""
-    if rows is None:
-        return torch.from_numpy(np.asarray(4 * elements + _NO_ROW))
-    before, length, after = elements.shape[: rows.axis], elements.shape[rows.axis], elements.shape[rows.axis + 1 :]
-    apart = elements.reshape(math.prod(before) * rows.outer, 1, -1)
-    return torch.from_numpy((4 * apart + np.arange(ROWS)[:, None]).reshape(*before, ROWS * length, *after))
-
-
-def rows_of(*tables: Tensor) -> Rows | None:
-    """Where they all have their rows, if any has some."""
-    found = set()
-    for table in tables:
-        tags = table.numpy() & 3
-        first, second = tags == 0, tags == 1
-        if not (first.any() or second.any()):
-            continue
-        for axis, length in enumerate(tags.shape):
-            others = tuple(other for other in range(tags.ndim) if other != axis)
-            in_first, in_second = first.any(others), second.any(others)
-            inner = int(in_second.argmax())
-            are_apart = inner and length % (ROWS * inner) == 0 and (in_first != in_second).all()
-            if are_apart and (in_second == np.arange(length) // inner % ROWS).all():
-                found.add(Rows(axis, length // (ROWS * inner)))
-                break
+        places = np.arange(elements.size).reshape(elements.shape)
+        axis, *others = [axis for axis in range(elements.ndim) if np.diff(owners, axis=axis).any()]
+        changes = np.flatnonzero(np.diff(np.moveaxis(owners, axis, 0).reshape(elements.shape[axis], -1), axis=0).any(1))
+        if others or len(changes) >= _MOST_RUNS:  # One part for each source, however they are mixed.
+            parts = [places[owners == owner] for owner in np.unique(owners)]
         else:
-            raise MixedRows
-    if len(found) > 1:
-        raise MixedRows
-    return found.pop() if found else None
-
-
-def one_row(table: Tensor, rows: Rows | None) -> np.ndarray:
-    """The elements that each row has."""
-    elements = table.numpy() >> 2
-    if rows is None:
-        return np.asarray(elements)
-    before, length, after = elements.shape[: rows.axis], elements.shape[rows.axis], elements.shape[rows.axis + 1 :]
-    first, second = elements.reshape(math.prod(before) * rows.outer, ROWS, -1).swapaxes(0, 1)
-    if (first != second).any():
-        raise MixedRows
-    return first.reshape(*before, length // ROWS, *after)
+            parts = np.split(np.moveaxis(places, axis, 0), changes + 1)
+        joined = ops.concat(*(self._flat(elements.ravel()[part]) for part in parts))
+        return _picked(joined, np.argsort(np.concatenate([part.ravel() for part in parts])))
 
 
 def _picked(value: Value, columns: np.ndarray) -> Value:
     if pattern := _pattern_of(columns):
-        return value_of(spread(node_of(value), pattern))
+        return moved(lambda node: spread(node, pattern), (pattern.width,), value)
     edges = [0, *(np.flatnonzero(np.diff(columns) != 1) + 1), len(columns)]
     if len(edges) - 1 <= _MOST_RUNS:
         return ops.concat(*(_picked(value, columns[start:stop]) for start, stop in pairwise(edges)))

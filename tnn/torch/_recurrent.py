@@ -8,8 +8,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from tnn._errors import TNNError
-from tnn.torch._arguments import Arguments, check_tensor
-from tnn.torch._compiled import Order
+from tnn.torch._arguments import Arguments, dense
 from tnn.torch._loop import Loop
 from tnn.torch._wrapper import Wrapper
 
@@ -75,7 +74,7 @@ class FusedRecurrent(Wrapper):
         module, packed, lengths = self._wrapped, None, None
         if isinstance(input, PackedSequence):
             packed, (x, lengths) = input, pad_packed_sequence(input)
-        elif check_tensor("The input", input).ndim == 2:
+        elif dense("The input", input).ndim == 2:
             x = input[:, None]
         else:
             x = input.transpose(0, 1) if module.batch_first and input.ndim == 3 else input
@@ -83,14 +82,16 @@ class FusedRecurrent(Wrapper):
             shape = tuple((packed.data if packed else input).shape)  # type: ignore[union-attr]
             raise TNNError(f"The input has shape {shape}. Give it two or three axes, the last of {module.input_size}.")
         is_batched = packed is not None or input.ndim == 3  # type: ignore[union-attr]
-        first, last = iter(self._first_states(hx, x.shape[1], is_batched)), []
+        first, last = iter(self._first_states(hx, x, is_batched)), []
         for number, directions in enumerate(self._loops):
             x, ys = functional.dropout(x, module.dropout, module.training) if number else x, []
             for loop in directions:
                 cell = loop.cell
                 assert isinstance(cell, _Layers)
                 arguments = Arguments.checked(x, tuple(next(first) for _ in cell.layers), (), False)
-                y, states = loop(arguments, Order(None if lengths is None else lengths.numpy(), cell.reverse))
+                y, states = loop(
+                    arguments._replace(lengths=None if lengths is None else lengths.numpy(), reverse=cell.reverse)
+                )
                 ys.append(y)
                 last += states
             x = torch.cat(ys, 2) if len(ys) > 1 else ys[0]
@@ -104,13 +105,14 @@ class FusedRecurrent(Wrapper):
             return packed._replace(data=pack_padded_sequence(x, lengths).data), hx
         return (x.transpose(0, 1) if module.batch_first else x) if is_batched else x[:, 0], hx
 
-    def _first_states(self, hx: Any, rows: int, is_batched: bool) -> list[State]:
+    def _first_states(self, hx: Any, x: Tensor, is_batched: bool) -> list[State]:
+        rows = x.shape[1]
         module, count = self._wrapped, self._wrapped.num_layers * len(self._loops[0])
         widths = [module.proj_size or module.hidden_size, module.hidden_size][: 1 + (module.mode == "LSTM")]
         if hx is None:
-            return [tuple(torch.zeros(rows, width) for width in widths)] * count
+            return [tuple(x.new_zeros(rows, width) for width in widths)] * count
         parts = list(hx) if isinstance(hx, tuple | list) else [hx]
         shapes = [(count, *[rows] * is_batched, width) for width in widths]
-        if (found := [tuple(check_tensor("hx", part).shape) for part in parts]) != shapes:
+        if (found := [tuple(dense("hx", part).shape) for part in parts]) != shapes:
             raise TNNError(f"hx has the shapes {found}. Give it {shapes}, or None for zeros.")
         return list(zip(*(part.reshape(count, rows, -1).unbind() for part in parts), strict=True))

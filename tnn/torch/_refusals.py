@@ -1,24 +1,25 @@
-"""How a cell is refused: with what it does, the user's line, and a remedy."""
+"""How a cell is refused: with all that is in the way, each with the user's line and a remedy."""
 
 import linecache
 import os
+import sysconfig
 from collections.abc import Iterable
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import fx
 
 from tnn._errors import TNNError, printable
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PYTORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS, _PYTORCH, _NUMPY = (
+    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__, np.__file__)
+)
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
 _PYTORCH_LAYERS = os.path.join(_PYTORCH, "nn", "modules")
 
-MIXES_ROWS = (
-    "mixes rows, or picks some of them",
-    "Keep the rows apart in the cell, and do that before or after the loop.",
-)
+OTHERWISE = "Write it with other operators, or move it out of the loop."
 
 
 class Location(NamedTuple):
@@ -28,46 +29,48 @@ class Location(NamedTuple):
     line: int
     function: str = ""
 
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{printable(self.file)}, line {self.line}" + f": {printable(source)}" * bool(source)
+
+
+class Obstacle(NamedTuple):
+    problem: str  # A sentence with no full stop.
+    remedy: str
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        return f"- {self.problem}. {self.remedy}" + (f"\n  {self.location}" if self.location else "")
+
 
 class Refusal(TNNError):
-    """A cell that cannot be fused, or not with the same results."""
+    """A cell that TNN cannot fuse with the same results."""
+
+    @staticmethod
+    def of(obstacles: Iterable[Obstacle]) -> "Refusal":
+        opening = "tnn.torch.fuse cannot run this cell as its loop would. These are limits of TNN's:"
+        return Refusal("\n".join([opening, *dict.fromkeys(map(str, obstacles))]))
 
 
-def refusal(problem: str, remedy: str, location: Location | None = None) -> Refusal:
-    """`problem` is a sentence without its full stop."""
-    text = f"tnn.torch.fuse cannot run this cell: {problem}. {remedy}"
-    if location:
-        source = linecache.getline(location.file, location.line).strip()
-        text += f"\n  {printable(location.file)}, line {location.line}" + f": {printable(source)}" * bool(source)
-    return Refusal(text)
+class Lacking(Exception):
+    """An operator's option that TNN has no rule for."""
 
 
-def refusal_of(node: fx.Node, problem: str, remedy: str) -> Refusal:
-    """`problem` goes on from the operator's name."""
-    location = location_of(node)
-    name = str(getattr(node.target, "overloadpacket", node.name))
-    if location and location.function.strip("_") not in ("", name.rpartition(".")[2].strip("_")):
-        name += f" (from {location.function})"
-    return refusal(f"{name} {problem}" if node.op == "call_function" else f"it {problem}", remedy, location)
+@cache
+def is_library(file: str) -> bool:
+    """Whether it is Python's, PyTorch's, NumPy's or ours, and so no part of the user's cell."""
+    is_pythons = file.startswith(_PYTHON) and "site-packages" not in file and "dist-packages" not in file
+    return is_pythons or file.startswith((_OURS, _PYTORCH, _NUMPY, "<frozen"))
 
 
-def location_of(node: fx.Node) -> Location | None:
-    return node.meta.get("custom", {}).get("location")
-
-
-def users_location(innermost_first: Iterable[tuple[FrameType, int]], function: str = "") -> Location | None:
-    """The user's own line in a cell's call or, if the whole cell is PyTorch's, that of its layer."""
+def users_location(frame: FrameType | None, outermost: CodeType, function: str = "") -> Location | None:
+    """The user's own line within a call of `outermost` or, if all of it is PyTorch's, that of its layer."""
     fallback = None
-    for frame, line in innermost_first:
-        file = frame.f_code.co_filename
-        if frame.f_code.co_name == "one_step" and file.startswith(_OURS):  # Further out lie the loop's callers.
-            break
-        if not file.startswith((_OURS, _PYTORCH, "<frozen", "<string>", "<eval_with_key>")) and not _is_python(frame):
-            return Location(file, line, function)
-        if file.startswith(_PYTORCH_LAYERS) and frame.f_code.co_name == "forward":
-            fallback = fallback or Location(file, line, function)
+    while frame and frame.f_code is not outermost:
+        location = Location(frame.f_code.co_filename, frame.f_lineno, function)
+        if not is_library(location.file):
+            return location
+        if location.file.startswith(_PYTORCH_LAYERS) and frame.f_code.co_name == "forward":
+            fallback = fallback or location
+        frame = frame.f_back
     return fallback
-
-
-def _is_python(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") in ("contextlib", "functools")

@@ -40,8 +40,9 @@ class Settings(NamedTuple):
     steps: int
     lengths: np.ndarray | None
     train: bool
-    reverse: bool = False
+    reverse: bool = False  # Only with no lengths.
     draws: bool = False  # Whether it needs a seed from PyTorch's generator.
+    is_flat: bool = False  # Inputs and state may have any shape with the right elements.
 
 
 class Results(NamedTuple):
@@ -119,6 +120,9 @@ class _Call:
     def forward(self, tensors: Sequence[Tensor]) -> tuple[_Kept, list[Tensor]]:
         model, settings, arrays = self._model, self._settings, (tensor.numpy(force=True) for tensor in tensors)
         inputs, given, contexts, weights = ({key: next(arrays) for key in keys} for keys in self._keys)
+        if settings.is_flat:
+            inputs = {key: array.reshape(settings.steps, settings.rows, -1) for key, array in inputs.items()}
+            given = {key: array.reshape(1, settings.rows, -1) for key, array in given.items()}
         sizes = Sizes(settings.rows, model.whole_periods(settings.steps), model.lookahead)
         with (runner := self._runner).lock:
             runner.follow_pytorchs_threads()
@@ -196,13 +200,7 @@ class _Call:
         return [_tensor(g) if is_wanted and g is not None else None for g, is_wanted in zip(found, wanted, strict=True)]
 
     def _turned(self, array: np.ndarray) -> np.ndarray:
-        """In reverse, each row's real steps the other way round."""
-        if not self._settings.reverse:
-            return array
-        if (lengths := self._settings.lengths) is None:
-            return array[::-1]
-        steps = np.arange(len(array))[:, None]
-        return array[np.where(steps < lengths, lengths - 1 - steps, steps), np.arange(len(lengths))]
+        return array[::-1] if self._settings.reverse else array
 
 
 class _Ticket(np.ndarray):

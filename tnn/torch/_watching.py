@@ -1,148 +1,243 @@
-"""Watches a cell's calls while PyTorch traces them, for what a trace leaves out: lines, and changes to gradients."""
+"""What a step changes in Python: attributes, items, closures and globals.
 
-import inspect
-import re
-import traceback
-from typing import Any
+What it *reads* needs no watching, since that shows in the record. A watch looks at all that the cell holds, and follows
+the attributes and globals that its code names.
+"""
 
-import torch
-from torch import Tensor, fx
-from torch._subclasses import FakeTensor
-from torch.autograd.function import BackwardCFunction
-from torch.fx.traceback import annotate
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+import dis
+import operator
+import pickle
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
-from tnn.torch._attributes import Attributes
-from tnn.torch._refusals import Location, Refusal, refusal, refusal_of, users_location
+import numpy as np
+from torch import Tensor, nn
 
-_READ_VALUES = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
-_READ_VALUES |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
-_WATCH_GRADIENTS = {"register_hook", "retain_grad", "backward", "grad", "requires_grad_"}
-_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_BRANCHES = {"abs", "clamp", "clamp_max", "clamp_min", "hardtanh", "maximum", "minimum", "relu", "sign"}
-_IN_PLACE = re.compile(r"[a-z]\w*_|__i(add|sub|mul|truediv|div)__")
-AS_NUMBER_REMEDY = "Keep it as a Python number, or use it in arithmetic and torch.stack only."
-CUSTOM_REMEDY = "Write it with ordinary operators, using detach for a straight-through gradient."
+from tnn.torch._refusals import Location, is_library
 
-
-class _Reads(TorchDispatchMode):
-    """The tracer answers a read of an attribute's value itself, and leaves no sign of it in the graph."""
-
-    def __init__(self, location: Location | None) -> None:
-        super().__init__()
-        self._location = location
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.data_dependent_output in operator.tags and not isinstance(args[0], FakeTensor):
-            name = self._location.function if self._location else "it"
-            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, self._location)
-        return operator(*args, **kwargs or {})
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
+_MOST_FOLLOWED = 1000  # Items of one container.
+_EVERY_MODULES = frozenset(vars(nn.Module()))
+_HELD_BY_MODULES = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
+_ALWAYS_FOLLOWED = dict, list, tuple, set, deque, nn.Module, FunctionType, MethodType, partial
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
-class Watcher(TorchFunctionMode):
-    """`no_grad` becomes `detach`, and so does a custom `autograd.Function`, which then gets a term for its gradient."""
+@dataclass
+class Code:
+    """The user's code that a cell has been seen to run."""
 
-    def __init__(self, rows: torch.SymInt, attributes: Attributes) -> None:
-        super().__init__()
-        self.custom_functions: dict[str, Location] = {}
-        self._rows, self._attributes = rows, attributes
-        self._location: Location | None = None
-        self._by_edge: dict[tuple[Any, int], Tensor] = {}  # Each tensor, as autograd's graph names it.
-        self._stand_ins: dict[Any, Tensor] = {}  # For the results of custom functions.
+    scopes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)  # With its globals.
+    names: set[str] = field(default_factory=set)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if getattr(function, "namespace", "") == "prim":  # PyTorch asks a fake tensor for its device.
-            return function(*args)
-        if name == "__get__":
-            name = getattr(function.__self__, "__name__", "")
-            if name not in ("data", "T", "mT", "H", "mH", "real"):
-                return function(*args)
-        self.require_any_rows()  # The lines since the last call may have fixed them too.
-        self._location = location = users_location(traceback.walk_stack(inspect.currentframe()), name)
-        if name in _READ_VALUES:
-            remedy = "Use torch.where in place of a branch, and keep numbers as tensors."
-            raise refusal(f"it branches on a tensor's value, or reads it ({name})", remedy, location)
-        if name in _WATCH_GRADIENTS or name == "__set__":
-            raise refusal(f"it takes a hand in autograd within a step ({name})", "Do that outside the loop.", location)
-        listed = (leaf for own in args if isinstance(own, list | tuple) for leaf in tree_leaves(own))
-        if name in _FROM_LISTS and any(isinstance(own, Tensor) for own in listed):
-            raise refusal(f"{name} takes a tensor as a plain number", AS_NUMBER_REMEDY, location)
-        if (kwargs or {}).get("generator") is not None:
-            raise refusal(f"it gives {name} a generator", "Leave that out, and seed with torch.manual_seed.", location)
-        if _IN_PLACE.fullmatch(name) and args and isinstance(args[0], Tensor) and not isinstance(args[0], FakeTensor):
-            problem, remedy = self._attributes.change_of(args[0])  # The tracer would make the change for real.
-            raise refusal(f"{name} {problem}", remedy, location)
-        with annotate({"location": location}):
-            if name != "detach":  # Autograd calls it on what a custom function saves, before that is ready.
-                args, kwargs = tree_map_only(Tensor, self.as_traced, (args, kwargs))
-            with _Reads(location):
-                result = function(*args, **kwargs or {})
-        self.require_any_rows()
-        return tree_map_only(Tensor, self._noted, result)
-
-    def require_any_rows(self) -> None:
-        if self._rows.node.expr.is_number:
-            remedy = "Take sizes from x.shape, and pass a tensor that has rows as context, not as an attribute."
-            raise refusal("it works for one number of rows only, or loops over them", remedy, self._location)
-
-    def as_traced(self, tensor: Tensor) -> Tensor:
-        """What the trace must use for it, to have its gradient."""
-        if not self._noted(tensor).requires_grad:
-            return tensor
-        if not torch.is_grad_enabled():
-            return tensor.detach()
-        if not isinstance(node := tensor.grad_fn, BackwardCFunction):
-            return tensor
-        if node not in self._stand_ins:
-            self._stand_ins[node] = self._with_own_gradient(tensor, node)
-        return self._stand_ins[node]
-
-    def _noted(self, tensor: Tensor) -> Tensor:
-        if tensor.grad_fn:
-            self._by_edge[tensor.grad_fn, tensor.output_nr] = tensor
-        return tensor
-
-    def _with_own_gradient(self, result: Tensor, node: Any) -> Tensor:
-        """Right if the backward only scales each element's gradient. The comparison with the cell tests that."""
-        kind = node._forward_cls
-        code = inspect.unwrap(kind.backward).__code__
-        location = self.custom_functions[kind.__name__] = Location(code.co_filename, code.co_firstlineno, kind.__name__)
-        problem = f"the gradient of its autograd.Function {kind.__name__} does not go element by element"
-        with annotate({"location": location}):
-            try:
-                with annotate({"backward": "seed"}):
-                    seed = torch.ones_like(result)
-                with torch.no_grad(), annotate({"backward": "body"}):
-                    slopes = node.apply(seed)
-            except Refusal:
-                raise
-            except Exception as error:
-                raise refusal(f"{problem}, or cannot be traced", CUSTOM_REMEDY, location) from error
-            slopes = zip(slopes if isinstance(slopes, tuple) else [slopes], node.needs_input_grad, strict=False)
-            edges = (edge for edge in node.next_functions if edge[0] is not None)
-            total = result.detach()
-            for slope, (source, number) in zip((slope for slope, needed in slopes if needed), edges, strict=True):
-                if slope is None:
-                    continue
-                x = source.variable if hasattr(source, "variable") else self._by_edge.get((source, number))
-                if x is None or x.shape != result.shape or x.grad_fn not in (None, source):
-                    raise refusal(problem, CUSTOM_REMEDY, location)
-                x = self.as_traced(x)
-                zero = slope.detach() * (x - x.detach())
-                total = total + torch.where(zero == 0, zero, 0.0)  # It is NaN where either factor is infinite.
-        return total
+    def location_of(self, name: object) -> Location | None:
+        """A line that assigns to this name, or else one that reads it."""
+        uses = [(code, each) for code in self.scopes for each in dis.get_instructions(code) if each.argval == name]
+        for code, use in sorted(uses, key=lambda use: not use[1].opname.startswith("STORE")):
+            return Location(code.co_filename, (use.positions and use.positions.lineno) or code.co_firstlineno)
+        return None
 
 
-def refuse_branches_on_gradients(graph: fx.Graph) -> None:
-    """In a custom backward. The comparison with the cell might never take the other branch."""
-    gradients: set[fx.Node] = set()
-    for node in graph.nodes:
-        part = node.meta.get("custom", {}).get("backward")
-        if part == "seed" or (part and not gradients.isdisjoint(node.all_input_nodes)):
-            gradients.add(node)
-            name = str(node.target).split(".")[1].rstrip("_") if "." in str(node.target) else ""
-            if name in _BRANCHES or getattr(node.meta.get("val"), "dtype", None) is torch.bool:
-                raise refusal_of(node, "makes its autograd.Function do more than scale each element", CUSTOM_REMEDY)
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A place that holds one value."""
+
+    holder: Any
+    key: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Slot) and self.holder is other.holder and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def get(self) -> Any:
+        if isinstance(self.holder, dict):
+            return self.holder.get(self.key, MISSING)
+        if isinstance(self.holder, list | deque):
+            return self.holder[self.key] if self.key < len(self.holder) else MISSING
+        try:
+            return vars(self.holder)[self.key] if isinstance(self.holder, type) else getattr(self.holder, self.key)
+        except (KeyError, AttributeError, ValueError):
+            return MISSING
+
+    def put(self, value: Any) -> None:
+        if isinstance(self.holder, dict | list | deque):
+            operator.delitem(self.holder, self.key) if value is MISSING else operator.setitem(
+                self.holder, self.key, value
+            )
+        else:
+            delattr(self.holder, self.key) if value is MISSING else setattr(self.holder, self.key, value)
+
+
+class Change(NamedTuple):
+    name: object
+    slot: Slot | None = None  # None if it is no assignment, as when a list grows.
+    before: Any = None
+
+
+class Watch:
+    """A picture of all that a step could change, taken before it runs."""
+
+    def __init__(self, roots: Iterable[Any], code: Code) -> None:
+        self.functions: set[CodeType] = set()  # Those that the cell holds. A new one may do anything.
+        self.iterators: list[object] = []  # The names of those that its code could move on.
+        self.has_learned = False  # Whether it holds a tensor that requires a gradient.
+        self._roots, self._code = (*roots, *_GLOBAL_HOOKS), code
+        self._containers: dict[int, tuple[object, Any, Any]] = {}  # A name, the container and a copy.
+        self._slots: dict[Slot, tuple[object, Any]] = {}
+        self._digests: dict[int, tuple[object, Callable[[], object], object]] = {}
+        self._look()
+
+    def add(self, code: CodeType, scope: dict[str, Any]) -> None:
+        """Before that code runs."""
+        if code not in self._code.scopes:
+            self._code.scopes[code] = scope
+            self._code.names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+            self._look()
+
+    def changes(self) -> Iterator[Change]:
+        for name, now, then in self._containers.values():
+            if isinstance(now, dict):
+                if len(now) != len(then) or not all(map(operator.is_, now.values(), then.values())):
+                    for key in (key for key in then | now if now.get(key, MISSING) is not then.get(key, MISSING)):
+                        yield Change(key if isinstance(key, str) else name, Slot(now, key), then.get(key, MISSING))
+            elif len(now) != len(then) or (isinstance(now, set) and now != then):
+                yield Change(name)
+            elif not isinstance(now, set) and not all(map(operator.is_, now, then)):
+                pairs = enumerate(zip(now, then, strict=True))
+                yield from (Change(name, Slot(now, key), old) for key, (new, old) in pairs if new is not old)
+        for slot, (name, before) in self._slots.items():
+            if slot.get() is not before:
+                yield Change(name, slot, before)
+        yield from (Change(name) for name, digest, before in self._digests.values() if digest() != before)
+
+    def undo(self) -> None:
+        for _, slot, before in list(self.changes()):
+            if slot:
+                slot.put(before)
+        for _, now, then in self._containers.values():
+            if not isinstance(now, dict) and len(now) != len(then):
+                now.clear()
+                now.update(then) if isinstance(now, set) else now.extend(then)
+
+    def _look(self) -> None:
+        self._seen: set[int] = set()
+        self._waiting: list[tuple[object, Any]] = [("its arguments", root) for root in self._roots]
+        for code, scope in self._code.scopes.items():
+            self._named(scope, (name for name in code.co_names if name in scope or name in _stored_globals(code)))
+        seen, waiting = self._seen, self._waiting
+        while waiting:
+            name, value = waiting.pop()
+            if (look := _way_to_look(type(value))) and id(value) not in seen:
+                seen.add(id(value))
+                look(self, name, value)
+
+    def _named(self, holder: Any, names: Iterable[str], called: object = None) -> None:
+        for name in names:
+            value = (slot := Slot(holder, name)).get()
+            self._slots.setdefault(slot, (called or name, value))
+            self._waiting.append((called or name, value))
+
+    def _tensor(self, name: object, tensor: Tensor) -> None:
+        self.has_learned = self.has_learned or tensor.requires_grad
+
+    def _container(self, name: object, container: Any) -> None:
+        if isinstance(container, dict | list | set | deque) and id(container) not in self._containers:
+            copy = (
+                dict(container)
+                if isinstance(container, dict)
+                else set(container)
+                if isinstance(container, set)
+                else list(container)
+            )
+            self._containers[id(container)] = name, container, copy
+        if len(container) <= _MOST_FOLLOWED:
+            self._waiting += [
+                (name, item) for item in (container.values() if isinstance(container, dict) else container)
+            ]
+
+    def _instance(self, name: object, value: Any) -> None:
+        names, own = self._code.names, getattr(value, "__dict__", None)
+        if isinstance(own, dict):
+            self._containers.setdefault(id(own), (name, own, dict(own)))
+            is_module = isinstance(value, nn.Module)
+            for key in own.keys() - _EVERY_MODULES if is_module else own:
+                if key in names or (isinstance(own[key], _ALWAYS_FOLLOWED) and (is_module or key == "_data")):
+                    self._waiting.append((key, own[key]))
+            self._waiting += [(key, own[key]) for key in _HELD_BY_MODULES if is_module and own.get(key)]
+        if isinstance(value, dict | list | tuple):
+            self._container(name, value)
+        if isinstance(value, Iterator):
+            self.iterators.append(name)
+        self._named(value, names.intersection(_slots_of(type(value))))
+        self._waiting.append((name, type(value)))
+
+    def _class(self, name: object, kind: type) -> None:
+        for base in _users_classes(kind):
+            own = vars(base)
+            self._named(base, (key for key in own.keys() & self._code.names if not isinstance(own[key], FunctionType)))
+
+    def _module(self, name: object, module: ModuleType) -> None:
+        own = vars(module)
+        if module.__name__.startswith("numpy"):  # For its generator.
+            self._waiting += [(key, own[key]) for key in own.keys() & self._code.names]
+        elif not is_library(own.get("__file__") or "<frozen>") or module.__spec__ is None:
+            self._named(own, own.keys() & self._code.names)
+
+    def _function(self, name: object, function: FunctionType) -> None:
+        code = function.__code__
+        self.functions.add(code)
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._named(cell, ["cell_contents"], variable)
+        if code in self._code.scopes:
+            self._waiting += (name, function.__defaults__), (name, function.__kwdefaults__), (name, vars(function))
+
+    def _bound(self, name: object, method: Any) -> None:
+        parts = "__self__", "__func__", "func", "args", "keywords"
+        self._waiting += [(name, getattr(method, part, None)) for part in parts]
+
+    def _opaque(self, name: object, value: Any) -> None:
+        def digest() -> object:
+            return zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else pickle.dumps(value)
+
+        if id(value) not in self._digests:
+            self._digests[id(value)] = name, digest, digest()
+
+
+@cache
+def _way_to_look(kind: type) -> Callable[[Watch, object, Any], None] | None:
+    if kind in (dict, list, tuple, set, deque) or kind.__module__ == "collections":
+        return Watch._container if issubclass(kind, dict | list | tuple | set | deque) else Watch._instance
+    ways: list[tuple[Any, Any]] = [
+        (str | bytes | int | float | complex | range | np.generic | np.ufunc | CellType | CodeType | None, None),
+        (Tensor, Watch._tensor),
+        (type, Watch._class),
+        (ModuleType, Watch._module),
+        (FunctionType, Watch._function),
+        (MethodType | BuiltinMethodType | partial | staticmethod | classmethod, Watch._bound),
+        (np.ndarray | np.random.Generator | np.random.RandomState | bytearray, Watch._opaque),
+    ]
+    return next((way for kinds, way in ways if issubclass(kind, kinds)), Watch._instance)
+
+
+@cache
+def _users_classes(kind: type) -> list[type]:
+    files = {base: getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__}
+    return [base for base, file in files.items() if base.__flags__ & 1 << 9 and not (file and is_library(file))]
+
+
+@cache
+def _slots_of(kind: type) -> frozenset[str]:
+    return frozenset(name for base in kind.__mro__ for name in getattr(base, "__slots__", ()) if name[:2] != "__")
+
+
+@cache
+def _stored_globals(code: CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL")

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import nn
 
-_SHARED = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks"
+SHARED = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks"
 
 
 class Wrapper(nn.Module):
@@ -15,7 +15,7 @@ class Wrapper(nn.Module):
 
     def __init__(self, wrapped: nn.Module) -> None:
         super().__init__()
-        vars(self).update({name: vars(wrapped)[name] for name in _SHARED}, training=wrapped.training, _wrapped=wrapped)
+        vars(self).update({name: vars(wrapped)[name] for name in SHARED}, training=wrapped.training, _wrapped=wrapped)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_wrapped" not in vars(self):

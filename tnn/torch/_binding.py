@@ -1,0 +1,225 @@
+"""What joins the records of one key to a network: which of their tensors and numbers go where."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnn._engine.model import ModelOptions
+from tnn._engine.state import AGE
+from tnn._plan import PlannerOptions
+from tnn.torch import _lowering, _runner
+from tnn.torch._arguments import Arguments
+from tnn.torch._compiled import LAYER, NUMBERS, Compiled, Interface
+from tnn.torch._expressions import Expression, with_inputs
+from tnn.torch._graph import Graph, counts
+from tnn.torch._layouts import Layout
+from tnn.torch._nested import leaves
+from tnn.torch._recording import Record
+from tnn.torch._refusals import Obstacle, Refusal
+from tnn.torch._sizes import Sizes
+from tnn.torch._steps import Probe, by_row
+
+_KEPT = 64
+_LOADED_AT_ONCE = 4
+_OF_THE_SHAPE = {"size", "implicit"}  # Arguments that say only what the result's shape does.
+
+
+class Settings(NamedTuple):
+    backend: str
+    device: str | int | None
+    threads: int | None
+
+
+class Builds:
+    """One cell's networks. Records that differ only in the rows, a length or a number share one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.compiled: dict[Hashable, Compiled] = {}
+        self._by_last_use: list[Compiled] = []
+
+    def find(self, graph: Interface, arguments: Arguments, keeps_subnormals: bool) -> Compiled:
+        if (key := (_key(graph), keeps_subnormals)) not in self.compiled:
+            (backend, device, threads), planner = self.settings, PlannerOptions(keeps_subnormals=keeps_subnormals)
+            options = ModelOptions(
+                arguments.rows, arguments.steps, None, 0, backend, device, np.dtype(np.float32), planner, threads
+            )
+            self.compiled[key] = Compiled(graph, options)
+            if len(self.compiled) > _KEPT:
+                del self.compiled[next(iter(self.compiled))]
+        return self.compiled[key]
+
+    def note_use(self, compiled: Compiled) -> None:
+        if compiled not in self._by_last_use[-1:]:
+            used = [*(other for other in self._by_last_use if other is not compiled), compiled]
+            self._by_last_use = used[-_LOADED_AT_ONCE:]
+            for other in used[:-_LOADED_AT_ONCE]:
+                with other.runner.lock:
+                    other.runner.model.programs.unload()
+
+
+class _Given(NamedTuple):
+    where: int | Tensor  # Its place in the record, or a constant.
+    layout: Layout
+    learns: bool
+
+    def of(self, record: Record, rows: int | None) -> Tensor:
+        tensor = record.tensors[self.where] if isinstance(self.where, int) else self.where
+        return self.layout.packed(tensor if self.learns or not tensor.requires_grad else tensor.detach(), rows)
+
+
+class Binding:
+    OWN_CHECK = _lowering.OWN_CHECK
+
+    def __init__(self, probe: Probe, arguments: Arguments, y: Any, builds: Builds) -> None:
+        with _apart_from_the_caller():
+            graph = Graph(probe, arguments.rows)
+            if any(not isinstance(leaf, Tensor | None) for leaf in leaves(y)):
+                graph.obstacles.append(
+                    Obstacle("TNN stacks only tensors, but an output is none", "Return tensors or None.")
+                )
+            sizes = Sizes(graph, arguments.rows)
+            if graph.obstacles:
+                raise Refusal.of(graph.obstacles)
+            sizes.resize()
+            interface = self._interface(graph, sizes)
+            self._builds, self._compiled = builds, builds.find(interface, arguments, graph.keeps_subnormals)
+
+        def given(each: Expression) -> _Given:
+            return _Given(
+                each.args.get("constant", each.tensor and each.tensor.number), Layout.of(each, sizes), each.learns
+            )
+
+        compiled, self._fixed, self._counting = self._compiled, graph.fixed, graph.counting
+        self._xs = [(graph.xs.index(x), Layout.of(x, sizes)) for x in interface.xs]
+        self._state = [
+            (Layout.of(new, sizes).ordered(order), new.learns)
+            for (_, new), order in zip(interface.state, compiled.orders, strict=True)
+        ]
+        self._ys = [
+            (Layout.of(y, sizes).ordered(order), y.learns)
+            for y, order in zip(interface.ys, compiled.y_orders, strict=True)
+        ]
+        self._contexts = {name: given(interface.contexts[number]) for name, number in compiled.contexts.items()}
+        self._weights = {weight.number: given(interface.weights[weight.number]) for weight in compiled.weights.values()}
+        self._numbers = [(each.args.get("place"), each.args["value"]) for each in interface.numbers]
+        self.has_rows_first = all(
+            arguments.rows == 1 or layout.rows == 0 or arguments.rows not in layout.shape
+            for layout, _ in self._state + self._ys
+        )
+
+    def holds_for(self, record: Record) -> bool:
+        """Whether all that the key leaves out is as it must be."""
+        givens = (own for own in (*self._contexts.values(), *self._weights.values()) if isinstance(own.where, int))
+        return (
+            all(
+                record.numbers[place] is value or record.numbers[place] == value for place, value in self._fixed.items()
+            )
+            and all(counts(record.tensors[ref.number]) for ref in self._counting)
+            and all(record.tensors[own.where].shape == own.layout.shape for own in givens)
+        )
+
+    def __call__(
+        self, probe: Probe, xs: list[Tensor], first: list[Tensor | None], lengths: np.ndarray | None, reverse: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs of the steps that `xs` has, and the last state."""
+        compiled, record, (steps, rows) = self._compiled, probe.record, xs[0].shape[:2]
+        self._builds.note_use(compiled)
+        inputs = {
+            f"x{number}": layout.packed(xs[place], rows, steps) for number, (place, layout) in enumerate(self._xs)
+        }
+        state = {AGE: torch.ones(1, rows, 1)} if self._state else {}
+        for number, (layout, _) in enumerate(self._state):
+            tensor = first[self._read[number]] if number in self._read else None
+            state[f"{LAYER}.state{number}"] = layout.packed(
+                torch.zeros(layout.shape, dtype=layout.dtype) if tensor is None else tensor, rows
+            )
+        contexts = {name: given.of(record, rows) for name, given in self._contexts.items()}
+        whole = {number: given.of(record, None) for number, given in self._weights.items()}
+        weights = {name: _part(whole[number], part) for name, (number, part) in compiled.weights.items()}
+        if f"{LAYER}.{NUMBERS}" in compiled.runner.model.wiring.parameters:
+            numbers = [value if place is None else record.numbers[place] for place, value in self._numbers]
+            weights[f"{LAYER}.{NUMBERS}"] = torch.tensor(numbers, dtype=torch.float64)
+        outputs = tuple(f"y{number}" for number in range(len(self._ys)))
+        settings = _runner.Settings(outputs, rows, steps, lengths, True, reverse, compiled.draws, is_flat=True)
+        ys, state, _ = compiled.runner(_runner.Tensors(inputs, state, contexts, weights), settings)
+
+        has_empty_rows = lengths is not None and not lengths.all()  # Their state is the first, with its gradient.
+
+        def result(tensor: Tensor, layout: Layout, learns: bool) -> Tensor:
+            return layout.unpacked(
+                tensor if learns or has_empty_rows else tensor.detach(), 0 if lengths is None else int(lengths.argmax())
+            )
+
+        last = [result(state[f"{LAYER}.state{number}"][0], *own) for number, own in enumerate(self._state)]
+        kept = []
+        for place, (old, (_, ref), number) in enumerate(zip(first, probe.roles.state, self._state_of, strict=True)):
+            new = record.tensors[ref.number] if number is None else last[number]
+            if old is not None and place in self._unchanged:
+                new = old
+            elif lengths is not None and place in self._unread and not lengths.all():
+                new = by_row(torch.from_numpy(lengths > 0), new, old)
+            kept.append(new)
+        return [result(ys[key], *own) for key, own in zip(outputs, self._ys, strict=True)], kept
+
+    def _interface(self, graph: Graph, sizes: Sizes) -> Interface:
+        """Slots that end with one tensor share a state, unless both are read. One that never changes needs none."""
+        order = graph.reordered()
+        live = set(order)
+        state: list[tuple[Expression | None, Expression]] = []
+        self._read: dict[int, int] = {}  # For each state that is read, the place of its first value.
+        self._state_of: list[int | None] = [None] * len(graph.state)
+        by_reading = sorted(enumerate(graph.state), key=lambda item: not (item[1][0] in live and item[1][0].of_step))  # type: ignore[union-attr]
+        for place, (old, new) in by_reading:
+            if old and old in live and old.of_step:
+                self._read[len(state)], self._state_of[place] = place, len(state)
+                state.append((old, new))
+            elif new.of_step or (old and old.of_step):
+                if new not in (news := [own for _, own in state]):
+                    state.append((None, new))
+                self._state_of[place] = [*news, new].index(new)
+        self._unchanged = {place for place, (old, new) in enumerate(graph.state) if old is new}
+        self._unread = {
+            place for place, (_, new) in enumerate(graph.state) if sizes.has_rows(new) or sizes.rows.size == 1
+        } - {*self._read.values()}
+        givens = [each for each in order if each.name == "given"]
+        contexts = [each for each in givens if sizes.has_rows(each)]
+        numbers, xs = [each for each in order if each.name == "number"], [x for x in graph.xs if x and x in live]
+        return Interface(
+            order, xs, state, graph.ys, contexts, [each for each in givens if each not in contexts], numbers
+        )
+
+
+def _part(tensor: Tensor, part: tuple[slice, slice, int] | None) -> Tensor:
+    if part is None:
+        return tensor
+    rows, columns, pitch = part
+    matrix = tensor if tensor.shape[1:] == (pitch,) else tensor.reshape(-1, pitch)
+    return (matrix if rows.stop - rows.start == len(matrix) else matrix[rows])[:, columns]
+
+
+def _key(graph: Interface) -> Hashable:
+    numbers = {each: number for number, each in enumerate(graph.order)}
+
+    def entry(each: Expression) -> Hashable:
+        args = {} if each.name in ("given", "number") else with_inputs(each.args, numbers.__getitem__)
+        where = each.location if each.name in ("check", "embedding", "gather", "scatter", "scatter_add") else None
+        own = tuple(
+            (name, repr(value)) for name, value in args.items() if name not in _OF_THE_SHAPE or each.name == "unfold"
+        )
+        return each.name, each.part, each.shape, each.dtype, each.learns, own, where
+
+    roles = graph.xs, [each for pair in graph.state for each in pair], graph.ys, graph.contexts
+    return tuple(map(entry, graph.order)), *(tuple(map(numbers.get, own)) for own in roles)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _apart_from_the_caller() -> Iterator[None]:
+    """With gradients on, and with nothing drawn from the caller's generator."""
+    plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), plain_saving, torch.random.fork_rng([]):
+        yield

@@ -1,0 +1,209 @@
+"""A record of the operators that one real step runs. It is all that TNN knows of a cell, and the key of its cache."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tnn._primitives.arithmetic import is_subnormal
+
+_Key = torch._C.DispatchKey
+_ON_THE_CPU = torch._C.DispatchKeySet(_Key.CPU)
+_NUMBERS = float, int, bool
+AT_THE_END = -1
+
+
+class Ref(NamedTuple):
+    """A tensor, by its place in the record."""
+
+    number: int
+
+
+class Number(NamedTuple):
+    """A Python number, by its place in the record. Its value is no part of the key."""
+
+    number: int
+    kind: type
+
+
+class Call(NamedTuple):
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    results: tuple[Any, ...]  # Refs, or the truth that was read from a tensor.
+    is_tracked: bool  # Whether autograd was on.
+
+
+class Version(NamedTuple):
+    """A tensor as it was just before a call changed it, or at the end."""
+
+    tensor: Ref
+    before: int
+
+
+class Function(NamedTuple):
+    """One use of an `autograd.Function`. Its backward was run from the `seeds`, in later calls of the record."""
+
+    kind: type
+    outputs: tuple[Version | None, ...]
+    inputs: tuple[Version | None, ...]  # Those that want a gradient; None for one that is not in the record.
+    seeds: tuple[Ref, ...]
+    gradients: tuple[Ref | None, ...]
+
+
+class Schema(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    numbers: frozenset[str]  # The arguments that take a number as an operand, not as a size or an axis.
+    written: tuple[str, ...]
+    is_view: bool
+    inside: Callable[..., Any] | None  # How to run it so that the operators within are recorded.
+
+
+@cache
+def schema_of(operator: Any) -> Schema:
+    arguments, name = operator._schema.arguments, operator._schema.name
+    operands = "Tensor", "number", "Optional[number]", "float", "Optional[float]"
+    written = tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+    is_view = not written and any(each.alias_info for each in operator._schema.returns)
+    path, inside = operator.name().replace("::", "/"), None
+    if operator.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd):
+        inside = None if operator.has_kernel_for_dispatch_key(_Key.CPU) else operator.decompose
+    elif not name.startswith("aten::") and {f"{path}/CPU", f"{path}/CompositeExplicitAutograd"} & torch.library._impls:
+
+        def inside(*args: Any, **kwargs: Any) -> Any:  # It is written in Python.
+            return operator.redispatch(_ON_THE_CPU, *args, **kwargs)
+
+    numbers = frozenset(each.name for each in arguments if str(each.type) in operands)
+    return Schema(
+        name.removeprefix("aten::"), tuple(each.name for each in arguments), numbers, written, is_view, inside
+    )
+
+
+class Record(TorchDispatchMode):
+    """Within it, each operator runs as usual and is noted. It keeps every tensor that it meets alive."""
+
+    def __init__(self, on_call: Callable[[], None] | None = None) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.results: list[tuple[tuple[torch.Size, torch.dtype], ...]] = []  # For each call.
+        self.tensors: list[Tensor] = []
+        self.numbers: list[float] = []
+        self.outside: dict[Ref, tuple[torch.Size, torch.dtype, bool, bool]] = {}  # Those that no call made.
+        self.overwritten: dict[Ref, Tensor] = {}  # What those held, whose memory a call has written to.
+        self.functions: list[Function] = []
+        self.forward_calls = 0
+        self.is_learning = torch.is_grad_enabled()
+        self._refs: dict[int, Ref] = {}
+        self._bases: dict[Ref, Ref] = {}
+        self._edges: dict[tuple[Any, int], Version] = {}
+        self._on_call = on_call
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Its caller has switched torch.compile off already, and doing so for each operator is slow."""
+        return False
+
+    @property
+    def key(self) -> Hashable:
+        return tuple(self.calls), tuple(self.outside.items()), tuple(self.functions), self.is_learning
+
+    def find(self, tensor: object) -> Ref | None:
+        return self._refs.get(id(tensor))
+
+    def ref(self, tensor: Tensor) -> Ref:
+        if (ref := self._refs.get(id(tensor))) is None:
+            ref = self._new(tensor)
+            self.outside[ref] = tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cpu
+        return ref
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema, kwargs = schema_of(operator), kwargs or {}
+        if schema.inside:
+            with self:
+                return schema.inside(*args, **kwargs)
+        numbers, noted = schema.numbers, self._noted
+        own = tuple([noted(value, name in numbers) for name, value in zip(schema.arguments, args, strict=False)])
+        options = tuple([(name, noted(value, name in numbers)) for name, value in kwargs.items()])
+        for name in schema.written:
+            self._before_writing(kwargs[name] if name in kwargs else args[schema.arguments.index(name)])
+        result = operator(*args, **kwargs)
+        made = [each for each in (result if isinstance(result, tuple | list) else [result]) if each is not None]
+        if made and not isinstance(made[0], Tensor):
+            refs, made = (result,) if type(result) is bool else (), []
+        else:
+            refs = tuple([self._refs.get(id(each)) or self._new(each) for each in made])  # type: ignore[assignment]
+        if schema.is_view:
+            self._bases |= dict.fromkeys(refs, self._bases.get(own[0], own[0]))  # type: ignore[arg-type]
+        self.calls.append(Call(operator, own, options, refs, torch.is_grad_enabled()))
+        self.results.append(tuple([(each.shape, each.dtype) for each in made]))
+        if self._on_call:
+            self._on_call()
+        return result
+
+    def add_backwards(self, unused: Iterable[Tensor]) -> None:
+        """Run each `autograd.Function`'s backward too, since its numbers may be new. `unused` may be their inputs."""
+        self.forward_calls = len(self.calls)
+        if not self.is_learning or all(call.is_tracked for call in self.calls):
+            return
+        edges, unmet = self.edges(), {(each.grad_fn, each.output_nr): each for each in unused}
+
+        def version(node: Any, number: int) -> Version | None:
+            tensor = getattr(node, "variable", None) if hasattr(node, "variable") else unmet.get((node, number))
+            return edges.get((node, number)) or (None if tensor is None else Version(self.ref(tensor), AT_THE_END))
+
+        made = (
+            node for (node, _), own in edges.items() if own.tensor not in self.outside or own.tensor in self.overwritten
+        )
+        for node in dict.fromkeys(node for node in made if isinstance(node, BackwardCFunction)):
+            self._add_backward(node, version)
+
+    def edges(self) -> dict[tuple[Any, int], Version]:
+        """Each tensor, as autograd's graph names it."""
+        edges = dict(self._edges)
+        for number, tensor in enumerate(self.tensors):
+            if node := tensor.grad_fn:
+                edges.setdefault((node, tensor.output_nr), Version(Ref(number), AT_THE_END))
+        return edges
+
+    def _add_backward(self, node: Any, version: Callable[[Any, int], Version | None]) -> None:
+        outputs = tuple(version(node, number) for number in range(len(node._input_metadata)))
+        seeds = [torch.zeros_like(self.tensors[own.tensor.number]) if own else torch.zeros(()) for own in outputs]
+        seed_refs = tuple(map(self.ref, seeds))
+        inputs = tuple(version(*edge) for edge in node.next_functions if edge[0] is not None)
+        with torch.no_grad(), self:
+            found = node.apply(*seeds)
+            pairs = zip(found if isinstance(found, tuple) else [found], node.needs_input_grad, strict=False)
+            gradients = [
+                None if gradient is None or not own else gradient.sum_to_size(self.tensors[own.tensor.number].shape)
+                for gradient, own in zip((gradient for gradient, is_needed in pairs if is_needed), inputs, strict=True)
+            ]
+        refs = tuple(None if gradient is None else self.ref(gradient) for gradient in gradients)
+        self.functions.append(Function(node._forward_cls, outputs, inputs, seed_refs, refs))
+
+    def _new(self, tensor: Tensor) -> Ref:
+        ref = self._refs[id(tensor)] = Ref(len(self.tensors))
+        self.tensors.append(tensor)
+        return ref
+
+    def _noted(self, value: Any, is_operand: bool) -> Hashable:
+        if isinstance(value, Tensor):
+            return self.ref(value)
+        if is_operand and type(value) in _NUMBERS and not is_subnormal(value):
+            self.numbers.append(value)
+            return Number(len(self.numbers) - 1, type(value))
+        return tuple([self._noted(item, False) for item in value]) if type(value) is list else value
+
+    def _before_writing(self, target: Any) -> None:
+        for tensor in target if isinstance(target, list) else [target] * (target is not None):
+            ref = self.ref(tensor)
+            base = self._bases.get(ref, ref)
+            for each in ref, base:
+                if node := (own := self.tensors[each.number]).grad_fn:
+                    self._edges.setdefault((node, own.output_nr), Version(each, len(self.calls)))
+            if base in self.outside and base not in self.overwritten:
+                self.overwritten[base] = self.tensors[base.number].clone()
