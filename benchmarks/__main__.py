@@ -10,7 +10,7 @@ import sys
 from benchmarks import overheads, peak
 from benchmarks.blocks import BLOCKS, LONG
 from benchmarks.race import check_agreement, race
-from benchmarks.workloads import CELLS, INFERENCE, SWEEP, TRAINING
+from benchmarks.workloads import APPLIED_CELLS, CELLS, INFERENCE, SWEEP, TRAINING
 
 ENGINES = {"tnn": "TNN", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "onnxruntime"}
 
@@ -96,14 +96,15 @@ def fuse(args):
     forms = {"Fused": "fused", "Eager": "eager", "torch.compile": "compiled"}
     times, ratios = (f"{name} ms" for name in (*forms, "Hoisted")), ("Faster loop / fused", "Hoisted / fused")
     heading("PyTorch cells", "Cell", "Width", "Rows", "Steps", *times, *ratios)
-    for name, work in CELLS.items():
-        if name in (args.only or CELLS):
+    for name, work in (cells := CELLS | APPLIED_CELLS).items():
+        if name in (args.only or cells):
             entries = {label: ("tnn_in_torch", work._replace(form=form)) for label, form in forms.items()}
             if name in BLOCKS:  # The fastest peer of the suite `blocks`, which has weights of its own.
                 entries["Hoisted"] = "torch_blocks", BLOCKS[name]._replace(form="compiled")
             results = race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.4)
             hoisted = results.pop("Hoisted", None)
-            check_agreement(name, results)
+            if name != "world_model":  # Each engine has its own draws.
+                check_agreement(name, results)
             fused, *loops = (result.seconds for result in results.values())
             own = (milliseconds(hoisted), f"{hoisted.seconds / fused:.2f}") if hoisted else ("-", "-")
             row(name, *work[1:4], *map(milliseconds, results.values()), own[0], f"{min(loops) / fused:.2f}", own[1])
@@ -164,7 +165,7 @@ SUITES = {
 
 
 def main():
-    workloads = list(TRAINING | SWEEP | INFERENCE | BLOCKS | CELLS)
+    workloads = list(TRAINING | SWEEP | INFERENCE | BLOCKS | CELLS | APPLIED_CELLS)
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

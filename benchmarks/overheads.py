@@ -42,17 +42,10 @@ import sys, time, torch, torch._dynamo
 start = time.perf_counter()
 import tnn.torch
 from benchmarks import torch_cells
-from tnn.torch import _loop
-tracing, trace = [], _loop.trace
-def timed(*arguments):
-    began, traced = time.perf_counter(), trace(*arguments)
-    tracing.append(time.perf_counter() - began)
-    return traced
-_loop.trace = timed
 cell = getattr(torch_cells, sys.argv[1])(128, 128)
 xs = torch.randn(64, 16, 128, requires_grad=True)
 tnn.torch.fuse(cell)(xs, cell.first_state(16))[0].sum().backward()
-print(time.perf_counter() - start - sum(tracing))
+print(time.perf_counter() - start)
 """
 FUSED_CELLS = ["GRU", "NormalisedLSTM", "MemoryGRU", "Mamba", "GatedDeltaRule"]
 # A chain of Affine and Tanh layers, with every tenth an LSTM.
@@ -116,7 +109,7 @@ def own_cells():
 
 
 def fused_cells():
-    """To the end of a fused cell's first backward pass, less PyTorch's import and its tracing."""
+    """To the end of a fused cell's first backward pass, less PyTorch's import."""
     with tempfile.TemporaryDirectory() as cache:
         _number_from(_FIRST_STEP, HERE, 96, TNN_CACHE_DIR=cache)
         return {

@@ -103,7 +103,7 @@ def float_input(work: Workload) -> np.ndarray:
 
 
 class Looped(NamedTuple):
-    cell: str  # A class in torch_cells.py.
+    cell: str  # A class in torch_cells.py or applied_cells.py.
     width: int
     rows: int
     steps: int
@@ -123,4 +123,17 @@ CELLS = {
     "mamba": Looped("Mamba", 128, 16, 128),
     "gla": Looped("GatedLinearAttention", 256, 8, 256),
     "delta": Looped("GatedDeltaRule", 256, 8, 256),
+}
+APPLIED_CELLS = {
+    "spiking": Looped("Spiking", 256, 32, 200),
+    "light_gru": Looped("LightGRU", 256, 16, 200),
+    "kalman": Looped("Kalman", 8, 32, 200),
+    "neural_computer": Looped("NeuralComputer", 64, 16, 50),
+    "world_model": Looped("WorldModel", 200, 16, 50),
+    "viterbi": Looped("Viterbi", 32, 32, 100),
+    "greedy": Looped("GreedyDecoder", 128, 32, 50),
+    "speech_decoder": Looped("SpeechDecoder", 1024, 16, 50),
+    "conv_lstm16": Looped("ConvLSTM", 16, 8, 20),
+    "conv_lstm64": Looped("ConvLSTM", 64, 4, 10),
+    "ten_steps": Looped("GRU", 32, 8, 10),
 }

@@ -19,6 +19,7 @@ from tnn._primitives.arithmetic import compute
 from tnn._primitives.axes import Reduce, ReduceMax, ReduceSum, Spread
 from tnn._primitives.backward import Backward
 from tnn._primitives.dataflow import Dataflow, in_order
+from tnn._primitives.matmul import as_a_sum, weights_in
 from tnn._primitives.node import Axis, Node, Work
 from tnn._primitives.reductions import RowMax, SegmentSum
 from tnn._primitives.time import GradientOf, Shift
@@ -62,6 +63,7 @@ class _Graph(NamedTuple):
     nodes: list[Node]
     readers: dict[Node, list[Node]]
     pinned: set[Node]  # These need all their steps.
+    fuses_products: bool = False  # Whether a small product that reads a large node will become a sum.
 
     @staticmethod
     def of(dataflow: Dataflow, nodes: list[Node], pinned: set[Node]) -> _Graph:
@@ -96,6 +98,8 @@ class _Graph(NamedTuple):
             return False
         for reader in self.readers[node]:
             primitive = reader.primitive
+            if self.fuses_products and _is_small_product(reader):
+                continue
             if primitive.work is Work.STAGE or (reader.gathered and Axis.TIME in primitive.crosses):
                 return False
             if primitive.work is Work.SHIFT and primitive.offsets[0] != direction:
@@ -113,8 +117,8 @@ def with_forward_scans(
     while any(node.type.expanded and isinstance(node.primitive, Spread) for node in dataflow.builder.nodes):
         pinned, taps = {dataflow.outputs[key] for key in outputs}, {dataflow.taps[n]: k for n, k in carried.items()}
         graph = _Graph.of(dataflow, dataflow.ancestors([*pinned, *taps, *dataflow.updates]), pinned)
-        scans = _forward_scans(graph, taps)
-        if not (new := _with_partial_sums(scans, graph.nodes)):
+        scans = _forward_scans(graph._replace(fuses_products=True), taps)
+        if not (new := _with_fused_products(scans, graph.nodes) or _with_partial_sums(scans, graph.nodes)):
             break
         dataflow = dataflow.mapped(dataflow.builder, new)
     return dataflow, scans
@@ -164,24 +168,45 @@ def _backward_scans(graph: _Graph, forward: list[Scan]) -> list[Scan]:
     return joined
 
 
-def _with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], Node] | None:
-    """From each of `nodes` to its stand-in, once the sums that a scan cannot finish are taken in two steps.
+def _is_small_product(node: Node) -> bool:
+    """Its result is far smaller than its x, and a segment's sum of its weights' gradient than that segment's x."""
+    weights = weights_in(node)
+    return weights is not None and 4 * node.width <= node.args[0].width and weights <= 4 * node.args[0].width
 
-    Those are the sums across its parts, and those over all steps and rows. It gives None if there are none.
-    """
-    scan_of = {node: scan for scan in scans for node in scan.members}
+
+def _with_fused_products(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], Node] | None:
+    """A tuned product needs all the steps of its x. So one that reads a large node becomes a sum, within the scan."""
+    large = set().union(*(scan.large for scan in scans))
+    return _rewritten(
+        nodes, lambda node, args: as_a_sum(node, *args) if _is_small_product(node) and node.args[0] in large else None
+    )
+
+
+def _rewritten(nodes: list[Node], rule: Callable[[Node, list[Node]], Node | None]) -> Callable[[Node], Node] | None:
+    """From each of `nodes` to its stand-in, or None if the rule changes none."""
     new: dict[Node, Node] = {}
     for node in nodes:
-        args, scan = [new.get(argument, argument) for argument in node.args], scan_of.get(node)
         node.builder.stand_at(node)
-        if scan and node.primitive.work is Work.COLUMN_SUMS:
-            args = [compute(SegmentSum(scan.direction), *args)]
-        elif scan and not stays_in_parts(node, scan.members, scan.parts):
-            new[node] = in_two_steps(node, args[0], scan.parts)
-            continue
-        if args != list(node.args):
+        args = [new.get(argument, argument) for argument in node.args]
+        if changed := rule(node, args):
+            new[node] = changed
+        elif args != list(node.args):
             new[node] = node.builder.make(node.primitive, *args)
     return (lambda node: new.get(node, node)) if new else None
+
+
+def _with_partial_sums(scans: list[Scan], nodes: list[Node]) -> Callable[[Node], Node] | None:
+    """The sums that a scan cannot finish are taken in two steps: those across its parts, and over steps and rows."""
+    scan_of = {node: scan for scan in scans for node in scan.members}
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if (scan := scan_of.get(node)) and node.primitive.work is Work.COLUMN_SUMS:
+            return compute(node.primitive, compute(SegmentSum(scan.direction), *args))
+        if scan and not stays_in_parts(node, scan.members, scan.parts):
+            return in_two_steps(node, args[0], scan.parts)
+        return None
+
+    return _rewritten(nodes, rule)
 
 
 def _states_read(dataflow: Dataflow, nodes: Iterable[Node]) -> set[Node]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import pairwise
 
-from tnn._primitives.arithmetic import Add, Constant, compute
+from tnn._primitives.arithmetic import Add, Constant, at_every_step, compute
 from tnn._primitives.axes import Window, spread
 from tnn._primitives.by_row import Context, StateSeed, StepTotal
 from tnn._primitives.dataflow import Dataflow, in_order
@@ -70,7 +70,8 @@ def differentiate(
     pieces: dict[Node, dict[tuple[Hashable, int | None], list[Piece]]] = defaultdict(lambda: defaultdict(list))
 
     def send(piece: Piece, node: Node, region: Hashable = None) -> None:
-        gradient = piece.gradient
+        # The zeros for some unread columns have no rate, and must still join the node's other pieces.
+        gradient = at_every_step(piece.gradient) if node.type.rate else piece.gradient
         if gradient.type.rate and not node.type.rate and not isinstance(node.primitive, Vector):
             gradient, region = compute(Total(), gradient), None
         elif node in region_of or not (node.type.expanded or isinstance(node.primitive, Vector)):

@@ -14,7 +14,8 @@ from tnn._primitives.axes import Spread, reduce_sum, spread
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import Band, MatMul, Matrix, Parts, Times, Vector
 from tnn._primitives.pattern import Pattern, row_major
-from tnn._primitives.types import Shape
+from tnn._primitives.slicing import concat_of
+from tnn._primitives.types import LARGEST_SIZE, Shape
 
 _LEFT, _RIGHT, _RESULT = range(3)
 
@@ -24,7 +25,7 @@ class _Axis(NamedTuple):
     strides: tuple[int, ...]  # In the left side, the right side and the result.
 
 
-def matmul(left: Node, left_shape: Shape, right: Node, right_shape: Shape) -> tuple[Node, Shape]:
+def matmul(left: Node, left_shape: Shape, right: Node, right_shape: Shape, tuned: bool = True) -> tuple[Node, Shape]:
     *left_batch, rows, depth = left_shape if len(left_shape) > 1 else (1, *left_shape)
     *right_batch, other_depth, columns = right_shape if len(right_shape) > 1 else (*right_shape, 1)
     pairs = zip(left_batch[::-1], right_batch[::-1], strict=False)
@@ -40,10 +41,37 @@ def matmul(left: Node, left_shape: Shape, right: Node, right_shape: Shape) -> tu
     shape = shapes.checked([*batch, *[rows] * (len(left_shape) > 1), *[columns] * (len(right_shape) > 1)])
 
     nodes = left, right
-    for side in _RIGHT, _LEFT:
+    for side in (_RIGHT, _LEFT) * tuned:
         if nodes[side].type.rate is None and any(axis.strides[side] and not axis.strides[1 - side] for axis in axes):
             return _tuned(nodes, side, axes), shape
     return _summed(nodes, axes, math.prod(shape)), shape
+
+
+def weights_in(product: Node) -> int | None:
+    """How many there are, if `as_a_sum` can take the node."""
+    primitive = product.primitive
+    if isinstance(primitive, MatMul) and not any(band.mask for band in primitive.matrix.bands):
+        count, parts = sum(band.rows * band.width for band in primitive.matrix.bands), primitive.matrix.parts
+    elif isinstance(primitive, Times):
+        count, parts = product.args[1].width, primitive.parts
+    else:
+        return None
+    return count if count * parts.repeats <= LARGEST_SIZE else None
+
+
+def as_a_sum(product: Node, x: Node, weights: Node | None = None) -> Node:
+    """The same as a tuned product, for fusions to compute."""
+    primitive = product.primitive
+    if isinstance(primitive, MatMul):
+        bands, transposed, parts = primitive.matrix
+        weights = concat_of([x.builder.make(Vector(b.parameter, b.start, b.rows * b.width)) for b in bands])
+    else:
+        assert isinstance(primitive, Times) and weights
+        transposed, parts = primitive.transposed, primitive.parts
+    depth, width = x.width // parts.number, product.width // parts.number
+    strides = (depth * width, width, 1) if transposed else (depth * width, 1, depth)
+    shape = parts.groups, depth, width
+    return matmul(x, (*parts, depth), spread(weights, Pattern.strided(shape, strides)), shape, tuned=False)[0]
 
 
 def _pattern(axes: Sequence[_Axis], side: int) -> Pattern:

@@ -32,7 +32,8 @@ def decomposition_for(each: Expression, rows: int, within: frozenset[str]) -> Ca
     """Ours if it applies, or else PyTorch's, unless that is what led here."""
     if own := _OWN.get(each.name) or _on_rows(each, rows):
         return lambda args: own(**{"x" if name == "self" else name: value for name, value in args.items()})
-    if each.name in OPERATORS or each.name in within or not each.operator:
+    rounds_its_own_way = each.name.startswith("upsample") and not each.dtype.is_floating_point
+    if each.name in OPERATORS or each.name in within or not each.operator or rounds_its_own_way:
         return None
     is_composite = each.operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     rule = each.operator.decompose if is_composite else decomposition_table.get(each.operator)
@@ -101,7 +102,7 @@ def _layer_norm(input: Tensor, normalized_shape: list[int], weight: Any, bias: A
     centred = input - (mean := input.mean(axes, True))
     y = centred * (scale := ((centred * centred).mean(axes, True) + eps).rsqrt())
     y = y if weight is None else y * weight
-    return y if bias is None else y + bias, mean, scale
+    return y if bias is None else y + bias, mean.detach(), scale.detach()
 
 
 def _group_norm(input: Tensor, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float) -> Any:
@@ -127,7 +128,7 @@ def _batch_norm(
         variance, mean = torch.var_mean(input, [0, *range(2, input.ndim)], correction=0)
     scale, shape = (variance + eps).rsqrt(), (-1, *[1] * (input.ndim - 2))
     y = (input - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(shape)
-    return y if bias is None else y + bias.reshape(shape), mean, scale
+    return y if bias is None else y + bias.reshape(shape), mean.detach(), scale.detach()
 
 
 def _bilinear(i1: Tensor, i2: Tensor, i3: Tensor, **axes: Any) -> Any:
@@ -306,6 +307,25 @@ def _identity(like: Tensor) -> Tensor:
     return torch.eye(like.shape[-1]).expand(like.shape)
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    is_named = torch.zeros(x.shape[dim], dtype=torch.bool).index_put([index.reshape(-1)], torch.tensor(True))
+    return torch.where(is_named.view(-1, *[1] * (x.ndim - 1 - dim % x.ndim)), value, x)
+
+
+def _distances(x1: Tensor, x2: Tensor, p: float, **_: Any) -> Tensor:
+    return torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
+
+
+def _triangular_solve(
+    x: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    return [
+        torch.linalg.solve_triangular(
+            A.mT if transpose else A, x, upper=upper != transpose, unitriangular=unitriangular
+        )
+    ]
+
+
 def _determinant(A: Tensor) -> list[Tensor]:
     sign, logarithm = torch.linalg.slogdet(A)
     return [sign * logarithm.exp()]
@@ -333,10 +353,13 @@ _OWN: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["index", "_unsafe_index"], _index),
     **dict.fromkeys(["index_put", "_unsafe_index_put"], _index_put),
     "avg_pool2d": _average_pool,
-    "cholesky_inverse": lambda x, upper=False: _cholesky_solve(_identity(x), x.triu() if upper else x.tril(), upper),
+    "_cdist_forward": _distances,
+    "cholesky": lambda x, upper=False: torch.linalg.cholesky_ex(x, upper=upper)[0],
+    "cholesky_inverse": lambda x, upper=False: _cholesky_solve(_identity(x), x, upper),
     "cholesky_solve": _cholesky_solve,
     "constant_pad_nd": _pad,
     "dot": lambda x, tensor: (x * tensor).sum(),
+    "index_fill": _index_fill,
     "index_select": lambda x, dim, index: _index(x, [*[None] * (dim % x.ndim), index.reshape(-1)]),
     "_is_all_true": lambda x: x.all(),
     "_is_any_true": lambda x: x.any(),
@@ -358,6 +381,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "transpose": lambda x, dim0, dim1: (
         x.movedim([dim0, dim1], [dim1, dim0]) if (dim0 - dim1) % max(x.ndim, 1) else x.view(x.shape)
     ),
+    "triangular_solve": _triangular_solve,
     "_trilinear": _bilinear,
     "unbind": lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
 }

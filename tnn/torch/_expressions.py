@@ -20,7 +20,7 @@ RESHAPES = {"alias", "clone", "lift_fresh", "lift_fresh_copy", "squeeze", "unsqu
 
 @dataclass(eq=False)
 class Expression:
-    """One result of an operator of PyTorch's, or of ours: input, given, number, put, own_gradient and so on."""
+    """One result of an operator of PyTorch's, or of ours: input, given, number, own_gradient and so on."""
 
     name: str
     args: dict[str, Any]
@@ -125,7 +125,7 @@ class _Alias:
     def write(self, new: Expression, readers: dict[Expression, int]) -> None:
         whole = self.parent and self.parent.read()
         if self.parent and whole and self.view:
-            self.parent.write(whole.following("put", {"self": whole, "view": self._of(whole), "new": new}), readers)
+            self.parent.write(whole.following("written", {"self": whole, "view": self._of(whole), "new": new}), readers)
         elif self.parent and whole:
             self.parent.write(_unseen(whole, new, readers) if whole.learns else detached(new), readers)
         else:
@@ -205,7 +205,12 @@ class Expressions:
         for version in (own for own in self._edges.values() if own.before == position):
             self._versions[version] = self._aliases[version.tensor].read()
         name, operator = schema.name, call.operator
-        if schema.written:
+        writes_result = schema.written and (name.endswith("_") or schema.written[0] in dict(call.kwargs))
+        for target in () if writes_result else filter(aliases.get, schema.written):
+            aliases[target].write(
+                aliases[target].read().following(name, args, location=self._locations(position)), self._readers
+            )
+        if writes_result:
             name, operator = _without_writing(call.operator, [given[key] for key in schema.written if key != "self"])
             args = {key: value for key, value in args.items() if key == "self" or key not in schema.written}
         for part, (ref, (shape, dtype)) in enumerate(zip(call.results, shapes, strict=False)):
@@ -213,7 +218,7 @@ class Expressions:
             new.of_step |= torch.Tag.nondeterministic_seeded in call.operator.tags
             if torch.Tag.inplace_view in call.operator.tags and name != "resize":
                 self._aliases[ref] = self._aliases[ref].child(new)
-            elif schema.written:
+            elif writes_result:
                 aliases[schema.written[min(part, len(schema.written) - 1)]].write(new, self._readers)
             elif name == "detach":
                 self._aliases[ref] = self._saved(ref) or aliases["self"].child(None)

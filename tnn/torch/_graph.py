@@ -36,6 +36,7 @@ _LINEAR = RESHAPES | {
     "sum",
 }
 _LINEAR |= {"t", "transpose", "_to_copy", "unbind"}
+_NEED_AN_AXIS = {"gather", "index_fill", "index_select", "scatter", "scatter_add", "unfold"}
 _DTYPES = {float: torch.float32, int: torch.int64, bool: torch.bool}
 _BY_VALUES = "{} gives a shape that depends on a tensor's values, and TNN's shapes are fixed", "Use torch.where."
 
@@ -104,7 +105,7 @@ class Graph:
             ]
             if each.name in ("mul", "mm", "bmm", "mv") or each.name.endswith("_backward"):
                 return own in (["self"], ["other"], ["mat2"], ["vec"], ["grad_output"])
-            if each.name in ("add", "sub", "cat", "stack", "where", "masked_fill", "index_put", "put", "copy"):
+            if each.name in ("add", "sub", "cat", "stack", "where", "masked_fill", "index_put", "written", "copy"):
                 terms = [
                     value for name, value in each.args.items() if name not in ("condition", "mask", "indices", "alpha")
                 ]
@@ -190,6 +191,9 @@ class Graph:
             each.obstacle = each.refused(f"TNN has no {each.dtype}, which {{}} gives", "Keep to float32.")
             each.name = "unknown"
             return
+        elif each.name in _NEED_AN_AXIS and not each.source.shape:
+            each.obstacle = each.refused("TNN has no operator for {} of a tensor with no axes")
+            each.name = "unknown"
         elif each.name in ("index", "index_put"):
             self._prepare_indexing(each)
         if not each.obstacle and (rule := decomposition_for(each, self._rows, self._within.get(each, frozenset()))):
@@ -240,14 +244,14 @@ class Graph:
                 return
 
     def _decompose(self, each: Expression, rule: Callable[..., Any]) -> None:
-        """Run the rule on zeros, and take its record."""
+        """Run the rule on ones, with zeros for indices, and take its record."""
         if (key := id(each.args)) not in self._decomposed:
             record, inputs = Record(), dict[Ref, Expression]()
 
             def stand_in(own: Expression) -> Any:
                 if own.name in ("number", "constant") and not (each.name in TAKE_TENSORS and own.name == "number"):
                     return self._fix(own)
-                inputs[record.ref(tensor := torch.zeros(own.shape, dtype=own.dtype))] = own
+                inputs[record.ref(tensor := torch.full(own.shape, own.dtype.is_floating_point, dtype=own.dtype))] = own
                 return tensor
 
             args = with_inputs(each.args, stand_in)
@@ -263,7 +267,8 @@ class Graph:
             if results is NotImplemented:
                 return
             self._decomposed[key] = each.args, self._taken_from(record, inputs, results, each)
-        each.become(self._decomposed[key][1][each.part])
+        if each.part < len(results := self._decomposed[key][1]):
+            each.become(results[each.part])
 
     def _taken_from(
         self, record: Record, given: dict[Ref, Expression], results: Any, whole: Expression

@@ -98,7 +98,9 @@ class Lowering:
             return self._new(constant_of(self._builder, each.args["value"]), ())
         if each.name == "seed":
             return self._new(value_of(self._builder.make(Seed(Type(math.prod(each.shape)), len(self.tables)))))
-        if 0 in each.shape or each.name == "unknown":
+        if each.name != "cat" and 0 not in each.shape and any(0 in own.shape for own in each.inputs):
+            raise Lacking("an empty tensor")
+        if 0 in each.shape:
             return np.broadcast_to(self._new(constant_of(self._builder, 0), ()), each.shape)
         kind, rule, _ = OPERATORS[each.name]
         if kind is Kind.RESHAPE:
@@ -191,7 +193,7 @@ class Lowering:
             dim,
         )
 
-    def _put(self, x: Expression, view: Expression, new: Expression) -> np.ndarray:
+    def _written(self, x: Expression, view: Expression, new: Expression) -> np.ndarray:
         """The view is taken again, of a table that numbers the places of `x`."""
         whole, own = self._each, self.tables
         self.tables = own | {x: np.arange(own[x].size).reshape(x.shape)}

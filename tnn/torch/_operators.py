@@ -119,6 +119,11 @@ def _angle(x: Value, y: Value) -> Value:
     return ops.where(is_steep, turn / 2 - ops.arctan(y / x), flat)
 
 
+def _area(x: Value) -> Value:
+    """asinh, from 0 up."""
+    return ops.where(x > 1e9, ops.log(x) + math.log(2), ops.log1p(x + x * x / (1 + ops.sqrt(1 + x * x))))
+
+
 def _lerp(x: Value, end: Value, weight: Any) -> Value:
     return ops.where(
         ops.abs(as_values("lerp", x, weight)[1]) < 0.5, x + weight * (end - x), end - (end - x) * (1 - weight)
@@ -216,6 +221,8 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "atan2": _angle,
     "asin": lambda x: 2 * ops.arctan(x / (1 + ops.sqrt((1 - x) * (1 + x)))),
     "acos": lambda x: _angle(ops.sqrt((1 - x) * (1 + x)), x),
+    "asinh": lambda x: ops.where(x < 0, -_area(-x), _area(x)),
+    "hypot": lambda x, y: ops.sqrt(x * x + y * y),
     "atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
     "softplus": _softplus,
     "log_sigmoid_forward": lambda x: -ops.softplus(-x),
@@ -280,8 +287,8 @@ _ALONG: dict[str, tuple[Callable[..., Any], float | None]] = {
 }
 _OWN = """
     addmm bmm cat check convolution copy diagonal embedding expand flip gather gradient_of linalg_cholesky_ex
-    _linalg_slogdet _linalg_solve_ex linalg_solve_triangular mm own_gradient permute put rand randn scatter scatter_add
-    slice _to_copy unfold
+    _linalg_slogdet _linalg_solve_ex linalg_solve_triangular mm own_gradient permute rand randn scatter scatter_add
+    slice _to_copy unfold written
 """
 
 OPERATORS: dict[str, Operator] = {

@@ -129,7 +129,8 @@ class Record(TorchDispatchMode):
         numbers, noted = schema.numbers, self._noted
         own = tuple([noted(value, name in numbers) for name, value in zip(schema.arguments, args, strict=False)])
         options = tuple([(name, noted(value, name in numbers)) for name, value in kwargs.items()])
-        for name in schema.written:
+        moves_statistics = schema.name == "native_batch_norm" and args[5]  # Its schema does not say so.
+        for name in ("running_mean", "running_var") if moves_statistics else schema.written:
             self._before_writing(kwargs[name] if name in kwargs else args[schema.arguments.index(name)])
         result = operator(*args, **kwargs)
         made = [each for each in (result if isinstance(result, tuple | list) else [result]) if each is not None]

@@ -253,7 +253,7 @@ class Sizes:
         self._work(result[-1], x[dim1], x[dim2])
         self._alike(result[:-1], [axis for axis in x if axis not in (x[dim1], x[dim2])])
 
-    def _put(self, result: list[Axis], x: list[Axis], view: list[Axis], new: list[Axis]) -> None:
+    def _written(self, result: list[Axis], x: list[Axis], view: list[Axis], new: list[Axis]) -> None:
         self._alike(result, x)
         self._alike(view, new)
 
