@@ -46,11 +46,17 @@ OUT_OF_LINE void multiply_strip(
 // The gradients of weights: left.T @ right. One of the two is a gradient, and the other an x that may be shifted.
 // It leaves out the sites whose gradient is all zeros, and those where the read of x finds nothing.
 KERNEL(multiply_transposed) {
-    const long depth = sites(chunk), moved = shift * chunk[ROWS];
+    // The depth is taken in lines: each repeat's sites or, if they are many, each site's repeats.
+    const bool by_site = repeats >= MANY_REPEATS;
+    const long depth = by_site ? repeats : sites(chunk), lines = by_site ? sites(chunk) : repeats;
+    const long moved = shift * chunk[ROWS];
     const long top = cut(height, WORK_GROUP / COLUMN_WORK_GROUPS, WORK_GROUPS / COLUMN_WORK_GROUPS);
     const long bottom = cut(height, WORK_GROUP / COLUMN_WORK_GROUPS + 1, WORK_GROUPS / COLUMN_WORK_GROUPS);
     left += left_origin - (gradient_is_left ? 0 : moved * left_pitch);
     right += right_origin - (gradient_is_left ? moved * right_pitch : 0);
+    const long left_line = by_site ? left_pitch : height, right_line = by_site ? right_pitch : width;
+    __global const float *const all_left = left, *const all_right = right;
+    if (by_site) left_pitch = height, right_pitch = width;
     __global float *const panels = scratch + (long)WORK_GROUP * SCRATCH, *const strip = panels + BLOCK;
     __global float *const edge = strip + BLOCK_DEPTH * STRIP;
     int first, last;
@@ -63,13 +69,14 @@ KERNEL(multiply_transposed) {
     const long pace = min((left_fetched + right_pitch) / tiles + 1, 16L);
 
     const long blocks = (depth + deep - 1) / deep;
-    for (long turn = 0; turn < groups * repeats * blocks; turn++) {
-        const long part = turn / blocks, k = turn % blocks * deep;
-        if (part && !k) left += height, right += width;
+    for (long turn = 0; turn < groups * lines * blocks; turn++) {
+        const long group = turn / blocks / lines, line = turn / blocks % lines, k = turn % blocks * deep;
+        left = all_left + group * repeats * height + line * left_line;
+        right = all_right + group * repeats * width + line * right_line;
         long reached[BLOCK_DEPTH];
         int used = 0;
         for (long site = k; site < min(k + deep, depth); site++)
-            if ((!shift || finds(chunk, site, shift, true))
+            if ((!shift || finds(chunk, by_site ? line : site, shift, true))
                 && (gradient_is_left ? any_nonzero(left + site * left_pitch, height)
                                      : any_nonzero(right + site * right_pitch, width)))
                 reached[used++] = site;
@@ -89,7 +96,7 @@ KERNEL(multiply_transposed) {
             for (int number = 0; number < count; number++) {
                 const GradientJob job = jobs[number];
                 const long end = min(bottom, job.first + job.rows);
-                __global float *const to = gradients + job.target + part / repeats * height * width + start;
+                __global float *const to = gradients + job.target + group * height * width + start;
                 for (long base = max(top, job.first); base < end; base += STRIP) {
                     const int strip_width = min((long)STRIP, end - base);
                     for (int i = 0; i < used && !in_place; i++) {
@@ -99,7 +106,7 @@ KERNEL(multiply_transposed) {
                     multiply_strip(strip_width, columns, used, in_place ? left + reached[0] * left_pitch + base : strip,
                                    in_place ? left_pitch : STRIP, panels,
                                    to + (base - job.first) * width, width,
-                                   k || part % repeats || !job.overwrites || chunk[ACCUMULATE], edge, &fetching);
+                                   k || line || !job.overwrites || chunk[ACCUMULATE], edge, &fetching);
                 }
             }
         }

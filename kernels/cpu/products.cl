@@ -54,6 +54,16 @@ KERNEL(multiply) {
     y += y_origin + (y_has_steps * before + top) * y_pitch;
     int first, last;
     own_columns(width, WORK_GROUP, COLUMN_WORK_GROUPS, &first, &last);
+    // Many repeats are better taken as the rows, since those lie close together.
+    if (repeats >= MANY_REPEATS && width % V == 0 && !shift) {
+        for (long m = 0; m < rows * groups; m++) {
+            const long site = m / groups, group = m % groups;
+            multiply_part(repeats, first, last, depth, x + site * x_pitch + group * repeats * depth, depth,
+                          w + w_origin + group * group_size, w_pitch, by_column,
+                          y + site * y_pitch + group * repeats * width, width, scratch + (long)WORK_GROUP * SCRATCH);
+        }
+        return;
+    }
     for (long part = 0; part < groups * repeats; part++, x += depth, y += width) {
         multiply_part(rows, first, last, depth, x, x_pitch, w + w_origin + part / repeats * group_size, w_pitch,
                       by_column, y, y_pitch, scratch + (long)WORK_GROUP * SCRATCH);

@@ -1,12 +1,15 @@
 """The loop that `fuse` stands for, and a comparison of the two."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from compare import assert_close
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 import tnn.torch
+from tnn._engine import Frame
 
 
 def plain_loop(cell, xs, state, *context, lengths=None, reverse=False):
@@ -17,13 +20,16 @@ def plain_loop(cell, xs, state, *context, lengths=None, reverse=False):
         for step in range(steps)[:: -1 if reverse else 1]:
             result = cell(tree_map(lambda x, step=step: x[step], xs), state, *context)
             is_state = tree_flatten(result)[1] == tree_flatten(state)[1]
-            ys[step], state = (tree_leaves(result)[0], result) if is_state else result
+            y, state = (tree_leaves(result)[0], result) if is_state else result
+            ys[step] = tree_map(torch.clone, y)
         return tree_map(lambda *y: torch.stack(y), *(ys[step] for step in range(steps))), state
     results = []
     for row, length in enumerate(lengths):
-        first, own = tree_map_only(torch.Tensor, lambda t, row=row: t[row : row + 1], (state, context))
+        first, own = tree_map_only(torch.Tensor, lambda t, row=row: t[row : row + 1].clone(), (state, context))
         x = tree_map(lambda x, row=row, length=length: x[: length or 1, row : row + 1], xs)
-        ys, last = plain_loop(cell, x if length else tree_map(torch.zeros_like, x), first, *own, reverse=reverse)
+        ys, last = plain_loop(
+            cell, x if length else tree_map(torch.zeros_like, x), *changeable((x, first))[1:], *own, reverse=reverse
+        )
         padded = tree_map(lambda y, n=length: torch.cat([y[:n], y.new_zeros(steps - n, *y.shape[1:])]), ys)
         results.append((padded, last if length else first))
     ys, states = zip(*results, strict=True)
@@ -32,9 +38,14 @@ def plain_loop(cell, xs, state, *context, lengths=None, reverse=False):
 
 def leaves(arguments, dtype=torch.float32):
     def leaf(tensor):
-        return tensor.detach().to(dtype, copy=True).requires_grad_() if tensor.is_floating_point() else tensor
+        return tensor.detach().to(dtype, copy=True).requires_grad_() if tensor.is_floating_point() else tensor.clone()
 
     return tree_map_only(torch.Tensor, leaf, arguments)
+
+
+def changeable(arguments):
+    """PyTorch lets no leaf be changed in place."""
+    return arguments[0], tree_map_only(torch.Tensor, torch.clone, arguments[1]), *arguments[2:]
 
 
 def results_and_gradients(results, module, arguments):
@@ -48,14 +59,32 @@ def results_and_gradients(results, module, arguments):
     return {name: tensor.detach().numpy() for name, tensor in found.items()}
 
 
+def assert_same(found, expected):
+    assert_close(found, expected, floor=1e-2)
+    for name in (name for name, array in expected.items() if array.dtype.kind != "f"):
+        assert found[name].dtype == expected[name].dtype and (found[name] == expected[name]).all(), name
+
+
+@contextmanager
+def steps_in_kernels():
+    """How many each call hands to the engine."""
+    counts, forward = [], Frame.forward
+    with mock.patch.object(
+        Frame, "forward", lambda frame, *own: counts.append(frame.feed.steps) or forward(frame, *own)
+    ):
+        yield counts
+
+
 def assert_like_the_loop(cell, *arguments, fused=None, lengths=None, reverse=False, backend="numpy", exact=True):
     """With `exact`, the loop runs in float64."""
     fused = fused or tnn.torch.fuse(cell, reverse=reverse, backend=backend)
     own = leaves(arguments)
-    found = results_and_gradients(fused(*own, lengths=lengths), fused, own)
+    with steps_in_kernels() as counts:
+        found = results_and_gradients(fused(*changeable(own), lengths=lengths), fused, own)
+    assert counts or len(tree_leaves(own[0])[0]) == 1
     twin, own = (copy.deepcopy(cell).double(), leaves(arguments, torch.float64)) if exact else (cell, leaves(arguments))
-    expected = results_and_gradients(plain_loop(twin, *own, lengths=lengths, reverse=reverse), twin, own)
-    assert_close(found, expected, floor=1e-2)
+    expected = results_and_gradients(plain_loop(twin, *changeable(own), lengths=lengths, reverse=reverse), twin, own)
+    assert_same(found, expected)
     return fused
 
 

@@ -5,12 +5,13 @@ import math
 import ncps.torch
 import pytest
 import torch
-from plain_loop import Cell, assert_like_the_loop
+from plain_loop import Cell, assert_like_the_loop, assert_same, leaves, plain_loop, results_and_gradients
 from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from benchmarks import torch_cells
+import tnn.torch
+from benchmarks import applied_cells, torch_cells
 
 STEPS, LENGTHS = 19, [19, 3, 0, 16, 1]  # A scan's segment has 16 steps.
 ROWS = len(LENGTHS)
@@ -104,15 +105,9 @@ class StabilisedMatrixLSTM(nn.Module):
         return self.norm(y.reshape(-1, 32)), {"c": c, "n": n, "m": m}
 
 
-class ConvLSTM(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gates = nn.Conv2d(1 + 2, 4 * 2, 3, padding=1)
-
-    def forward(self, x, state):
-        i, f, g, o = self.gates(torch.cat([x, state[0]], 1)).split(2, 1)
-        c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
-        return o.sigmoid() * c.tanh(), c
+def applied(cell):
+    xs, state, *context = cell.arguments(STEPS, ROWS)
+    return cell, xs, state, *context
 
 
 def ours(kind, width):
@@ -152,7 +147,12 @@ CASES = {
     "decoder": decoder,
     "multi-head decoder": lambda: (MultiHeadDecoder(), xs(), (rows(2, 8), rows(2, 8)), rows(5, 8)),
     "mLSTM": lambda: (StabilisedMatrixLSTM(), xs(), {"c": rows(2, 16, 16), "n": rows(2, 16, 1), "m": rows(2, 1, 1)}),
-    "ConvLSTM": lambda: (ConvLSTM(), xs(1, 4, 5), (rows(2, 4, 5), rows(2, 4, 5))),
+    "ConvLSTM": lambda: applied(applied_cells.ConvLSTM(6, 4)),
+    "Kalman": lambda: applied(applied_cells.Kalman()),
+    "neural computer": lambda: applied(applied_cells.NeuralComputer(12, 6, 5)),
+    "Viterbi": lambda: applied(applied_cells.Viterbi(9)),
+    "greedy decoder": lambda: applied(applied_cells.GreedyDecoder(12, 20)),
+    "speech decoder": lambda: applied(applied_cells.SpeechDecoder(32, 11)),
     "layer norm": lambda: ours(torch_cells.NormalisedLSTM, 18),
     "minimal gated unit": lambda: ours(torch_cells.MinimalGatedUnit, 18),
     "fast weights": lambda: ours(torch_cells.FastWeights, 20),
@@ -166,6 +166,18 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_cell_gives_what_its_loop_does(name):
     assert_like_the_loop(*CASES[name](), lengths=LENGTHS, backend="native")
+
+
+def test_a_world_model_draws_from_its_posterior_and_passes_the_gradient_straight_through(monkeypatch):
+    cell = applied_cells.WorldModel(12, 3, 4)
+    arguments = leaves(cell.arguments(40, 50))
+    (hs, codes, _), _ = results = tnn.torch.fuse(cell, backend="native")(*arguments)
+    chances = cell.posterior(torch.cat([hs, arguments[0][1]], 2)).view(codes.shape).softmax(3)
+    assert (codes.round().sum(3) == 1).all()
+    assert (codes * chances).sum(3).mean().item() == pytest.approx(chances.square().sum(3).mean().item(), abs=0.005)
+    found, drawn = results_and_gradients(results, cell, arguments), iter(codes.argmax(3))
+    monkeypatch.setattr(torch, "multinomial", lambda *_: next(drawn).view(-1, 1))
+    assert_same(found, results_and_gradients(plain_loop(cell, *arguments), cell, arguments))
 
 
 def test_contexts_lengths_and_a_key_for_the_state_on_opencls_gpu_kernels(monkeypatch):

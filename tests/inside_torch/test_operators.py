@@ -93,7 +93,20 @@ def in_place(self, x, y):
     d.view(-1, 3, 4)[:, 1].mul_(2)
     with torch.no_grad():
         scale = x.abs().amax(1, True)
-    return a, b, c, F.relu(d, inplace=True), x / scale, x * y.data
+    scores, seen = x @ self.w, d[:, 3:6]
+    scores.data.masked_fill_(y > 1, -30)
+    return (
+        scores.softmax(1),
+        seen,
+        (x + 1).unsqueeze_(1),
+        torch.add(x, y).detach().mul(2),
+        a,
+        b,
+        c,
+        F.relu(d, inplace=True),
+        x / scale,
+        x * y.data,
+    )
 
 
 def products(self, x, y):
@@ -119,13 +132,141 @@ def embeddings(self, x, y):
     return F.embedding(x, self.w, padding_idx=2), F.embedding(x[:, 0], self.w.tanh()) @ self.w.T, (x == 2) * y
 
 
+def rounding(self, x, y):
+    """Its inputs are eighths, so some are whole and some halves."""
+    divisor = y.abs() + 0.25
+    return (
+        (
+            x.floor(),
+            x.ceil(),
+            x.round(),
+            x.trunc(),
+            x.frac(),
+            x.sgn(),
+            (x / 8).round(decimals=1),
+            x.long(),
+            x.int().float(),
+        ),
+        (x % divisor, x.fmod(-divisor), x % -0.75, (x // divisor).detach(), x.div(divisor, rounding_mode="trunc")),
+        (x.atan(), x.asinh(), torch.atan2(x, divisor * y.sign().add(0.5).sign()), torch.hypot(x, divisor)),
+        (x.tanh().mul(0.9).asin(), x.tanh().mul(0.9).acos(), x.tanh().mul(0.9).atanh(), torch.logaddexp(x, y)),
+        (x.addcmul(x, y, value=2), x.addcdiv(y, divisor), x.lerp(y, y.sigmoid()), x.prod(1), x.cumprod(1)),
+        (*torch.std_mean(x, 1), x.clamp(x, x), x.clamp(y, y), (x > 0).sum(1, dtype=torch.bool), (x == y).all(1)),
+    )
+
+
+def whole_numbers(self, x, y):
+    large, odd = x * (2**55 + 3) + y, 2 * y + 1
+    return (
+        self.w[0] * x,
+        (
+            large * large,
+            large // odd,
+            large % odd,
+            large.fmod(odd),
+            large.div(odd, rounding_mode="trunc"),
+            -large,
+            odd**5,
+        ),
+        (large > large.flip(1), large.abs(), large.sign(), large.clamp(-(2**56), 2**57 + 1), large.maximum(odd)),
+        (large & odd, large | 2**40, large ^ large.flip(1), ~large, large >> 7, odd << 50, large.float() / 2**55),
+        (torch.bitwise_left_shift(odd, x.abs()), torch.bitwise_right_shift(large, x.abs())),
+        (large.sum(1), large.cumsum(1), *large.max(1), large.amin(1), *large.sort(stable=True), odd.prod(1)),
+        (
+            large.int(),
+            large.byte() - 200,
+            x.char() * 100,
+            large.short().sum(1),
+            large.bool(),
+            torch.cat([large, x > 0], 1),
+        ),
+    )
+
+
+def indexing(self, x, y):
+    m, order, rows = x.view(-1, 3, 4), y.argsort(1), torch.arange(len(x))
+    few, one, masked, changed = order[:, :5] // 3, y.argmax(1), x.clone(), m.clone()
+    masked[y > 0] -= 2 * y[y > 0]
+    changed[rows, one % 3, -1 - one % 4] = y[:, 0]
+    return (
+        (*x.sort(1, True), *m.topk(2, 1), *x.topk(3, largest=False), x.gather(1, order), m.gather(2, few[:, None, :2])),
+        (
+            x.scatter(1, order[:, :4], y.detach()),
+            x.scatter(1, few, y[:, :5]),
+            x.scatter_add(1, few, y[:, :5]),
+            x.scatter(1, one[:, None], 2.0),
+        ),
+        (
+            x[rows, one],
+            m[rows, one % 3],
+            m[rows[:, None], :, few],
+            self.w[few],
+            self.w[one, one - 12],
+            self.w.T[:, one].T,
+        ),
+        (
+            masked,
+            changed,
+            x.index_put([rows[:, None], few], y[:, :5], True),
+            x.take_along_dim(few, 1),
+            F.one_hot(few, 4),
+        ),
+        (
+            F.embedding(order.repeat(1, 2), self.w),
+            order.scatter_add(1, few, order * 2**40),
+            F.nll_loss(x, one, reduction="none"),
+        ),
+    )
+
+
+def linear_algebra(self, x, y):
+    a, b, linalg = x[:, :9].view(-1, 3, 3) / 3 + 2 * torch.eye(3).flip(0), y.view(-1, 3, 4), torch.linalg
+    positive = a @ a.mT + torch.eye(3)
+    factor = linalg.cholesky(positive)
+    return (
+        (linalg.solve(a, b), linalg.solve(a, y[:, :3]), linalg.solve(a, b.mT, left=False), linalg.inv(a), factor),
+        (linalg.solve(self.w[:3, :3] + 3 * torch.eye(3), b), *linalg.slogdet(a), linalg.det(a), positive.logdet()),
+        (linalg.cholesky(positive, upper=True), torch.cholesky_solve(b, factor), torch.cholesky_inverse(factor)),
+        (
+            linalg.solve_triangular(positive, b, upper=True),
+            linalg.solve_triangular(a, b.mT, upper=False, left=False, unitriangular=True),
+        ),
+        torch.distributions.MultivariateNormal(y[:, :3], positive).log_prob(x[:, 9:]),
+    )
+
+
+def images(self, x, y):
+    image, w = torch.cat([x, y, x * y, x - y], 1).view(-1, 4, 3, 4), self.w.view(-1)
+    return (
+        (
+            F.conv2d(image, w[:72].view(2, 4, 3, 3), w[:2], 2, 1),
+            F.conv2d(image, w[:24].view(6, 2, 1, 2), None, 1, 0, 2, 2),
+        ),
+        (
+            F.conv2d(image, w[:16].view(4, 1, 2, 2), groups=4),
+            F.conv_transpose2d(image, w[:96].view(4, 6, 2, 2), None, 2, 1, 1, 2),
+        ),
+        (
+            F.max_pool2d(image, 2, 1, 1),
+            F.avg_pool2d(image, 2),
+            F.interpolate(image, scale_factor=2),
+            F.pad(image, (1, 2, 0, 0), "reflect"),
+        ),
+    )
+
+
 def inputs(function):
+    if function is whole_numbers:
+        return tuple(torch.randint(-60, 60, (2, 2, 3, 12)))
+    if function is rounding:
+        return tuple(torch.randint(-20, 20, (2, 2, 3, 12)) / 8)
     if function is embeddings:
         return torch.randint(4, (2, 3, 2)), torch.randn(2, 3, 2)
     return tuple(KINKS[torch.randint(9, (2, 2, 9, 12))] if function in (kinks, logic) else torch.randn(2, 2, 3, 12))
 
 
 FUNCTIONS = smooth, kinks, logic, reductions, moves, in_place, products, embeddings
+FUNCTIONS += rounding, whole_numbers, indexing, linear_algebra, images
 
 
 def stateless(function):
@@ -134,16 +275,18 @@ def stateless(function):
 
 def random_numbers(self, x, state):
     kept = F.dropout(x, 0.25), torch.bernoulli(x * 0.3), torch.empty_like(x).bernoulli_(0.6), F.dropout1d(x[..., None])
+    kept += torch.randint(3, x.shape), torch.multinomial(torch.stack([x, 3 * x], 2).flatten(0, 1), 1).view(x.shape)
+    kept += (F.gumbel_softmax(torch.stack([3 * x, x], 2).log(), hard=True)[..., 0],)
     return (torch.rand_like(x), torch.randn_like(x), torch.normal(x, 2.0), *kept), ()
 
 
 def test_random_operators_have_their_distributions_and_are_independent():
     ys, _ = tnn.torch.fuse(Cell(random_numbers), backend="numpy")(torch.ones(20, 20, 50), ())
     drawn = torch.stack([y.flatten() for y in ys])
-    assert drawn.mean(1).tolist() == pytest.approx([0.5, 0, 1, 1, 0.3, 0.6, 1], abs=0.05)
-    assert drawn.var(1).tolist() == pytest.approx([1 / 12, 1, 4, 1 / 3, 0.21, 0.24, 1], rel=0.05)
+    assert drawn.mean(1).tolist() == pytest.approx([0.5, 0, 1, 1, 0.3, 0.6, 1, 1, 0.75, 0.75], abs=0.05)
+    assert drawn.var(1).tolist() == pytest.approx([1 / 12, 1, 4, 1 / 3, 0.21, 0.24, 1, 2 / 3, 3 / 16, 3 / 16], rel=0.05)
     neighbours = torch.stack([ys[0].roll(1, axis).flatten() for axis in range(3)])
-    assert (torch.cat([drawn, neighbours]).corrcoef() - torch.eye(10)).abs().max() < 0.04
+    assert (torch.cat([drawn, neighbours]).corrcoef() - torch.eye(13)).abs().max() < 0.04
 
 
 @pytest.fixture(scope="module")
@@ -169,9 +312,29 @@ def test_values_and_gradients(function, reached):
     assert_like_the_loop(cell, inputs(function), (), fused=fused, exact=False)
 
 
+@pytest.mark.parametrize("function", [kinks, rounding, whole_numbers, indexing, linear_algebra, images])
+def test_on_kernels(function):
+    assert_like_the_loop(stateless(function), inputs(function), (), backend="native", exact=False)
+
+
+def test_zero_to_a_negative_power():
+    xs = torch.tensor([-2.0, -0.5, 0, 3]).repeat(2, 2, 1)
+    assert torch.equal(tnn.torch.fuse(lambda x: (0**x, (x * 0) ** -2), backend="numpy")(xs)[0], 0**xs)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native", "opencl"])
+@pytest.mark.parametrize("tiny", [1e-45, torch.tensor(1e-42)])
+def test_a_subnormal_constant(tiny, backend):
+    def step(self, x, h):
+        p = (h + ((x > 0) + tiny).log()).softmax(1)
+        return (p * (x > 0) + tiny).log().detach(), p
+
+    assert_like_the_loop(Cell(step), torch.randn(4, 6, 2), torch.randn(6, 2), backend=backend, exact=False)
+
+
 def test_every_operator_is_reached(reached):
     fused, found = reached
     for function in FUNCTIONS:
         fused(function)
     tnn.torch.fuse(Cell(random_numbers), backend="numpy")(torch.ones(2, 2, 2), ())
-    assert set(OPERATORS) - found - RESHAPES == set()
+    assert set(OPERATORS) - found - RESHAPES <= {"own_gradient"}  # Which has tests of its own.

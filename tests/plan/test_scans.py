@@ -69,6 +69,8 @@ NEVER_STORED = {
     "state": with_state(lambda step, x, memory: memory @ step.linear(x, "q", 32)),
     "transposed state": with_state(lambda step, x, memory: memory.T @ step.linear(x, "q", 32)),
     "state of rank-two updates": with_state(lambda step, x, memory: memory @ step.linear(x, "q", 32), rank_two),
+    "state read by weights": with_state(lambda step, x, memory: step.linear(memory, "q", 2)),
+    "state read by computed weights": with_state(lambda s, x, memory: ops.tanh(s.parameter("q", (2, 32))) @ memory),
     "state times an outer product": rotating,
     "state read twice": with_state(lambda step, x, memory: memory @ step.linear(memory @ np.ones(32), "q", 32)),
 }
@@ -212,3 +214,30 @@ def test_what_random_expressions_leave_out(define, monkeypatch):
     report = tnn.check(config, batch_size=2, chunk_size=35, backend="native")
     assert report.ok, report
     assert len(scans(plan_for(exact(config), True).backward)) == 1
+
+
+def read_by_weights(step, x):
+    """Its products have enough repeats to be taken as rows, where they are not fused."""
+    wide = step.linear(ops.tanh(outer(step, x)), "wide", 16)
+    memory = 0.5 * step.state("memory", (32, 32)) + outer(step, x)
+    step.update("memory", memory)
+    step.update("h", h := ops.tanh(step.linear(step.state("h", (32, 16)), "back", 16) + wide))
+    gates = ops.split(h, 4)
+    merged = step.linear(memory, "one", 2) * step.linear(memory, "other", 2, transpose=True)
+    return ops.concat(
+        merged, (ops.tanh(step.parameter("q", (3, 32))) @ memory).T, gates[0] * gates[1] + gates[2] * gates[3] ** 2
+    )
+
+
+@pytest.mark.parametrize("disable", [[], ["loop_kernels"]])
+def test_products_with_a_matrix_for_their_x_match_the_plain_schedule(disable, kernels):
+    tnn.layer("Mine")(read_by_weights)
+    config, xs, found = one_layer({"type": "Mine"}, 8), np.random.default_rng(0).normal(size=(19, 3, 8)), []
+    for net in tnn.Network(config, 3, 19, backend=kernels, disable=disable), exact(config, 3, 19, schedule="dfs"):
+        outputs = net.propagate({"x": xs}, train=True)
+        found.append(
+            outputs
+            | net.backpropagate({"y": np.cos(np.arange(19 * 3 * 288)).reshape(19, 3, -1)}, wrt_inputs=True)
+            | dict(net.grads)
+        )
+    assert_close(*found)

@@ -71,6 +71,10 @@ STEPS_IN_OPS = {
         lambda a, b: np.concatenate([a[..., :3], b[..., 1:], b[..., :1], a[..., 1:3]], -1),
     ),
     "unread_part_of_a_concat": (lambda s, a, b, i: ops.concat(a, b, 2 * b)[6:10] * a, None),
+    "broadcast_of_part_of_a_broadcast": (
+        lambda s, a, b, i: ops.sum(ops.stack(a @ np.tri(4), (b[:, None] * a) @ a) * b[:2, None], 0),
+        None,
+    ),
     "expm1": (lambda s, a, b, i: ops.expm1(a), lambda a, b: np.exp(a) - 1),
     "log1p": (lambda s, a, b, i: ops.log1p(b), lambda a, b: np.log(1 + b)),
     "erf": (lambda s, a, b, i: ops.erf(a), lambda a, b: in_torch(torch.erf, a)),

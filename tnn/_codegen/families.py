@@ -22,7 +22,7 @@ from tnn._codegen.costs import (
 from tnn._codegen.kernels import Kernel
 from tnn._codegen.operands import Operands
 from tnn._codegen.row_source import by_threads, in_nests
-from tnn._codegen.tiles import CpuTiles, GpuTiles, Tiles
+from tnn._codegen.tiles import MANY_REPEATS, CpuTiles, GpuTiles, Tiles
 from tnn._plan.commands import Command, Fusion, Loop, Product, ScanLoop
 from tnn._plan.stores import SEGMENT
 from tnn._primitives.types import LARGEST_SIZE
@@ -81,6 +81,10 @@ class Family(ABC):
 
     def is_for_one_core(self, nanoseconds: float) -> bool:
         """Whether a pass that long should stay in the caller's thread."""
+        return False
+
+    def takes_repeats_as_rows(self, product: Product) -> bool:
+        """Whether a loop's kernel multiplies one site at a time."""
         return False
 
     def held_weights(self, loop: Loop) -> HeldWeights:
@@ -151,6 +155,9 @@ class CpuFamily(Family):
 
     def is_for_one_core(self, nanoseconds: float) -> bool:
         return self.has_pool and nanoseconds < _WORTH_HELPERS
+
+    def takes_repeats_as_rows(self, product: Product) -> bool:
+        return product.parts.repeats >= MANY_REPEATS and product.width % self.tiles.v == 0 and not product.x.shift
 
     def multiply_arguments(self, unpacked_pitch: int, by_column: bool) -> dict[str, Any]:
         return {"w_pitch": unpacked_pitch, "by_column": by_column, "scratch": TEMPORARY}

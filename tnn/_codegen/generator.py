@@ -141,6 +141,8 @@ class Generator:
 
     def _own_rows(self, loop: Loop, product: Product, operands: Operands) -> list[str]:
         x, depth, width = product.x, product.depth, product.width
+        if self.family.takes_repeats_as_rows(product):
+            return self._by_sites(product, operands)
         rows = f"t - {x.shift} < steps ? last - top : 0" if x.shift < 0 else "last - top"
         y, packed = f"p * {width} + {pitched(product.y, operands)}", self._packed(product, operands)
         packed += f" + p / {product.parts.repeats} * {self.products.group_size(product)}L"
@@ -158,6 +160,20 @@ class Generator:
             lines.append(f"clear_unfound(chunk, site, last - top, {x.shift}, {y}, {width});")
         parts = block(f"for (int p = 0; p < {product.parts.number}; p++)", lines)
         return ["const int b = top;", SITE, *parts, "BARRIER;"]
+
+    def _by_sites(self, product: Product, operands: Operands) -> list[str]:
+        """Each site's repeats as the rows, in blocks that stay in the cache while the weights pass."""
+        (groups, repeats), depth, width = product.parts, product.depth, product.width
+        packed, first = self._packed(product, operands), f"(p * {repeats} + m)"
+        call = [
+            f"multiply_own_rows(min({repeats} - m, 8 * TILE_ROWS), {depth}, {width},",
+            f"    {first} * {depth} + {operands.row(product.x)}, {depth},",
+            f"    {packed} + p * {self.products.group_size(product)}L,",
+            f"    {first} * {width} + {operands.row(product.y)}, {width}, {packed}, 0, 0);",
+        ]
+        blocks = block(f"for (int m = 0; m < {repeats}; m += 8 * TILE_ROWS)", call)
+        site = [SITE, *block(f"for (int p = 0; p < {groups}; p++)", blocks)]
+        return [*block("for (int b = top; b < last; b++)", site), "BARRIER;"]
 
     def _holding(self, loop: Loop, operands: Operands) -> list[str]:
         """Loads the loop's weights into local memory, if they fit."""

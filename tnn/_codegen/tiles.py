@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 
 _SHARED = "vectors.cl", "{}/work_group.cl", "chunk.cl", "math.cl", "random.cl", "axes.cl", "{}/tile.cl"
+MANY_REPEATS = 32  # A CPU takes so many of a product as its rows.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class CpuTiles:
 
     @property
     def defines(self) -> dict[str, int]:
-        return _defines(self) | {"SCRATCH": self.scratch}
+        return _defines(self) | {"SCRATCH": self.scratch, "MANY_REPEATS": MANY_REPEATS}
 
     def __str__(self) -> str:
         return f"{self.tile_rows} rows x {self.tile_vectors} vectors of {self.v}, blocks of {self.block // 256} KB"

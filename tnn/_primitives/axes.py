@@ -117,7 +117,7 @@ def spread(node: Node, pattern: Pattern, crosses_chunks: bool = True) -> Node:
     """Read a node by a pattern. Of an expanded one it reads what that is made of, so that it needs no store."""
     if pattern.is_slice and pattern.width == node.width:
         return node
-    found: dict[Node, Node] = {}
+    found: dict[tuple[Node, Pattern], Node] = {}
 
     def visit(node: Node, pattern: Pattern) -> Node:
         pattern = pattern if node.type.rate else pattern.in_one_step()
@@ -130,21 +130,21 @@ def spread(node: Node, pattern: Pattern, crosses_chunks: bool = True) -> Node:
         if isinstance(node.primitive, Slice):
             return visit(node.args[0], pattern._replace(start=pattern.start + node.primitive.start))
         if node.type.expanded and isinstance(node.primitive, Widen):
-            return widen(operand(node.args[0]), pattern.width)
+            return widen(operand(node.args[0], pattern), pattern.width)
         if node.type.expanded and isinstance(node.primitive, Pointwise):
-            return node.builder.make(node.primitive, *[operand(argument) for argument in node.args])
+            return node.builder.make(node.primitive, *[operand(argument, pattern) for argument in node.args])
         if isinstance(node.primitive, Spread) and (composed := _composed(node, pattern, crosses_chunks)):
             return composed
         return _read(node, pattern, crosses_chunks)
 
-    def operand(node: Node) -> Node:
+    def operand(node: Node, pattern: Pattern) -> Node:
         if node.width == 1:
             if not (node.type.rate and pattern.crosses_time):
                 return node
             return _read(node, Pattern.of((dim._replace(stride=0) for dim in pattern.dims), 0, pattern.offset), False)
-        if node not in found:
-            found[node] = visit(node, pattern)
-        return found[node]
+        if (node, pattern) not in found:
+            found[node, pattern] = visit(node, pattern)
+        return found[node, pattern]
 
     return visit(node, pattern)
 

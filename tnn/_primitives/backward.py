@@ -7,7 +7,7 @@ from functools import partial, reduce
 from itertools import pairwise
 
 from tnn._primitives.arithmetic import Add, Constant, at_every_step, compute
-from tnn._primitives.axes import Window, spread
+from tnn._primitives.axes import ReduceSum, Window, spread
 from tnn._primitives.by_row import Context, StateSeed, StepTotal
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Node, Piece
@@ -131,6 +131,8 @@ def _join(pieces: list[Piece], width: int) -> Node:
     """Add up pieces that may overlap and may leave gaps."""
     if len(pieces) == 1 and pieces[0].gradient.width == width:
         return pieces[0].gradient
+    if interleaved := _interleaved([piece.gradient for piece in pieces], width):
+        return interleaved
     builder = pieces[0].gradient.builder
     edges = sorted({0, width}.union(*((start, start + piece.width) for start, piece in pieces)))
     position = {edge: index for index, edge in enumerate(edges)}
@@ -145,6 +147,19 @@ def _join(pieces: list[Piece], width: int) -> Node:
             for found, (start, stop) in zip(terms, pairwise(edges), strict=True)
         ]
     )
+
+
+def _interleaved(gradients: list[Node], width: int) -> Node | None:
+    """Those of equal cuts of an inner axis, such as gates, are joined and read in order, with no zeros to add up."""
+    placed = {
+        g.primitive.pattern: g.args[0] for g in gradients if isinstance(g.primitive, ReduceSum) and g.width == width
+    }
+    run = min((pattern.dims[-1].size for pattern in placed if pattern.dims), default=width)
+    count, lines = len(gradients), width // (run * len(gradients))
+    cuts = [Pattern.of([Dim(lines, count * run), Dim(run, 1)], number * run) for number in range(count)]
+    if lines * count * run != width or placed.keys() != set(cuts):
+        return None
+    return spread(concat_of([placed[cut] for cut in cuts]), Pattern.strided((lines, count, run), (run, lines * run, 1)))
 
 
 def _learns(primitive: ReadsParameters) -> bool:

@@ -36,8 +36,7 @@ class Expression:
 
     @property
     def inputs(self) -> list[Expression]:
-        listed = (each for value in self.args.values() for each in (value if isinstance(value, tuple) else [value]))
-        return [each for each in listed if isinstance(each, Expression)]
+        return expressions_in(self.args.values())
 
     @property
     def source(self) -> Expression:
@@ -58,6 +57,11 @@ class Expression:
         if self.location and self.location.function.strip("_") not in ("", self.name.strip("_")):
             name += f" (from {self.location.function})"
         return Obstacle(problem.format(name), remedy, self.location)
+
+
+def expressions_in(values: Iterable[Any]) -> list[Expression]:
+    listed = (each for value in values for each in (value if isinstance(value, tuple) else [value]))
+    return [each for each in listed if isinstance(each, Expression)]
 
 
 def with_inputs(args: dict[str, Any], new: Callable[[Expression], Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tnn._primitives.arithmetic import is_subnormal
 from tnn.torch._arguments import HELD_EXACTLY
 from tnn.torch._decompositions import FILLS, TAKE_TENSORS, decomposition_for
-from tnn.torch._expressions import RESHAPES, Expression, Expressions, in_order, with_inputs
+from tnn.torch._expressions import RESHAPES, Expression, Expressions, expressions_in, in_order, with_inputs
 from tnn.torch._inspecting import READS
 from tnn.torch._nested import leaves
 from tnn.torch._operators import OPERATORS, Kind, wants_as_it_is
@@ -37,6 +37,7 @@ _LINEAR = RESHAPES | {
 }
 _LINEAR |= {"t", "transpose", "_to_copy", "unbind"}
 _NEED_AN_AXIS = {"gather", "index_fill", "index_select", "scatter", "scatter_add", "unfold"}
+_NO_TERMS = "condition", "mask", "indices", "alpha"
 _DTYPES = {float: torch.float32, int: torch.int64, bool: torch.bool}
 _BY_VALUES = "{} gives a shape that depends on a tensor's values, and TNN's shapes are fixed", "Use torch.where."
 
@@ -98,18 +99,12 @@ class Graph:
             return FILLS.get(each.name) == 0 or (each.name in _LINEAR and is_zero(each.source))
 
         def keeps(each: Expression) -> bool:
-            own = [
-                name
-                for name, value in each.args.items()
-                if any(leaf in seeded for leaf in leaves(value) if isinstance(leaf, Expression))
-            ]
+            own = [name for name, value in each.args.items() if not seeded.isdisjoint(expressions_in([value]))]
             if each.name in ("mul", "mm", "bmm", "mv") or each.name.endswith("_backward"):
                 return own in (["self"], ["other"], ["mat2"], ["vec"], ["grad_output"])
             if each.name in ("add", "sub", "cat", "stack", "where", "masked_fill", "index_put", "written", "copy"):
-                terms = [
-                    value for name, value in each.args.items() if name not in ("condition", "mask", "indices", "alpha")
-                ]
-                return all(term in seeded or is_zero(term) for term in leaves(terms) if isinstance(term, Expression))
+                terms = expressions_in(value for name, value in each.args.items() if name not in _NO_TERMS)
+                return all(term in seeded or is_zero(term) for term in terms)
             return each.name in ("seed", *_LINEAR, *FILLS) or (each.name == "div" and own == ["self"])
 
         return gradient in seeded and all(keeps(each) and each.dtype.is_floating_point for each in seeded)
@@ -229,7 +224,7 @@ class Graph:
                 values
                 and not any(indices[:-1])
                 and not each.args.get("accumulate")
-                and (values := _unmasked(values, each, rest))
+                and (values := self._unmasked(values, each, rest))
             ):
                 mask = masks[0].following("view", {"self": masks[0]}, shape=masks[0].shape + (1,) * rest)
                 each.name, each.args = "where", {"condition": mask, "self": values, "other": each.args["self"]}
@@ -242,6 +237,35 @@ class Graph:
                 self.counting.append(index.tensor)
                 each.args = each.args | {"counted": axis}
                 return
+
+    def _unmasked(self, values: Expression, put: Expression, rest: int) -> Expression | None:
+        """In x[mask] = f(y[mask]), the same function of all of y."""
+
+        def is_selection(each: Expression) -> bool:
+            return each.name == "index" and self._is_same(each.args["indices"], put.args["indices"])
+
+        if is_selection(values):
+            return values.source
+        if not any(map(is_selection, in_order([values]))):
+            if math.prod(values.shape) == 1 and values.shape:
+                return values.following("view", {"self": values}, shape=())
+            return values if len(values.shape) <= rest else None
+        args = with_inputs(values.args, lambda each: self._unmasked(each, put, rest))
+        is_lacking = any(args[name] is None is not own for name, own in values.args.items())
+        is_pointwise = values.name in OPERATORS and OPERATORS[values.name].kind is Kind.POINTWISE
+        return values.following(values.name, args, shape=put.shape) if is_pointwise and not is_lacking else None
+
+    def _is_same(self, one: Any, other: Any) -> bool:
+        """A mask is often worked out afresh each time that it is used."""
+        if isinstance(one, tuple) and isinstance(other, tuple):
+            return len(one) == len(other) and all(map(self._is_same, one, other))
+        if one is other or not (isinstance(one, Expression) and isinstance(other, Expression)):
+            return bool(one == other)
+        if {one.name, other.name} <= {"number", "constant"}:
+            return bool(self._fix(one) == self._fix(other))
+        is_alike = (one.name, one.part, one.dtype, [*one.args]) == (other.name, other.part, other.dtype, [*other.args])
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(one.operator, "tags", ()) or not one.operator
+        return is_alike and not is_drawn and self._is_same((*one.args.values(),), (*other.args.values(),))
 
     def _decompose(self, each: Expression, rule: Callable[..., Any]) -> None:
         """Run the rule on ones, with zeros for indices, and take its record."""
@@ -324,19 +348,3 @@ def _following(starts: Iterable[Expression], ends: Iterable[Expression]) -> set[
 
 def _is_view_of_weights(each: Expression) -> bool:
     return each.name in _VIEWS_OF_WEIGHTS and bool(each.source.tensor or each.source.name in FILLS)
-
-
-def _unmasked(values: Expression, put: Expression, rest: int) -> Expression | None:
-    """In x[mask] = f(y[mask]), the same function of all of y."""
-    if values.name == "index" and values.args["indices"] == put.args["indices"]:
-        return values.source
-    if not any(each.name == "index" and each.args["indices"] == put.args["indices"] for each in in_order([values])):
-        if math.prod(values.shape) == 1 and values.name not in ("number", "constant"):
-            return values.following("view", {"self": values}, shape=())
-        return values if len(values.shape) <= rest else None
-    args = with_inputs(values.args, lambda each: _unmasked(each, put, rest))
-    if OPERATORS.get(values.name, (None,))[0] is not Kind.POINTWISE or any(
-        args[name] is None is not own for name, own in values.args.items()
-    ):
-        return None
-    return values.following(values.name, args, shape=put.shape)

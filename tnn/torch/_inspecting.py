@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tnn.torch._nested import tensors_in
-from tnn.torch._refusals import Location, Obstacle, is_library, users_location
+from tnn.torch._refusals import Location, Obstacle, is_users, users_location
 from tnn.torch._watching import Watch
 
 READS = "Keep it as a tensor, and use torch.where in place of a branch."
@@ -93,7 +93,7 @@ class Inspection(TorchFunctionMode):
             self._muted = None if event == "return" and frame is self._muted else self._muted
         elif event == "call" and frame.f_code.co_filename in _NOT_THE_CELLS:
             self._muted = frame
-        elif event == "call" and not is_library(frame.f_code.co_filename):
+        elif event == "call" and is_users(frame):
             self._watch.add(frame.f_code, frame.f_globals)
         elif event == "c_call" and (found := self._effect_of(called, frame)):
             self.obstacles.append(Obstacle(*found, users_location(frame, self._outermost)))
@@ -108,7 +108,7 @@ class Inspection(TorchFunctionMode):
             return "TNN cannot repeat Python's random numbers", "Draw with torch.rand, or before the loop."
         elif name in _EFFECTS or module == "time":
             return f"TNN's kernels cannot call {name} at each step", _OUTSIDE
-        elif function is next and self._watch.iterators and not is_library(caller.f_code.co_filename):
+        elif function is next and self._watch.iterators and is_users(caller):
             return f"TNN cannot move the iterator {self._watch.iterators[0]} on", "Pass its items as part of xs."
         elif type(owner).__name__.startswith(("PyCapsule", "pybind11")) and not module.startswith(("torch.", "None")):
             return f"TNN cannot see into {module}.{name}", "Write it in PyTorch's operators."
@@ -120,6 +120,8 @@ def _raises_next(frame: FrameType) -> bool:
 
     A wrong guess costs only time: when such a test comes out otherwise in the kernels, the plain loop decides.
     """
+    if frame.f_globals is vars(torch.distributions.constraints):  # Their answers go to a distribution's validation.
+        return True
     ahead = [each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti]
 
     def ends(each: dis.Instruction) -> bool:

@@ -63,12 +63,18 @@ def is_library(file: str) -> bool:
     return is_pythons or file.startswith((_OURS, _PYTORCH, _NUMPY, "<frozen"))
 
 
+def is_users(frame: FrameType) -> bool:
+    """Code that a library makes as it runs, such as a dataclass's, has no file."""
+    module = str(frame.f_globals.get("__name__"))
+    return not (is_library(frame.f_code.co_filename) or module.startswith(("namedtuple_", "tnn.", "torch.")))
+
+
 def users_location(frame: FrameType | None, outermost: CodeType, function: str = "") -> Location | None:
     """The user's own line within a call of `outermost` or, if all of it is PyTorch's, that of its layer."""
     fallback = None
     while frame and frame.f_code is not outermost:
         location = Location(frame.f_code.co_filename, frame.f_lineno, function)
-        if not is_library(location.file):
+        if is_users(frame):
             return location
         if location.file.startswith(_PYTORCH_LAYERS) and frame.f_code.co_name == "forward":
             fallback = fallback or location

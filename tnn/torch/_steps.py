@@ -229,6 +229,11 @@ class Steps:
                 unsteady.append(
                     Obstacle(f"each step finds its state in another place, now {quoted(name)}", "Keep it in one.")
                 )
+        for ref in record.overwritten:
+            if record.outside[ref][2] != record.tensors[ref.number].requires_grad:
+                unsteady.append(
+                    Obstacle("a tensor that it changes in place only now requires a gradient", "Assign it.")
+                )
         for slot, old in fresh.items():
             if slot not in before and any(record.find(tensor) in record.overwritten for tensor in tensors_in(old)):
                 before[slot] = old
@@ -252,7 +257,9 @@ class Steps:
                 slot.put(refilled(slot.get(), (by_row(goes_on, new, old) for old, new in pairs)))
         elif record.overwritten:
             y = mapped(Tensor.clone, y)  # A later step may change it.
-        self._slots += [slot for slot in before if slot not in fresh]
+        found = {slot: old for slot, old in before.items() if slot not in fresh}
+        self._slots += found
+        start.values.update(found)
         self.ys.append(y)
         self.done += 1
 
