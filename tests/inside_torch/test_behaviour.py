@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import io
+import os
 import subprocess
 import sys
 import threading
@@ -219,12 +220,12 @@ def test_saved_tensors_that_a_hook_moves_elsewhere():
     assert_close(*found)
 
 
-def test_changing_sizes_trace_once_and_plan_a_few_times(monkeypatch):
-    traces, plans = counted(monkeypatch, Compiled, "__init__"), counted(monkeypatch, Planner, "__init__")
+def test_changing_sizes_build_once_for_one_row_and_once_for_more_and_plan_a_few_times(monkeypatch):
+    builds, plans = counted(monkeypatch, Compiled, "__init__"), counted(monkeypatch, Planner, "__init__")
     cell, fused = Leaky(), None
     for steps, rows in *np.random.default_rng(0).integers(1, 33, (40, 2)).tolist(), (1, 1), (40, 1):
         fused = assert_like_the_loop(cell, *arguments(steps, rows), fused=fused)
-    assert len(traces) == 1 and len(plans) <= 8
+    assert len(builds) == 2 and len(plans) <= 10
 
 
 def test_a_frame_lives_as_long_as_its_graph(monkeypatch):
@@ -365,11 +366,11 @@ def test_a_number_is_seen_to_change_wherever_it_is_kept(monkeypatch):
     cell = Cell(step, tau=0.5, options={"tau": 0.5}, nested=nested, schedule=Schedule(0.5), array=np.ones(2000))
     cell.flags, cell.scaled, cell.activation = {"off"}, Scaled.apply, torch.tanh
     cell.order, cell.gain = torch.tensor([2, 0, 1]), torch.ones(3)
-    given, traces = (torch.randn(3, 2, 3), torch.randn(2, 3)), counted(monkeypatch, Compiled, "__init__")
+    given, builds = (torch.randn(3, 2, 3), torch.randn(2, 3)), counted(monkeypatch, Compiled, "__init__")
     fused = assert_like_the_loop(cell, *given, exact=False)
     cell.gain = torch.randn(3)
     assert_like_the_loop(cell, *given, fused=fused, exact=False)
-    assert len(traces) == 1
+    assert len(builds) == 1
     changes = [
         functools.partial(monkeypatch.setattr, own, "tau", 2.0)
         for own in (fused, deep, cell.schedule, Settings, config)
@@ -382,13 +383,81 @@ def test_a_number_is_seen_to_change_wherever_it_is_kept(monkeypatch):
         assert_like_the_loop(cell, *given, fused=fused, exact=False)
 
 
+class Options(dict):
+    pass
+
+
+def test_a_number_is_followed_from_far_off_and_one_that_is_not_read_costs_nothing(monkeypatch, tmp_path):
+    def imported_late():
+        import late_settings
+
+        return late_settings.tau
+
+    late, options, items, array = types.ModuleType("late_settings"), Options(), [1.0] * 2000, np.ones(2**20 + 1)
+    monkeypatch.setitem(sys.modules, "late_settings", late)
+    ways = [
+        (lambda: float(os.environ["TAU"]), lambda tau: monkeypatch.setenv("TAU", str(tau))),
+        (lambda: float((tmp_path / "tau").read_text()), lambda tau: (tmp_path / "tau").write_text(str(tau))),
+        (lambda: items[-1], functools.partial(items.__setitem__, -1)),
+        (lambda: float(array[0]), array.fill),
+        (imported_late, functools.partial(setattr, late, "tau")),
+        (lambda: options.tau, functools.partial(setattr, options, "tau")),
+    ]
+    builds = counted(monkeypatch, Compiled, "__init__")
+    for read, write in ways:
+        cell, fused = Cell(lambda self, x, h, read=read: ((h + x) / read()).tanh(), options=options), None
+        for options.calls, tau in enumerate([1.0, 0.3]):
+            write(tau)
+            fused = assert_like_the_loop(cell, torch.randn(4, 2, 3), torch.randn(2, 3), fused=fused, exact=False)
+    assert len(builds) == len(ways)
+
+
 def test_builds_are_kept_and_too_many_are_reported(monkeypatch):
-    fused = tnn.torch.fuse(Cell(lambda s, x, h: h * s.tau, tau=0), backend="numpy")
-    traces = counted(monkeypatch, Compiled, "__init__")
-    with pytest.warns(UserWarning, match='the attribute "tau" that keeps changing'):
-        for fused.tau in [*range(9)] * 2:
-            assert fused(torch.ones(1, 2, 1), torch.ones(2, 1))[1].tolist() == [[fused.tau]] * 2
-    assert len(traces) == 9
+    fused = tnn.torch.fuse(Cell(lambda s, x, h: h + x[:, s.column, None], column=0), backend="numpy")
+    builds, xs = counted(monkeypatch, Compiled, "__init__"), torch.arange(24.0).repeat(2, 2, 1)
+    with pytest.warns(UserWarning, match="built this cell 24 times"):
+        for fused.column in [*range(24)] * 2:
+            assert fused(xs, torch.zeros(2, 1))[1].tolist() == [[2 * fused.column]] * 2
+    assert len(builds) == 24
+
+
+def test_a_hook_that_computes_is_part_of_the_cell_even_if_it_comes_late():
+    cell = Leaky()
+    fused = assert_like_the_loop(cell, *arguments())
+    cell.linear.register_forward_hook(lambda module, given, result: result.sin())
+    assert_like_the_loop(cell, *arguments(), fused=fused)
+
+
+@pytest.mark.parametrize(
+    "change", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.orthogonal]
+)
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_weights_that_are_worked_out(change):
+    cell, fused = Leaky(), None
+    change(cell.linear)
+    for _ in range(2):
+        fused = assert_like_the_loop(cell, *arguments(), fused=fused, exact=False)
+
+
+@pytest.mark.parametrize("way", ["float64", "meta", "autocast"])
+def test_elsewhere_it_runs_the_plain_loop_and_warns_once(way):
+    move = {"float64": lambda own: own.double(), "meta": lambda own: own.to("meta"), "autocast": lambda own: own}[way]
+    cell, given = move(Leaky()), [*map(move, arguments())]
+    fused = tnn.torch.fuse(cell, reverse=True, backend="numpy")
+    with (
+        pytest.warns(UserWarning, match=f"runs the plain loop.*{way}") as warned,
+        torch.autocast("cpu", enabled=way == "autocast"),
+    ):
+        for lengths in None, [5, 2]:
+            found, expected = fused(*given, lengths=lengths), plain_loop(cell, *given, lengths=lengths, reverse=True)
+            torch.testing.assert_close(found, expected)
+    assert len(warned) == 1
+
+
+def test_an_older_pytorch_gets_a_clear_error():
+    script = "import torch; torch.__version__ = torch.torch_version.TorchVersion('2.7.1'); import tnn.torch"
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "TNNError: tnn.torch needs PyTorch 2.8 or later, but this is 2.7.1" in said
 
 
 def test_tnn_alone_does_not_import_torch():

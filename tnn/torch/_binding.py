@@ -91,7 +91,7 @@ class Binding:
 
         def given(each: Expression) -> _Given:
             return _Given(
-                each.args.get("constant", each.tensor and each.tensor.number), Layout.of(each, sizes), each.learns
+                each.tensor.number if each.tensor else each.args["constant"], Layout.of(each, sizes), each.learns
             )
 
         compiled, self._fixed, self._counting = self._compiled, graph.fixed, graph.counting
@@ -157,8 +157,10 @@ class Binding:
 
         last = [result(state[f"{LAYER}.state{number}"][0], *own) for number, own in enumerate(self._state)]
         kept = []
-        for place, (old, (_, ref), number) in enumerate(zip(first, probe.roles.state, self._state_of, strict=True)):
-            new = record.tensors[ref.number] if number is None else last[number]
+        for place, (old, (_, ref), state_number) in enumerate(
+            zip(first, probe.roles.state, self._state_of, strict=True)
+        ):
+            new = record.tensors[ref.number] if state_number is None else last[state_number]
             if old is not None and place in self._unchanged:
                 new = old
             elif lengths is not None and place in self._unread and not lengths.all():
@@ -173,7 +175,7 @@ class Binding:
         state: list[tuple[Expression | None, Expression]] = []
         self._read: dict[int, int] = {}  # For each state that is read, the place of its first value.
         self._state_of: list[int | None] = [None] * len(graph.state)
-        by_reading = sorted(enumerate(graph.state), key=lambda item: not (item[1][0] in live and item[1][0].of_step))  # type: ignore[union-attr]
+        by_reading = sorted(enumerate(graph.state), key=lambda item: not (item[1][0] in live and item[1][0].of_step))
         for place, (old, new) in by_reading:
             if old and old in live and old.of_step:
                 self._read[len(state)], self._state_of[place] = place, len(state)

@@ -63,7 +63,7 @@ def _taps(
         np.resize(geometry[name], len(image))[:, None, None] for name in ("stride", "padding", "dilation")
     )
     at, tap = np.indices(result).reshape(len(image), -1, 1), np.indices(kernel).reshape(len(image), 1, -1)
-    read, is_between = at * stride + tap * dilation - padding, 0
+    read, is_between = at * stride + tap * dilation - padding, np.array(0)
     if transposed:
         read, is_between = np.divmod(at + padding - tap * dilation, stride)
     is_within = ((read >= 0) & (read < np.array(image)[:, None, None]) & (is_between == 0)).all(0)

@@ -25,7 +25,7 @@ FILLS: dict[str, int | str] = {
     "new_empty_strided": 0,
 }
 for _name, _fill in ("zeros", 0), ("empty", 0), ("ones", 1), ("full", "fill_value"):
-    FILLS |= dict.fromkeys([_name, f"{_name}_like", f"new_{_name}"], _fill)  # type: ignore[arg-type]
+    FILLS |= dict.fromkeys([_name, f"{_name}_like", f"new_{_name}"], _fill)
 
 
 def decomposition_for(each: Expression, rows: int, within: frozenset[str]) -> Callable[[dict[str, Any]], Any] | None:

@@ -124,10 +124,12 @@ class Graph:
         record = self.record
         for tensor, obstacle in self._inspection.if_of_step:
             is_made = (ref := record.find(tensor)) and ref not in record.outside and "autograd" in obstacle.problem
-            if ref and ref in found.values and (found.values[ref].of_step or is_made):
+            is_changing = any(tensor is each for each in probe.changing)  # No operator need have read it.
+            if is_changing or (ref and ref in found.values and (found.values[ref].of_step or is_made)):
                 self.obstacles.append(obstacle)
         memory = {ref: record.tensors[ref.number].untyped_storage().data_ptr() for ref in found.values}
         changing = {memory[ref] for ref, value in found.values.items() if value.of_step}
+        changing.update(tensor.untyped_storage().data_ptr() for tensor in probe.changing)
         if any(
             memory.get(ref) in changing - {0} and not found.values[ref].of_step
             for ref in record.outside

@@ -57,7 +57,7 @@ class Inspection(TorchFunctionMode):
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        other = sys.getprofile()
+        other: Any = sys.getprofile()
         with self:
             sys.setprofile(self._on_event)
             try:
@@ -123,6 +123,9 @@ def _raises_next(frame: FrameType) -> bool:
     if frame.f_globals is vars(torch.distributions.constraints):  # Their answers go to a distribution's validation.
         return True
     ahead = [each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti]
+    for spans in (each.positions for each in ahead if each.opname.startswith("RAISE")):
+        if spans and (spans.lineno or 0) <= frame.f_lineno <= (spans.end_lineno or 0):  # However it is compiled.
+            return True
 
     def ends(each: dis.Instruction) -> bool:
         return each.opname.startswith(("RAISE", "RETURN", "FOR_ITER", "POP_JUMP", "JUMP"))

@@ -79,7 +79,7 @@ class Layout(NamedTuple):
             others = [size for axis, size in enumerate(self.padded) if axis != self.rows]
             tensor = tensor.reshape(*first, -1, *others).movedim(len(first), len(first) + self.rows)
         if self.factors != self.padded:
-            tensor = tensor.reshape(*first, *self.padded)[(..., *map(slice, self.factors))]
+            tensor = tensor.reshape(*first, *self.padded)[tuple(map(slice, (*first, *self.factors)))]
         if tensor.shape != (shape := (*first, *self.shape)):
             tensor = tensor.reshape(shape)
         return tensor.contiguous().to(self.dtype)

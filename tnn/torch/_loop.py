@@ -14,19 +14,21 @@ from tnn._errors import TNNError
 from tnn.torch._arguments import Arguments, check_mode, what_is_foreign
 from tnn.torch._binding import Binding, Builds, Settings
 from tnn.torch._nested import mapped, refilled, tensors_in
+from tnn.torch._recording import is_recording
 from tnn.torch._refusals import Obstacle, Refusal
 from tnn.torch._steps import Probe, Steps
 from tnn.torch._watching import Code
 
 _MOST_PROBES = 5  # A step that is not steady by then never will be.
 _KEPT = 256
+_TOO_MANY = 24  # Builds.
 
 
 class IndexFault(TNNError, IndexError):
     pass
 
 
-class MatrixFault(TNNError, torch.linalg.LinAlgError):  # type: ignore[name-defined]
+class MatrixFault(TNNError, torch.linalg.LinAlgError):
     pass
 
 
@@ -54,7 +56,7 @@ class Loop:
         steps, later = Steps(self.cell, arguments, self._code), None
         if foreign := what_is_foreign(tensors_in((arguments.xs, arguments.state, arguments.context))):
             self._warn_of_foreign(foreign)
-        elif arguments.steps > 1:
+        elif arguments.steps > 1 and not is_recording():  # A cell may hold a fused one, which is then part of it.
             later = self._in_kernels(steps)
         while later is None and steps.done < arguments.steps:
             steps.take()
@@ -114,6 +116,12 @@ class Loop:
             except Refusal as refusal:
                 steps.undo()
                 raise refusal.with_traceback(None) from None
+            if len(self.builds.compiled) == _TOO_MANY:
+                self._warn(
+                    f"has built this cell {_TOO_MANY} times, and each build takes seconds. Some size or index that is "
+                    "a Python int keeps changing. Pad to a few sizes, and keep an index in a tensor.",
+                    "builds",
+                )
         self._bindings[key] = binding
         if len(self._bindings) > _KEPT:
             del self._bindings[next(iter(self._bindings))]

@@ -174,7 +174,7 @@ class Lowering:
         return self.tables[x][(*[slice(None)] * (dim % len(x.shape)), slice(start, end, step))]
 
     def _flip(self, x: Expression, dims: Sequence[int]) -> np.ndarray:
-        return np.flip(self.tables[x], dims)
+        return np.flip(self.tables[x], tuple(dims))
 
     def _diagonal(self, x: Expression, offset: int = 0, dim1: int = 0, dim2: int = 1) -> np.ndarray:
         return np.diagonal(self.tables[x], offset, dim1, dim2)
@@ -291,8 +291,8 @@ class Lowering:
         table = np.array(self.tables[x])
         part, length = self._within(table, index, dim), x.shape[dim]
         old, places = self.places.value(part), self._places_in(index, length)
-        terms = self.tables[source] if source.shape else np.broadcast_to(self.tables[source], index.shape)
-        terms = _as(self.places.value(self._within(terms, index)), x.dtype)
+        given_terms = self.tables[source] if source.shape else np.broadcast_to(self.tables[source], index.shape)
+        terms = _as(self.places.value(self._within(given_terms, index)), x.dtype)
         if reduce or self._each.name == "scatter_add":
             new = old + _along_one_axis(partial(_sum_at, length), dim, terms, places)
         else:

@@ -166,8 +166,8 @@ def _first(extreme: Callable[..., Value], x: Value, axes: list[int]) -> tuple[Va
 
 
 def _ranked(x: Value, axes: list[int], count: int | None, descending: bool) -> tuple[Value, Value]:
-    places = ranked(x, count, *axes, descending=descending)
-    return picked(x, places, *axes), places
+    places = ranked(x, count, axes[0], descending)
+    return picked(x, places, axes[0]), places
 
 
 def _either(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from tnn._primitives.arithmetic import is_subnormal
 
@@ -84,6 +85,10 @@ def schema_of(operator: Any) -> Schema:
     )
 
 
+def is_recording() -> bool:
+    return isinstance(_get_current_dispatch_mode(), Record)
+
+
 class Record(TorchDispatchMode):
     """Within it, each operator runs as usual and is noted. It keeps every tensor that it meets alive."""
 
@@ -118,7 +123,12 @@ class Record(TorchDispatchMode):
     def ref(self, tensor: Tensor) -> Ref:
         if (ref := self._refs.get(id(tensor))) is None:
             ref = self._new(tensor)
-            self.outside[ref] = tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cpu
+            self.outside[ref] = (
+                torch.Size() if is_lazy(tensor) else tensor.shape,
+                tensor.dtype,
+                tensor.requires_grad,
+                tensor.is_cpu,
+            )
         return ref
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,12 +144,13 @@ class Record(TorchDispatchMode):
             self._before_writing(kwargs[name] if name in kwargs else args[schema.arguments.index(name)])
         result = operator(*args, **kwargs)
         made = [each for each in (result if isinstance(result, tuple | list) else [result]) if each is not None]
+        refs: tuple[Any, ...]
         if made and not isinstance(made[0], Tensor):
             refs, made = (result,) if type(result) is bool else (), []
         else:
-            refs = tuple([self._refs.get(id(each)) or self._new(each) for each in made])  # type: ignore[assignment]
+            refs = tuple([self._refs.get(id(each)) or self._new(each) for each in made])
         if schema.is_view:
-            self._bases |= dict.fromkeys(refs, self._bases.get(own[0], own[0]))  # type: ignore[arg-type]
+            self._bases |= dict.fromkeys(refs, self._bases.get(own[0], own[0]))
         self.calls.append(Call(operator, own, options, refs, torch.is_grad_enabled()))
         self.results.append(tuple([(each.shape, each.dtype) for each in made]))
         if self._on_call:
@@ -191,7 +202,7 @@ class Record(TorchDispatchMode):
         self.tensors.append(tensor)
         return ref
 
-    def _noted(self, value: Any, is_operand: bool) -> Hashable:
+    def _noted(self, value: Any, is_operand: bool) -> Any:
         if isinstance(value, Tensor):
             return self.ref(value)
         if is_operand and type(value) in _NUMBERS and not is_subnormal(value):

@@ -81,6 +81,8 @@ class FusedRecurrent(Wrapper):
         if x.ndim != 3 or x.shape[2] != module.input_size:
             shape = tuple((packed.data if packed else input).shape)  # type: ignore[union-attr]
             raise TNNError(f"The input has shape {shape}. Give it two or three axes, the last of {module.input_size}.")
+        if x.dtype != (dtype := next(module.parameters()).dtype) and not torch.is_autocast_enabled(x.device.type):
+            raise TNNError(f"The input has the dtype {x.dtype}, but the weights have {dtype}. Convert it with .to().")
         is_batched = packed is not None or input.ndim == 3  # type: ignore[union-attr]
         first, last = iter(self._first_states(hx, x, is_batched)), []
         for number, directions in enumerate(self._loops):

@@ -1,7 +1,7 @@
 """Nodes that were made once, made again from other arguments: a whole step, or an `autograd.Function`'s backward."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tnn import ops
 from tnn._primitives.arithmetic import Where, compute, widen
@@ -20,7 +20,8 @@ def remade(builder: Builder, primitive: Primitive, args: Sequence[Node]) -> Node
     )
 
 
-class Replayed(NamedTuple):
+@dataclass(frozen=True)
+class Replayed:
     """The rule of an `OwnGradient`. Its nodes are numbered: the seeds, those that are kept, and then its steps."""
 
     seeds: tuple[int, ...]  # Their widths.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,15 @@ def factors_of(axes: Iterable[Axis]) -> list[Axis]:
     return [factor for axis in axes for factor in axis.factors()]
 
 
+class Mark(NamedTuple):
+    """An expression works along an axis. If it only sums or the like, `neutral` in some operands can pad that."""
+
+    axis: Axis
+    expression: Expression
+    operands: tuple[tuple[str, int], ...] = ()  # Each one's name, and where it has the axis.
+    neutral: float = 0
+
+
 class Sizes:
     """It changes the graph's shapes to those of one row."""
 
@@ -45,8 +54,8 @@ class Sizes:
         self.axes: dict[Expression, list[Axis]] = {}
         self.capacities: dict[Axis, int] = {}
         self._graph, self._each = graph, graph.order[0] if graph.order else None
-        self._worked: list[tuple[Axis, Any]] = []  # With the expression that works along it.
-        self._summed: list[tuple[Axis, Any, list[tuple[str, int]], float]] = []  # Those that a mask can pad.
+        self._worked: list[Mark] = []
+        self._summed: list[Mark] = []
         inputs = [each for each in (*graph.xs, *(old for old, _ in graph.state)) if each]
         for each in dict.fromkeys([*inputs, *graph.order, *(new for _, new in graph.state)]):
             self.axes[each] = [Axis(size) for size in each.shape]
@@ -84,39 +93,32 @@ class Sizes:
                     each.args = each.args | {
                         name: own.following("where", {"condition": lined_up, "self": own, "other": fill})
                     }
-        self.axes |= {mask: [Axis(*mask.shape)] for mask in valid.values()}
+        self.axes |= {mask: [Axis(mask.shape[0])] for mask in valid.values()}
 
     def _find_rows(self, rows: int) -> Axis:
-        """Axis 0 of x has them, and so has that of a state or a context if it fits and no other does."""
+        """Axis 0 of x has them. So has that of a result or a context, if it is as long and nothing speaks against it."""
         graph, found = self._graph, Axis(rows)
         self._each = None
         for x in filter(None, graph.xs):
             self._same([self.axes[x][0]], [found])
         for each in *(new for _, new in graph.state), *graph.ys, *graph.contexts:
-            if (
-                each in self.axes
-                and each.shape[:1] == (rows,)
-                and set(found.factors()).isdisjoint(factors_of(self.axes[each]))
-            ):
-                first = set(self.axes[each][0].factors())
-                is_free = not any(first & set(axis.factors()) for axis, *_ in (*self._worked, *self._summed))
-                if is_free and all(
-                    len(first.intersection(own := factors_of(axes))) == sum(map(first.__contains__, own))
-                    and not (first & set(own) and set(found.factors()) & set(own))
-                    for axes in self.axes.values()
-                ):
-                    self._same([self.axes[each][0]], [found])
-        if len(factors := found.factors()) > 1:
-            blamed = next(
-                each
-                for each in graph.order
-                if OPERATORS.get(each.name, (None,))[0] is Kind.RESHAPE
-                and any(0 < len(set(factors) & set(axis.factors())) < len(factors) for axis in self.axes[each])
+            if each in self.axes and each.shape[:1] == (rows,) and self._may_be(self.axes[each][0], found):
+                self._same([self.axes[each][0]], [found])
+        if len(factors := set(found.factors())) > 1:
+            cuts = (
+                each for each in graph.order if any(factors > set(own.factors()) > set() for own in self.axes[each])
             )
-            graph.obstacles.append(
-                blamed.refused("TNN takes each row on its own, but {} cuts the rows into groups", _APART)
-            )
-        return factors[0] if factors else found
+            blamed = next((each for each in cuts if each.location), graph.order[-1])
+            graph.obstacles.append(blamed.refused("TNN takes each row on its own, but {} groups them", _APART))
+        return next(iter(factors), found)
+
+    def _may_be(self, axis: Axis, rows: Axis) -> bool:
+        """Not if it is worked along, or if a tensor would then have the rows twice."""
+        own, both = set(axis.factors()), {*axis.factors(), *rows.factors()}
+        marked = factors_of(mark.axis for mark in (*self._worked, *self._summed))
+        most = max(len(own), len(rows.factors()))
+        counts = (sum(factor in both for factor in factors_of(axes)) for axes in self.axes.values())
+        return own.isdisjoint([*marked, *rows.factors()]) and max(counts) <= most
 
     def _refuse_meeting_rows(self) -> None:
         graph, allowed = self._graph, set(self._graph.within_rows)
@@ -128,8 +130,8 @@ class Sizes:
             if self.rows.size > 1 and not self.has_rows(output) and len(shared) < len(pairs):
                 problem = "TNN cannot give rows that share a tensor one backward that is not linear"
                 graph.obstacles.append(Obstacle(problem, "Expand that tensor to the rows.", output.location))
-        worked = [*self._worked, *((axis, each) for axis, each, *_ in self._summed if each not in allowed)]
-        meeting = [each for axis, each in worked if self.rows in axis.factors()]
+        worked = [*self._worked, *(mark for mark in self._summed if mark.expression not in allowed)]
+        meeting = [mark.expression for mark in worked if self.rows in mark.axis.factors()]
         doubled = {each for each in graph.order if factors_of(self.axes[each]).count(self.rows) > 1}
         meeting += [
             each
@@ -153,7 +155,7 @@ class Sizes:
         graph = self._graph
         fixed = {
             self.rows,
-            *factors_of(axis for axis, _ in self._worked),
+            *factors_of(mark.axis for mark in self._worked),
             *factors_of(axis for x in graph.xs if x for axis in self.axes[x]),
         }
         fixed.update(factor for axis, *_ in self._summed if len(axis.factors()) > 1 for factor in axis.factors())
@@ -184,14 +186,21 @@ class Sizes:
                     sizes[sizes[1] < sizes[0]] *= self._work(side.pop())
 
     def _work(self, *axes: Axis) -> int:
-        self._worked += [(axis, self._each) for axis in axes if self._each]
+        self._worked += [Mark(axis, self._each) for axis in axes if self._each]
         return math.prod(axis.size for axis in axes)
+
+    def _sum(self, axis: Axis, *operands: tuple[str, int], neutral: float = 0) -> None:
+        assert self._each
+        self._summed.append(Mark(axis, self._each, operands, neutral))
 
     def _alike(self, result: Sequence[Axis], *operands: Sequence[Axis]) -> None:
         """They broadcast to it."""
         for operand in operands:
             for own, other in zip(operand[::-1], result[::-1], strict=False):
-                self._same([own], [other]) if own.size == other.size else own.size == 1 or self._work(own, other)
+                if own.size == other.size:
+                    self._same([own], [other])
+                elif own.size != 1:
+                    self._work(own, other)
 
     def _but(self, result: Sequence[Axis], operand: Sequence[Axis], *dims: int) -> None:
         """Alike, but for the axes that are worked along."""
@@ -213,9 +222,10 @@ class Sizes:
                 math.isfinite(neutral) or each.source.dtype.is_floating_point or each in self._graph.within_rows
             )
             for dim in dims:
-                self._summed.append((source[dim], each, [("self", dim)], neutral or 0)) if can_pad else self._work(
-                    source[dim]
-                )
+                if can_pad:
+                    self._sum(source[dim], ("self", dim), neutral=neutral or 0)
+                else:
+                    self._work(source[dim])
             kept = [axis for dim, axis in enumerate(source) if dim not in dims or kind is Kind.ALONG]
             self._alike(result, kept) if kind is Kind.ALONG else self._same(kept, result)
         elif each.name == "unknown":
@@ -260,7 +270,7 @@ class Sizes:
     def _mm(self, result: list[Axis], x: list[Axis], mat2: list[Axis], name: str = "self") -> None:
         self._alike(result[:-1], x[:-1])
         self._alike([*result[:-2], x[-1], result[-1]], mat2)
-        self._summed.append((x[-1], self._each, [(name, len(x) - 1), ("mat2", len(x) - 2)], 0))
+        self._sum(x[-1], (name, len(x) - 1), ("mat2", len(x) - 2))
 
     _bmm = _mm
 
@@ -274,7 +284,7 @@ class Sizes:
         self._work(*weight, *(bias or ()))
         if len(input) == 3 and input[2].size == result[2].size and options["stride"] == (1,):
             self._but(result, input, 1)
-            self._summed.append((input[2], self._each, [("input", 2)], 0))
+            self._sum(input[2], ("input", 2))
         else:
             self._but(result, input, *range(1, len(input)))
 
@@ -302,7 +312,7 @@ class Sizes:
             self._alike(*map(self.axes.__getitem__, pair))
 
     def _linalg_slogdet(self, result: list[Axis], **args: Any) -> None:
-        matrix = args.get("A", args.get("x"))
+        matrix = args["A" if "A" in args else "x"]
         self._work(*matrix[-2:], *result[len(matrix) - 2 :])
         self._alike(result[: len(matrix) - 2], matrix[:-2])
 
@@ -312,7 +322,7 @@ class Sizes:
         assert self._each
         if self._each.part:
             return self._linalg_slogdet(result, **args)
-        a, is_vector = args.get("A", args.get("x")), solves_for_a_vector(self._each)
+        a, is_vector = args["A" if "A" in args else "x"], solves_for_a_vector(self._each)
         self._work(*a[-2:])
         self._but(result, [*[Axis(1)] * (len(result) - len(B)), *B], -1 if is_vector or not left else -2)
         self._alike(result[: -1 if is_vector else -2], a[:-2])

@@ -48,6 +48,7 @@ class Probe:
     roles: Roles
     slots: dict[Slot, Any]  # Those that hold state, with what the step left there.
     in_place: list[Tensor]  # The state that stays where it is, and is changed there. It follows that of the slots.
+    changing: list[Tensor]  # x, and the state that the step started from.
     unsteady: list[Obstacle]
     key: Hashable
     functions: frozenset[Any]
@@ -128,7 +129,16 @@ class Steps:
             )
         key = record.key, roles
         return Probe(
-            start, record, inspection, roles, after, [t for t, _ in in_place], unsteady, key, frozenset(watch.functions)
+            start,
+            record,
+            inspection,
+            roles,
+            after,
+            [tensor for tensor, _ in in_place],
+            [*xs, *(old for old, new in pairs if old is not None and old is not new)],
+            unsteady,
+            key,
+            frozenset(watch.functions),
         )
 
     def go_back(self, position: Position) -> None:
@@ -157,7 +167,7 @@ class Steps:
         found = [old if old is not None and old.shape == new.shape else None for old, new in pairs] + probe.in_place
         if probe.in_place or self._changed_arguments:  # Autograd saves them, and they are about to change.
             return [tensor if tensor is None else tensor.clone() for tensor in found]
-        return found  # type: ignore[return-value]
+        return found
 
     def leave(self, probe: Probe, last: list[Tensor]) -> None:
         """Put the last state where the loop would have."""

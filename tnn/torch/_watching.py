@@ -27,6 +27,7 @@ _EVERY_MODULES = frozenset(vars(nn.Module()))
 _HELD_BY_MODULES = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
 _ALWAYS_FOLLOWED = dict, list, tuple, set, deque, nn.Module, FunctionType, MethodType, partial
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+_once_a_type: Any = cache  # mypy does not take a class for hashable.
 
 
 @dataclass
@@ -211,7 +212,7 @@ class Watch:
             self._digests[id(value)] = name, digest, digest()
 
 
-@cache
+@_once_a_type
 def _way_to_look(kind: type) -> Callable[[Watch, object, Any], None] | None:
     if kind in (dict, list, tuple, set, deque) or kind.__module__ == "collections":
         return Watch._container if issubclass(kind, dict | list | tuple | set | deque) else Watch._instance
@@ -233,7 +234,7 @@ def _users_classes(kind: type) -> list[type]:
     return [base for base, file in files.items() if base.__flags__ & 1 << 9 and not (file and is_library(file))]
 
 
-@cache
+@_once_a_type
 def _slots_of(kind: type) -> frozenset[str]:
     return frozenset(name for base in kind.__mro__ for name in getattr(base, "__slots__", ()) if name[:2] != "__")
 
