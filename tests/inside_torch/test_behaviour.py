@@ -220,12 +220,12 @@ def test_saved_tensors_that_a_hook_moves_elsewhere():
     assert_close(*found)
 
 
-def test_changing_sizes_build_once_for_one_row_and_once_for_more_and_plan_a_few_times(monkeypatch):
+def test_changing_sizes_build_once_and_plan_a_few_times(monkeypatch):
     builds, plans = counted(monkeypatch, Compiled, "__init__"), counted(monkeypatch, Planner, "__init__")
     cell, fused = Leaky(), None
     for steps, rows in *np.random.default_rng(0).integers(1, 33, (40, 2)).tolist(), (1, 1), (40, 1):
         fused = assert_like_the_loop(cell, *arguments(steps, rows), fused=fused)
-    assert len(builds) == 2 and len(plans) <= 10
+    assert len(builds) == 1 and len(plans) <= 8
 
 
 def test_a_frame_lives_as_long_as_its_graph(monkeypatch):

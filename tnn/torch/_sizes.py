@@ -96,7 +96,7 @@ class Sizes:
         self.axes |= {mask: [Axis(mask.shape[0])] for mask in valid.values()}
 
     def _find_rows(self, rows: int) -> Axis:
-        """Axis 0 of x has them. So has that of a result or a context, if it is as long and nothing speaks against it."""
+        """Axis 0 of x has them. So has that of a result or a context, if it fits and nothing speaks against it."""
         graph, found = self._graph, Axis(rows)
         self._each = None
         for x in filter(None, graph.xs):

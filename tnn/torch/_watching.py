@@ -93,6 +93,9 @@ class Watch:
         self._roots, self._code = (*roots, *_GLOBAL_HOOKS), code
         self._containers: dict[int, tuple[object, Any, Any]] = {}  # A name, the container and a copy.
         self._slots: dict[Slot, tuple[object, Any]] = {}
+        self._namespaces: dict[
+            int, tuple[Any, Any, set[str]]
+        ] = {}  # Of classes and modules, with the names that they had.
         self._digests: dict[int, tuple[object, Callable[[], object], object]] = {}
         self._look()
 
@@ -117,6 +120,8 @@ class Watch:
         for slot, (name, before) in self._slots.items():
             if slot.get() is not before:
                 yield Change(name, slot, before)
+        for holder, own, names in self._namespaces.values():
+            yield from (Change(name, Slot(holder, name), MISSING) for name in (own.keys() - names) & self._code.names)
         yield from (Change(name) for name, digest, before in self._digests.values() if digest() != before)
 
     def undo(self) -> None:
@@ -183,6 +188,7 @@ class Watch:
     def _class(self, name: object, kind: type) -> None:
         for base in _users_classes(kind):
             own = vars(base)
+            self._namespaces.setdefault(id(base), (base, own, set(own)))
             self._named(base, (key for key in own.keys() & self._code.names if not isinstance(own[key], FunctionType)))
 
     def _module(self, name: object, module: ModuleType) -> None:
@@ -190,6 +196,7 @@ class Watch:
         if module.__name__.startswith("numpy"):  # For its generator.
             self._waiting += [(key, own[key]) for key in own.keys() & self._code.names]
         elif not is_library(own.get("__file__") or "<frozen>") or module.__spec__ is None:
+            self._namespaces.setdefault(id(module), (own, own, set(own)))
             self._named(own, own.keys() & self._code.names)
 
     def _function(self, name: object, function: FunctionType) -> None:
