@@ -3,7 +3,6 @@
 import random
 import re
 import time
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -175,10 +174,8 @@ def test_an_effect_that_is_switched_on_later_is_refused_then():
     assert not seen
 
 
-@pytest.mark.parametrize("kind", [dict, OrderedDict])
-def test_a_state_whose_keys_change_places(kind):
-    message = refused(lambda s, x, h: (x, kind(b=h["b"] + x, a=h["a"])), XS, kind(a=H, b=-H))
-    assert "like (a: tensor, b: tensor), but returns (tensor, (b: tensor, a: tensor))" in message
+def test_two_tensors_from_a_state_of_none_may_be_read_in_two_ways():
+    assert "may be (y, state) or just the state" in refused(lambda s, x, h: (x, x), XS, None)
 
 
 def test_a_fused_module_inside_a_cell():

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor
 from tnn._engine.model import ModelOptions
 from tnn._engine.state import AGE
 from tnn._plan import PlannerOptions
-from tnn.torch import _lowering, _runner
-from tnn.torch._arguments import Arguments
+from tnn.torch import _runner
 from tnn.torch._compiled import LAYER, NUMBERS, Compiled, Interface
 from tnn.torch._expressions import Expression, with_inputs
 from tnn.torch._graph import Graph, counts
 from tnn.torch._layouts import Layout
+from tnn.torch._learning import Learning
 from tnn.torch._nested import leaves
+from tnn.torch._probing import Probe
 from tnn.torch._recording import Record
 from tnn.torch._refusals import Obstacle, Refusal
 from tnn.torch._sizes import Sizes
-from tnn.torch._steps import Probe, by_row
+from tnn.torch._steps import by_row
 
 _KEPT = 64
 _LOADED_AT_ONCE = 4
@@ -42,11 +43,11 @@ class Builds:
         self.compiled: dict[Hashable, Compiled] = {}
         self._by_last_use: list[Compiled] = []
 
-    def find(self, graph: Interface, arguments: Arguments, keeps_subnormals: bool) -> Compiled:
+    def find(self, graph: Interface, rows: int, steps: int, keeps_subnormals: bool) -> Compiled:
         if (key := (_key(graph), keeps_subnormals)) not in self.compiled:
             (backend, device, threads), planner = self.settings, PlannerOptions(keeps_subnormals=keeps_subnormals)
             options = ModelOptions(
-                arguments.rows, arguments.steps, None, 0, backend, device, np.dtype(np.float32), planner, threads
+                rows, max(steps, 1), None, 0, backend, device, np.dtype(np.float32), planner, threads
             )
             self.compiled[key] = Compiled(graph, options)
             if len(self.compiled) > _KEPT:
@@ -73,21 +74,20 @@ class _Given(NamedTuple):
 
 
 class Binding:
-    OWN_CHECK = _lowering.OWN_CHECK
-
-    def __init__(self, probe: Probe, arguments: Arguments, y: Any, builds: Builds) -> None:
+    def __init__(self, probe: Probe, rows: int, steps: int, builds: Builds) -> None:
         with _apart_from_the_caller():
-            graph = Graph(probe, arguments.rows)
-            if any(not isinstance(leaf, Tensor | None) for leaf in leaves(y)):
+            graph = Graph(probe, rows)
+            if any(not isinstance(leaf, Tensor | None) for leaf in leaves(probe.y)):
                 graph.obstacles.append(
                     Obstacle("TNN stacks only tensors, but an output is none", "Return tensors or None.")
                 )
-            sizes = Sizes(graph, arguments.rows)
+            sizes = Sizes(graph, rows)
             if graph.obstacles:
                 raise Refusal.of(graph.obstacles)
+            self._learning = Learning(graph)
             sizes.resize()
             interface = self._interface(graph, sizes)
-            self._builds, self._compiled = builds, builds.find(interface, arguments, graph.keeps_subnormals)
+            self._builds, self._compiled = builds, builds.find(interface, rows, steps, graph.keeps_subnormals)
 
         def given(each: Expression) -> _Given:
             return _Given(
@@ -95,25 +95,27 @@ class Binding:
             )
 
         compiled, self._fixed, self._counting = self._compiled, graph.fixed, graph.counting
+        self._rows, self._findings = rows, probe.inspection and probe.inspection.findings
         self._xs = [(graph.xs.index(x), Layout.of(x, sizes)) for x in interface.xs]
         self._state = [
-            (Layout.of(new, sizes).ordered(order), new.learns)
+            Layout.of(new, sizes).ordered(order)
             for (_, new), order in zip(interface.state, compiled.orders, strict=True)
         ]
         self._ys = [
-            (Layout.of(y, sizes).ordered(order), y.learns)
-            for y, order in zip(interface.ys, compiled.y_orders, strict=True)
+            Layout.of(y, sizes).ordered(order) for y, order in zip(interface.ys, compiled.y_orders, strict=True)
         ]
         self._contexts = {name: given(interface.contexts[number]) for name, number in compiled.contexts.items()}
         self._weights = {weight.number: given(interface.weights[weight.number]) for weight in compiled.weights.values()}
         self._numbers = [(each.args.get("place"), each.args["value"]) for each in interface.numbers]
         self.has_rows_first = all(
-            arguments.rows == 1 or layout.rows == 0 or arguments.rows not in layout.shape
-            for layout, _ in self._state + self._ys
+            rows == 1 or layout.rows == 0 or rows not in layout.shape for layout in self._state + self._ys
         )
 
-    def holds_for(self, record: Record) -> bool:
+    def holds_for(self, probe: Probe) -> bool:
         """Whether all that the key leaves out is as it must be."""
+        record, inspection = probe.record, probe.inspection
+        if probe.all_obstacles() or (inspection and inspection.findings != self._findings):
+            return False
         givens = (own for own in (*self._contexts.values(), *self._weights.values()) if isinstance(own.where, int))
         return (
             all(
@@ -124,16 +126,16 @@ class Binding:
         )
 
     def __call__(
-        self, probe: Probe, xs: list[Tensor], first: list[Tensor | None], lengths: np.ndarray | None, reverse: bool
+        self, probe: Probe, xs: list[Tensor], steps: int, lengths: np.ndarray | None, reverse: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs of the steps that `xs` has, and the last state."""
-        compiled, record, (steps, rows) = self._compiled, probe.record, xs[0].shape[:2]
+        compiled, record, rows, first = self._compiled, probe.record, self._rows, probe.state()
         self._builds.note_use(compiled)
         inputs = {
             f"x{number}": layout.packed(xs[place], rows, steps) for number, (place, layout) in enumerate(self._xs)
         }
         state = {AGE: torch.ones(1, rows, 1)} if self._state else {}
-        for number, (layout, _) in enumerate(self._state):
+        for number, layout in enumerate(self._state):
             tensor = first[self._read[number]] if number in self._read else None
             state[f"{LAYER}.state{number}"] = layout.packed(
                 torch.zeros(layout.shape, dtype=layout.dtype) if tensor is None else tensor, rows
@@ -148,25 +150,29 @@ class Binding:
         settings = _runner.Settings(outputs, rows, steps, lengths, True, reverse, compiled.draws, is_flat=True)
         ys, state, _ = compiled.runner(_runner.Tensors(inputs, state, contexts, weights), settings)
 
+        node = next((own.grad_fn for own in (*ys.values(), *state.values()) if own.grad_fn), None)
+        if node and (check := record.backward_check()):
+            node.register_prehook(check)
         has_empty_rows = lengths is not None and not lengths.all()  # Their state is the first, with its gradient.
+        ys_learn, state_learns = self._learning.after(first, has_empty_rows)
 
         def result(tensor: Tensor, layout: Layout, learns: bool) -> Tensor:
             return layout.unpacked(
-                tensor if learns or has_empty_rows else tensor.detach(), 0 if lengths is None else int(lengths.argmax())
+                tensor if learns else tensor.detach(), 0 if lengths is None else int(lengths.argmax())
             )
 
-        last = [result(state[f"{LAYER}.state{number}"][0], *own) for number, own in enumerate(self._state)]
-        kept = []
-        for place, (old, (_, ref), state_number) in enumerate(
-            zip(first, probe.roles.state, self._state_of, strict=True)
-        ):
-            new = record.tensors[ref.number] if state_number is None else last[state_number]
-            if old is not None and place in self._unchanged:
+        last = []
+        for place, (old, (_, ref), own) in enumerate(zip(first, probe.roles.state, self._state_of, strict=True)):
+            if place in self._unchanged:
                 new = old
-            elif lengths is not None and place in self._unread and not lengths.all():
+            elif own is None:
+                new = probe.original(record.tensors[ref.number])
+            else:
+                new = result(state[f"{LAYER}.state{own}"][0], self._state[own], state_learns[place])
+            if lengths is not None and has_empty_rows and place in self._unread - self._unchanged:
                 new = by_row(torch.from_numpy(lengths > 0), new, old)
-            kept.append(new)
-        return [result(ys[key], *own) for key, own in zip(outputs, self._ys, strict=True)], kept
+            last.append(new)
+        return list(map(result, map(ys.__getitem__, outputs), self._ys, ys_learn)), last
 
     def _interface(self, graph: Graph, sizes: Sizes) -> Interface:
         """Slots that end with one tensor share a state, unless both are read. One that never changes needs none."""

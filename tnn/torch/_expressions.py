@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from tnn.torch._recording import AT_THE_END, Call, Number, Record, Ref, Version, schema_of
+from tnn.torch._recording import AT_THE_END, Call, Number, Record, Ref, Version, backward_of, schema_of
 from tnn.torch._refusals import OTHERWISE, Location, Obstacle
 
 aten = torch.ops.aten
 
 # What these make can be changed out of autograd's sight, since their gradients do not read it.
 _KEEP_NO_RESULT = {"add", "addmm", "bmm", "cat", "clone", "convolution", "div", "mean", "mm", "mul", "mv", "sub", "sum"}
-RESHAPES = {"alias", "clone", "lift_fresh", "lift_fresh_copy", "squeeze", "unsqueeze", "view", "_unsafe_view"}
+RESHAPES = {"alias", "clone", "squeeze", "unsqueeze", "view", "_unsafe_view"}
 
 
 @dataclass(eq=False)
@@ -168,6 +168,7 @@ class Expressions:
         self._versions: dict[Version, Expression] = {}
         self._outputs = {own.tensor: function for function in record.functions for own in function.outputs if own}
         self._made: dict[Any, tuple[Expression, ...]] = {}
+        self._plain: dict[Ref, _Alias] = {}  # The results of those, without their gradient.
         self._edges = record.edges()
         end = record.forward_calls or len(record.calls)
         for position in range(end):
@@ -177,6 +178,7 @@ class Expressions:
         self.values = {ref: alias.read() for ref, alias in self._aliases.items()}
         for ref, value in self.values.items():
             value.tensor = value.tensor or (ref if value.learns == self._learns(ref) else None)
+        self._aliases |= self._plain  # A backward that reads a result must not depend on itself.
         for position in range(end, len(record.calls)):
             self._run(position)
         for function, outputs in self._made.items():
@@ -251,7 +253,7 @@ class Expressions:
             )
             for ref, value in zip(refs, made, strict=True):
                 value.of_step |= any(self._aliases[own.tensor].read().of_step for own in function.inputs if own)
-                self._aliases[ref] = _Alias(value)
+                self._plain[ref], self._aliases[ref] = _Alias(values[value.part]), _Alias(value)
 
     def _complete(self, function: Any, outputs: tuple[Expression, ...], inputs: dict[Ref, Expression]) -> None:
         pairs = [(own, ref) for own, ref in zip(function.inputs, function.gradients, strict=True) if own and ref]
@@ -259,13 +261,12 @@ class Expressions:
             "inputs": tuple(
                 self.values[own.tensor] if own.before == AT_THE_END else self._versions[own] for own, _ in pairs
             ),
-            "seeds": tuple(inputs[seed] for seed, own in zip(function.seeds, function.outputs, strict=True) if own),
+            "seeds": tuple(inputs[seed] for seed in function.seeds),
             "gradients": tuple(self._aliases[ref].read() for _, ref in pairs),
         }
-        code = getattr(function.kind.backward, "__code__", None)
         for output in outputs:
             output.args = outputs[0].args
-            output.location = code and Location(code.co_filename, code.co_firstlineno, function.kind.__name__)
+            output.location = backward_of(function.kind)
             if None in function.inputs:
                 problem = f"TNN cannot find an input of the autograd.Function {function.kind.__name__}"
                 output.obstacle = Obstacle(problem, "Use that tensor in the function's forward.", output.location)

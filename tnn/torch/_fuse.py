@@ -10,6 +10,8 @@ from tnn._engine import checks
 from tnn._errors import TNNError, quoted
 from tnn._runtimes.selection import BACKENDS
 from tnn.torch._arguments import Arguments, checked_lengths
+from tnn.torch._binding import Settings
+from tnn.torch._calling import run
 from tnn.torch._loop import Loop
 from tnn.torch._nested import mapped
 from tnn.torch._recurrent import FusedRecurrent
@@ -49,15 +51,15 @@ def fuse(
             f"not {quoted(cell)}."
         )
     checks.choice("backend", backend, BACKENDS)
-    threads = checks.threads(threads)
+    settings = Settings(backend, device, checks.threads(threads))
     if not isinstance(cell, nn.RNNBase):
         module = cell if isinstance(cell, nn.Module) else _Function(cell)
-        return FusedCell(module, bool(batch_first), bool(reverse), Loop(cell, backend, device, threads))
+        return FusedCell(module, bool(batch_first), bool(reverse), Loop(settings))
     if reverse or (batch_first and not cell.batch_first):
         raise TNNError(
             f"A fused {type(cell).__name__} is called as it was. Give batch_first or bidirectional to it, not to fuse."
         )
-    return FusedRecurrent(cell, backend, device, threads)
+    return FusedRecurrent(cell, settings)
 
 
 class _Function(nn.Module):
@@ -88,20 +90,13 @@ class FusedCell(Wrapper):
     def forward(
         self, xs: Any, state: Any = MISSING, *context: Any, lengths: Tensor | Sequence[int] | None = None
     ) -> Any:
-        """The outputs of all steps, and the last state. Only PyTorch's own cells can start from a state of None."""
+        """The outputs of all steps, and the last state. For PyTorch's own cells, a state of None means zeros."""
         arguments = Arguments.checked(xs, state, context, self.batch_first)
-        if state is None or (state is MISSING and isinstance(self._wrapped, nn.RNNCellBase)):
-            arguments = arguments._replace(state=self._zeros(arguments))
+        if isinstance(cell := self._wrapped, nn.RNNCellBase) and (state is None or state is MISSING):
+            zeros = arguments.xs.new_zeros(arguments.rows, cell.hidden_size)
+            arguments = arguments._replace(state=(zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros)
         own = checked_lengths(lengths, arguments.steps, arguments.rows)
-        ys, state = self._loop(arguments._replace(lengths=own, reverse=self.reverse))
+        step = cell.forward if isinstance(cell, _Function) else cell
+        ys, state = run(self._loop, step, arguments._replace(lengths=own, reverse=self.reverse))
         ys = mapped(lambda y: y.transpose(0, 1).contiguous() if y.ndim > 1 else y, ys) if self.batch_first else ys
         return (ys, state) if arguments.has_state else ys
-
-    def _zeros(self, arguments: Arguments) -> Tensor | tuple[Tensor, Tensor]:
-        if not isinstance(cell := self._wrapped, nn.RNNCellBase):
-            raise TNNError(
-                f"The state is None, but only PyTorch's own cells have a known first state. Give {type(cell).__name__} "
-                "one, such as torch.zeros(rows, width), or () if it has none."
-            )
-        zeros = arguments.xs.new_zeros(arguments.rows, cell.hidden_size)
-        return (zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros

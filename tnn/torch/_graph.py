@@ -16,9 +16,9 @@ from tnn.torch._expressions import RESHAPES, Expression, Expressions, expression
 from tnn.torch._inspecting import READS
 from tnn.torch._nested import leaves
 from tnn.torch._operators import OPERATORS, Kind, wants_as_it_is
+from tnn.torch._probing import SHARED_MEMORY, Probe
 from tnn.torch._recording import Call, Number, Record, Ref, schema_of
 from tnn.torch._refusals import Lacking, Obstacle
-from tnn.torch._steps import Probe
 
 _VIEWS_OF_WEIGHTS = RESHAPES | {"expand", "permute", "repeat", "t", "transpose"}  # Kernels need no copy for these.
 _CHOOSE_ONE = {"all", "any", "amax", "amin", "max", "min", "_is_all_true", "_is_any_true"}
@@ -47,7 +47,7 @@ class Graph:
 
     def __init__(self, probe: Probe, rows: int) -> None:
         assert probe.inspection
-        self.record, self.obstacles = (record := probe.record), [*probe.unsteady, *probe.inspection.obstacles]
+        self.record, self.obstacles = (record := probe.record), probe.all_obstacles()
         self.fixed: dict[int, float] = {}  # The numbers that it holds for only as they are,
         self.counting: list[Ref] = []  # and the tensors that must go on counting 0, 1, 2 and so on.
         self.checks: list[Expression] = []
@@ -81,6 +81,9 @@ class Graph:
             self._note_read(*read)
         self.order = self.reordered(self._simplify)
         self.obstacles += [each.obstacle for each in self.order if each.obstacle]
+        given = (record.tensors[each.tensor.number] for each in self.order if each.name == "given" and each.tensor)
+        if any(tensor.layout != torch.strided for tensor in given):
+            self.obstacles.append(Obstacle("TNN's kernels take no sparse tensor", "Use .to_dense()."))
 
     def reordered(self, visit: Callable[[Expression], None] = lambda _: None) -> list[Expression]:
         carried = [new for old, new in self.state if new.of_step or (old and old.of_step)]
@@ -127,15 +130,12 @@ class Graph:
             is_changing = any(tensor is each for each in probe.changing)  # No operator need have read it.
             if is_changing or (ref and ref in found.values and (found.values[ref].of_step or is_made)):
                 self.obstacles.append(obstacle)
-        memory = {ref: record.tensors[ref.number].untyped_storage().data_ptr() for ref in found.values}
+        memory = {ref: _memory_of(record.tensors[ref.number]) for ref in found.values}
         changing = {memory[ref] for ref, value in found.values.items() if value.of_step}
-        changing.update(tensor.untyped_storage().data_ptr() for tensor in probe.changing)
-        if any(
-            memory.get(ref) in changing - {0} and not found.values[ref].of_step
-            for ref in record.outside
-            if ref in memory
-        ):
-            self.obstacles.append(Obstacle("TNN cannot tell how two of its tensors share memory", "Clone one of them."))
+        changing.update(map(_memory_of, probe.changing))
+        unknown = [ref for ref in record.outside if ref in memory and not probe.was_there(record.tensors[ref.number])]
+        if any(memory[ref] in changing - {0} and not found.values[ref].of_step for ref in unknown):
+            self.obstacles.append(SHARED_MEMORY)
         if any(x in record.overwritten for x in probe.roles.xs):
             location = next(found.values[x].location for x in probe.roles.xs if x and x in record.overwritten)
             self.obstacles.append(Obstacle("TNN cannot change xs in place", "Write x = x + h for x += h.", location))
@@ -334,6 +334,10 @@ class Graph:
 def counts(tensor: Tensor) -> bool:
     """Whether it holds 0, 1, 2 and so on, along one axis."""
     return 1 < tensor.numel() == max(tensor.shape) and tensor.flatten().tolist() == list(range(tensor.numel()))
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 def _constant(value: Any) -> Expression:

@@ -4,6 +4,7 @@ import dis
 import random
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -14,11 +15,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tnn.torch._nested import tensors_in
-from tnn.torch._refusals import Location, Obstacle, is_users, users_location
+from tnn.torch._recording import Record
+from tnn.torch._refusals import Lacking, Location, Obstacle, is_users, users_location
 from tnn.torch._watching import Watch
 
 READS = "Keep it as a tensor, and use torch.where in place of a branch."
 _OUTSIDE = "Do that outside the loop."
+_AS_INPUTS = "Pass its items as part of xs."
 _READ_QUIETLY = {"tolist", "numpy", "__array__", "__dlpack__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _AS_NUMBERS = {"__float__", "__int__", "__index__", "__complex__"}
@@ -29,19 +32,23 @@ _NOT_THE_CELLS = "<frozen importlib._bootstrap>", warnings.formatwarning.__code_
 
 
 class Inspection(TorchFunctionMode):
-    """`outermost` is the code that calls the cell."""
-
-    def __init__(self, watch: Watch, outermost: CodeType) -> None:
+    def __init__(self, watch: Watch, record: Record) -> None:
         super().__init__()
+        record.on_call = self._note_call
         self.locations: list[Location | None] = []  # For each call of the record.
         self.only_raise: set[int] = set()  # The calls whose result decides nothing but whether to raise.
         self.obstacles: list[Obstacle] = []
         self.if_of_step: list[tuple[Tensor, Obstacle]] = []  # These stand unless the tensor is the same at each step.
-        self._watch, self._outermost, self._function = watch, outermost, ""
+        self._watch, self._record, self._function = watch, weakref.proxy(record), ""
         self._checks_range = False  # As one_hot does, if it is told the number of classes.
         self._muted: FrameType | None = None
 
-    def note_call(self) -> None:
+    @property
+    def findings(self) -> object:
+        """Equal for steps of one record that are judged alike."""
+        return frozenset(self.only_raise), [(self._record.find(own), obstacle) for own, obstacle in self.if_of_step]
+
+    def _note_call(self) -> None:
         frame: FrameType | None = sys._getframe(2)
         while frame and frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "__torch_dispatch__"):
             frame = frame.f_back
@@ -56,8 +63,10 @@ class Inspection(TorchFunctionMode):
         self.locations.append(self._location())
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, outermost: CodeType) -> Iterator[None]:
+        """`outermost` is the code that calls the cell."""
         other: Any = sys.getprofile()
+        self._outermost = outermost
         with self:
             sys.setprofile(self._on_event)
             try:
@@ -66,6 +75,9 @@ class Inspection(TorchFunctionMode):
                 sys.setprofile(other if callable(other) else None)
                 if hasattr(other, "enable"):  # cProfile's
                     other.enable()
+        for name in self._watch.iterators:
+            location = self._watch.location_of(name)
+            self.obstacles.append(Obstacle(f"TNN cannot move the iterator {name} on", _AS_INPUTS, location))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = self._function = getattr(function, "__name__", "")
@@ -75,6 +87,8 @@ class Inspection(TorchFunctionMode):
         elif name in _FROM_LISTS:
             listed = [each for each in args if isinstance(each, list | tuple)]
             self._unless_invariant(listed, f"{name} takes a tensor as a plain number", "Use torch.stack.")
+        elif name == "__set__" and self._record.is_in_backward and function.__self__.__name__ != "requires_grad":
+            raise Lacking(f"it assigns to a tensor's {function.__self__.__name__}")
         elif name in _IN_AUTOGRAD:
             self._unless_invariant(args[:2], f"TNN cannot take a hand in autograd within a step ({name})", _OUTSIDE)
         try:
@@ -93,12 +107,14 @@ class Inspection(TorchFunctionMode):
             self._muted = None if event == "return" and frame is self._muted else self._muted
         elif event == "call" and frame.f_code.co_filename in _NOT_THE_CELLS:
             self._muted = frame
+        elif event == "call" and frame.f_code is torch.autograd.backward.__code__ and self._record.is_in_backward:
+            raise Lacking("it goes backward itself, as checkpoint does with use_reentrant=True")
         elif event == "call" and is_users(frame):
             self._watch.add(frame.f_code, frame.f_globals)
-        elif event == "c_call" and (found := self._effect_of(called, frame)):
+        elif event == "c_call" and (found := self._effect_of(called)):
             self.obstacles.append(Obstacle(*found, users_location(frame, self._outermost)))
 
-    def _effect_of(self, function: Any, caller: FrameType) -> tuple[str, str] | None:
+    def _effect_of(self, function: Any) -> tuple[str, str] | None:
         name, owner, module = function.__name__, function.__self__, str(function.__module__)
         if isinstance(owner, Tensor):  # Within a registered operator, where no function mode looks.
             with torch._C.DisableTorchFunction():
@@ -108,8 +124,6 @@ class Inspection(TorchFunctionMode):
             return "TNN cannot repeat Python's random numbers", "Draw with torch.rand, or before the loop."
         elif name in _EFFECTS or module == "time":
             return f"TNN's kernels cannot call {name} at each step", _OUTSIDE
-        elif function is next and self._watch.iterators and is_users(caller):
-            return f"TNN cannot move the iterator {self._watch.iterators[0]} on", "Pass its items as part of xs."
         elif type(owner).__name__.startswith(("PyCapsule", "pybind11")) and not module.startswith(("torch.", "None")):
             return f"TNN cannot see into {module}.{name}", "Write it in PyTorch's operators."
         return None

@@ -80,6 +80,5 @@ class Layout(NamedTuple):
             tensor = tensor.reshape(*first, -1, *others).movedim(len(first), len(first) + self.rows)
         if self.factors != self.padded:
             tensor = tensor.reshape(*first, *self.padded)[tuple(map(slice, (*first, *self.factors)))]
-        if tensor.shape != (shape := (*first, *self.shape)):
-            tensor = tensor.reshape(shape)
-        return tensor.contiguous().to(self.dtype)
+        # To autograd it is then no view, so that detach_ works.
+        return torch.ops.aten._unsafe_view.default(tensor.contiguous().to(self.dtype), (*first, *self.shape))

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,7 @@ class Lowering:
         self._builder, self._leaf, self._table_for = builder, leaf, table_for
         self._states: dict[Expression, frozenset[Expression]] = {}
         self._functions: dict[int, Value] = {}
+        self._draws = count()  # Named by their order alone, they are the same with gradients on and off.
 
     def run(self, order: list[Expression], states: Sequence[Expression]) -> None:
         looked_up = {each.source for each in order if each.name == "embedding" and self._table_for(each)}
@@ -247,7 +248,7 @@ class Lowering:
     def _rand(self, generator: Any = None, **_: Any) -> np.ndarray:
         if generator:
             raise Lacking("a generator of its own. Seed with torch.manual_seed")
-        noise = Noise(f"draw {len(self.tables)}", math.prod(self._each.shape), self._each.name == "randn")
+        noise = Noise(f"draw {next(self._draws)}", math.prod(self._each.shape), self._each.name == "randn")
         return self._new(value_of(self._builder.make(noise)))
 
     _randn = _rand

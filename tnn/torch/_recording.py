@@ -4,13 +4,16 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from tnn._errors import TNNError
 from tnn._primitives.arithmetic import is_subnormal
+from tnn.torch._refusals import Lacking, Location, Obstacle
 
 _Key = torch._C.DispatchKey
 _ON_THE_CPU = torch._C.DispatchKeySet(_Key.CPU)
@@ -85,6 +88,11 @@ def schema_of(operator: Any) -> Schema:
     )
 
 
+def backward_of(kind: Any) -> Location | None:
+    code = getattr(kind.backward, "__code__", None)
+    return code and Location(code.co_filename, code.co_firstlineno, kind.__name__)
+
+
 def is_recording() -> bool:
     return isinstance(_get_current_dispatch_mode(), Record)
 
@@ -92,7 +100,7 @@ def is_recording() -> bool:
 class Record(TorchDispatchMode):
     """Within it, each operator runs as usual and is noted. It keeps every tensor that it meets alive."""
 
-    def __init__(self, on_call: Callable[[], None] | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.results: list[tuple[tuple[torch.Size, torch.dtype], ...]] = []  # For each call.
@@ -102,11 +110,14 @@ class Record(TorchDispatchMode):
         self.overwritten: dict[Ref, Tensor] = {}  # What those held, whose memory a call has written to.
         self.functions: list[Function] = []
         self.forward_calls = 0
+        self.is_in_backward = False
+        self.on_call: Callable[[], None] | None = None
         self.is_learning = torch.is_grad_enabled()
         self._refs: dict[int, Ref] = {}
         self._bases: dict[Ref, Ref] = {}
         self._edges: dict[tuple[Any, int], Version] = {}
-        self._on_call = on_call
+        self._backwards: list[tuple[Any, list[Tensor]]] = []  # The node and the seeds of each function.
+        self._forward_numbers = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -136,6 +147,9 @@ class Record(TorchDispatchMode):
         if schema.inside:
             with self:
                 return schema.inside(*args, **kwargs)
+        if schema.name == "lift_fresh":  # A new tensor, which the step may go on to change.
+            self._note_fresh(args[0])
+            return operator(*args)
         numbers, noted = schema.numbers, self._noted
         own = tuple([noted(value, name in numbers) for name, value in zip(schema.arguments, args, strict=False)])
         options = tuple([(name, noted(value, name in numbers)) for name, value in kwargs.items()])
@@ -153,15 +167,15 @@ class Record(TorchDispatchMode):
             self._bases |= dict.fromkeys(refs, self._bases.get(own[0], own[0]))
         self.calls.append(Call(operator, own, options, refs, torch.is_grad_enabled()))
         self.results.append(tuple([(each.shape, each.dtype) for each in made]))
-        if self._on_call:
-            self._on_call()
+        if self.on_call:
+            self.on_call()
         return result
 
-    def add_backwards(self, unused: Iterable[Tensor]) -> None:
+    def add_backwards(self, unused: Iterable[Tensor]) -> list[Obstacle]:
         """Run each `autograd.Function`'s backward too, since its numbers may be new. `unused` may be their inputs."""
-        self.forward_calls = len(self.calls)
+        self.forward_calls, self._forward_numbers = len(self.calls), len(self.numbers)
         if not self.is_learning or all(call.is_tracked for call in self.calls):
-            return
+            return []
         edges, unmet = self.edges(), {(each.grad_fn, each.output_nr): each for each in unused}
 
         def version(node: Any, number: int) -> Version | None:
@@ -171,8 +185,31 @@ class Record(TorchDispatchMode):
         made = (
             node for (node, _), own in edges.items() if own.tensor not in self.outside or own.tensor in self.overwritten
         )
+        self.is_in_backward, obstacles = True, []
         for node in dict.fromkeys(node for node in made if isinstance(node, BackwardCFunction)):
-            self._add_backward(node, version)
+            try:
+                self._add_backward(node, version)
+            except Exception as error:
+                kind = node._forward_cls  # type: ignore[attr-defined]
+                problem = f"TNN cannot run the backward of {kind.__name__} on its own: {str(error).rstrip('.')}"
+                obstacles.append(Obstacle(problem, "Let it do nothing but return gradients.", backward_of(kind)))
+        return obstacles
+
+    def backward_check(self) -> Callable[..., None] | None:
+        """A hook that raises if a backward would now take other numbers than those that the kernels were given."""
+        backwards, numbers = self._backwards, self.numbers[self._forward_numbers :]
+
+        def check(*_: Any) -> None:
+            with torch.no_grad(), Record() as again:
+                for node, seeds in backwards:
+                    node.apply(*seeds)
+            if not np.array_equal(again.numbers, numbers, equal_nan=True):
+                raise TNNError(
+                    "A number that an autograd.Function's backward reads has changed since the forward pass, when TNN "
+                    "took it. Set it before that pass, or keep it in ctx."
+                )
+
+        return check if backwards and numbers else None
 
     def edges(self) -> dict[tuple[Any, int], Version]:
         """Each tensor, as autograd's graph names it."""
@@ -185,7 +222,8 @@ class Record(TorchDispatchMode):
     def _add_backward(self, node: Any, version: Callable[[Any, int], Version | None]) -> None:
         outputs = tuple(version(node, number) for number in range(len(node._input_metadata)))
         seeds = [torch.zeros_like(self.tensors[own.tensor.number]) if own else torch.zeros(()) for own in outputs]
-        seed_refs = tuple(map(self.ref, seeds))
+        seed_refs = tuple(self.ref(seed) for seed, own in zip(seeds, outputs, strict=True) if own)
+        self._backwards.append((node, seeds))
         inputs = tuple(version(*edge) for edge in node.next_functions if edge[0] is not None)
         with torch.no_grad(), self:
             found = node.apply(*seeds)
@@ -196,6 +234,13 @@ class Record(TorchDispatchMode):
             ]
         refs = tuple(None if gradient is None else self.ref(gradient) for gradient in gradients)
         self.functions.append(Function(node._forward_cls, outputs, inputs, seed_refs, refs))
+
+    def _note_fresh(self, tensor: Tensor) -> None:
+        copy = self.ref(tensor.clone())
+        self.calls.append(Call(torch.ops.aten.clone.default, (copy,), (), (self._new(tensor),), True))
+        self.results.append(((tensor.shape, tensor.dtype),))
+        if self.on_call:
+            self.on_call()
 
     def _new(self, tensor: Tensor) -> Ref:
         ref = self._refs[id(tensor)] = Ref(len(self.tensors))
@@ -217,5 +262,9 @@ class Record(TorchDispatchMode):
             for each in ref, base:
                 if node := (own := self.tensors[each.number]).grad_fn:
                     self._edges.setdefault((node, own.output_nr), Version(each, len(self.calls)))
-            if base in self.outside and base not in self.overwritten:
-                self.overwritten[base] = self.tensors[base.number].clone()
+            if self.is_in_backward and base in self.outside:
+                if not any(self.tensors[base.number] is seed for seed in self._backwards[-1][1]):
+                    raise Lacking("it changes a tensor that outlives the step")
+            elif base in self.outside and base not in self.overwritten:
+                with torch.overrides.enable_reentrant_dispatch(), torch.set_grad_enabled(self.is_learning):
+                    self.overwritten[base] = self.tensors[base.number].clone()  # With its history.

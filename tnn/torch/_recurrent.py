@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from tnn._errors import TNNError
 from tnn.torch._arguments import Arguments, dense
+from tnn.torch._binding import Settings
+from tnn.torch._calling import run
 from tnn.torch._loop import Loop
 from tnn.torch._wrapper import Wrapper
 
@@ -55,9 +57,9 @@ class _Layers(nn.Module):
 
 class FusedRecurrent(Wrapper):
     _wrapped: nn.RNNBase
-    _loops: list[list[Loop]] = ()  # type: ignore[assignment]
+    _loops: list[list[tuple[Loop, _Layers]]] = ()  # type: ignore[assignment]
 
-    def __init__(self, module: nn.RNNBase, backend: str, device: str | int | None, threads: int | None) -> None:
+    def __init__(self, module: nn.RNNBase, settings: Settings) -> None:
         if module.forward.__func__ not in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):  # type: ignore[attr-defined]
             raise TNNError(
                 f"{type(module).__name__} has a forward of its own, which a fused module would leave out. "
@@ -67,7 +69,7 @@ class FusedRecurrent(Wrapper):
         layers = range(module.num_layers)
         stacks = [[_Layers(module, layers[n : n + 1], way) for way in (False, True)] for n in layers]
         stacks = stacks if module.bidirectional else [[_Layers(module, layers, False)]]
-        self._loops = [[Loop(cell, backend, device, threads) for cell in directions] for directions in stacks]
+        self._loops = [[(Loop(settings), cell) for cell in directions] for directions in stacks]
 
     @torch.compiler.disable
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
@@ -84,16 +86,13 @@ class FusedRecurrent(Wrapper):
         if x.dtype != (dtype := next(module.parameters()).dtype) and not torch.is_autocast_enabled(x.device.type):
             raise TNNError(f"The input has the dtype {x.dtype}, but the weights have {dtype}. Convert it with .to().")
         is_batched = packed is not None or input.ndim == 3  # type: ignore[union-attr]
+        steps = None if lengths is None else lengths.numpy()
         first, last = iter(self._first_states(hx, x, is_batched)), []
         for number, directions in enumerate(self._loops):
             x, ys = functional.dropout(x, module.dropout, module.training) if number else x, []
-            for loop in directions:
-                cell = loop.cell
-                assert isinstance(cell, _Layers)
+            for loop, cell in directions:
                 arguments = Arguments.checked(x, tuple(next(first) for _ in cell.layers), (), False)
-                y, states = loop(
-                    arguments._replace(lengths=None if lengths is None else lengths.numpy(), reverse=cell.reverse)
-                )
+                y, states = run(loop, cell, arguments._replace(lengths=steps, reverse=cell.reverse))
                 ys.append(y)
                 last += states
             x = torch.cat(ys, 2) if len(ys) > 1 else ys[0]

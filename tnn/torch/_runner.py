@@ -109,6 +109,7 @@ class _Call:
     def __init__(self, runner: Runner, keys: list[list[Any]], settings: Settings, request: Request) -> None:
         self._runner, self._keys, self._settings, self._request = runner, keys, settings, request
         self._model = model = runner.model
+        self.weights = len(keys[3])
         self._seed = int(torch.randint(2**31, ())) if settings.draws else 0
         statistics = list(model.weights.statistics) * settings.train
         self.results: list[Sequence[Any]] = [settings.outputs, [AGE, *model.layout.state.stores], statistics]
@@ -220,7 +221,8 @@ class _Function(torch.autograd.Function):
         ticket.kept, results = call.forward(tensors)
         _by_number[int(ticket[0])] = ticket.kept
         ctx.call = call
-        ctx.save_for_backward(torch.from_numpy(ticket), *tensors)
+        copied = len(tensors) - call.weights  # The frame has those, so they may change before the backward pass.
+        ctx.save_for_backward(torch.from_numpy(ticket), *(own.data for own in tensors[:copied]), *tensors[copied:])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(y for y, has in zip(results, call.has_gradient, strict=True) if not has))
         return tuple(results)

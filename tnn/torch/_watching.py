@@ -5,27 +5,32 @@ the attributes and globals that its code names.
 """
 
 import dis
+import inspect
+import io
 import operator
 import pickle
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tnn.torch._refusals import Location, is_library
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 _MOST_FOLLOWED = 1000  # Items of one container.
-_EVERY_MODULES = frozenset(vars(nn.Module()))
+_MOST_VETTED = 1024
+_EVERY_MODULES = frozenset(vars(nn.Module())) - {"training"}
 _HELD_BY_MODULES = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
-_ALWAYS_FOLLOWED = dict, list, tuple, set, deque, nn.Module, FunctionType, MethodType, partial
+_PLAIN = str, bytes, int, float, complex, range, np.generic, np.ufunc, CodeType, NoneType
+_HEAP_TYPE = 1 << 9  # The flag of a class that is written in Python.
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _once_a_type: Any = cache  # mypy does not take a class for hashable.
 
@@ -36,13 +41,27 @@ class Code:
 
     scopes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)  # With its globals.
     names: set[str] = field(default_factory=set)
+    vetted: dict[Hashable, None] = field(default_factory=dict)  # The sights from which a step was inspected and passed.
+    _methods: dict[type, list[FunctionType]] = field(default_factory=dict)
 
-    def location_of(self, name: object) -> Location | None:
-        """A line that assigns to this name, or else one that reads it."""
-        uses = [(code, each) for code in self.scopes for each in dis.get_instructions(code) if each.argval == name]
-        for code, use in sorted(uses, key=lambda use: not use[1].opname.startswith("STORE")):
-            return Location(code.co_filename, (use.positions and use.positions.lineno) or code.co_firstlineno)
-        return None
+    def add(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self.scopes[code] = scope
+        self.names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+        self._methods.clear()
+
+    def vet(self, watches: Iterable["Watch"]) -> None:
+        self.vetted.update(dict.fromkeys(watch.sight for watch in watches))
+        while len(self.vetted) > _MOST_VETTED:
+            del self.vetted[next(iter(self.vetted))]
+
+    def methods_of(self, kind: type) -> list[FunctionType]:
+        """Those of the class's own that have run."""
+        if kind not in self._methods:
+            parts = (getattr(own, "fget", own) for base in _users_classes(kind) for own in vars(base).values())
+            decorated = [own for own in parts if isinstance(own, FunctionType | staticmethod | classmethod)]
+            functions = (each for own in decorated for each in (own, inspect.unwrap(own)))  # type: ignore[arg-type]
+            self._methods[kind] = [own for own in functions if getattr(own, "__code__", None) in self.scopes]  # type: ignore[misc]
+        return self._methods[kind]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +89,13 @@ class Slot:
 
     def put(self, value: Any) -> None:
         if isinstance(self.holder, dict | list | deque):
-            operator.delitem(self.holder, self.key) if value is MISSING else operator.setitem(
-                self.holder, self.key, value
-            )
+            delete, assign = operator.delitem, operator.setitem
         else:
-            delattr(self.holder, self.key) if value is MISSING else setattr(self.holder, self.key, value)
+            delete, assign = delattr, setattr  # type: ignore[assignment]
+        if value is not MISSING:
+            assign(self.holder, self.key, value)
+        elif self.get() is not MISSING:
+            delete(self.holder, self.key)
 
 
 class Change(NamedTuple):
@@ -84,26 +105,38 @@ class Change(NamedTuple):
 
 
 class Watch:
-    """A picture of all that a step could change, taken before it runs."""
+    """A picture of all that a step could change, taken before it runs.
+
+    Its `sight` has all in there that could send the step another way: plain values, types, code and shapes.
+    """
 
     def __init__(self, roots: Iterable[Any], code: Code) -> None:
-        self.functions: set[CodeType] = set()  # Those that the cell holds. A new one may do anything.
-        self.iterators: list[object] = []  # The names of those that its code could move on.
-        self.has_learned = False  # Whether it holds a tensor that requires a gradient.
+        self.iterators: dict[object, None] = {}  # The names of those that its code could move on.
+        self.tensors: dict[int, Tensor] = {}
         self._roots, self._code = (*roots, *_GLOBAL_HOOKS), code
         self._containers: dict[int, tuple[object, Any, Any]] = {}  # A name, the container and a copy.
         self._slots: dict[Slot, tuple[object, Any]] = {}
-        self._namespaces: dict[
-            int, tuple[Any, Any, set[str]]
-        ] = {}  # Of classes and modules, with the names that they had.
-        self._digests: dict[int, tuple[object, Callable[[], object], object]] = {}
+        self._namespaces: dict[int, tuple[Any, Any, set[str]]] = {}  # Classes and modules, with the names they had.
+        self._opaque: dict[int, tuple[object, Any, bytes]] = {}
         self._look()
+        self.sight = tuple(self._sight)
+
+    @property
+    def has_learned(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.tensors.values())
+
+    def location_of(self, name: object) -> Location | None:
+        """A line that assigns to this name, or else one that reads it."""
+        scopes = self._code.scopes
+        uses = [(code, each) for code in scopes for each in dis.get_instructions(code) if each.argval == name]
+        for code, use in sorted(uses, key=lambda use: not use[1].opname.startswith("STORE")):
+            return Location(code.co_filename, (use.positions and use.positions.lineno) or code.co_firstlineno)
+        return None
 
     def add(self, code: CodeType, scope: dict[str, Any]) -> None:
         """Before that code runs."""
         if code not in self._code.scopes:
-            self._code.scopes[code] = scope
-            self._code.names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+            self._code.add(code, scope)
             self._look()
 
     def changes(self) -> Iterator[Change]:
@@ -122,7 +155,7 @@ class Watch:
                 yield Change(name, slot, before)
         for holder, own, names in self._namespaces.values():
             yield from (Change(name, Slot(holder, name), MISSING) for name in (own.keys() - names) & self._code.names)
-        yield from (Change(name) for name, digest, before in self._digests.values() if digest() != before)
+        yield from (Change(name) for name, value, before in self._opaque.values() if _bytes_of(value) != before)
 
     def undo(self) -> None:
         for _, slot, before in list(self.changes()):
@@ -132,16 +165,21 @@ class Watch:
             if not isinstance(now, dict) and len(now) != len(then):
                 now.clear()
                 now.update(then) if isinstance(now, set) else now.extend(then)
+        for _, value, before in self._opaque.values():
+            if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.tobytes() != before:
+                value[...] = np.frombuffer(before, value.dtype).reshape(value.shape)
 
     def _look(self) -> None:
-        self._seen: set[int] = set()
+        self._sight: list[Any] = []
         self._waiting: list[tuple[object, Any]] = [("its arguments", root) for root in self._roots]
         for code, scope in self._code.scopes.items():
             self._named(scope, (name for name in code.co_names if name in scope or name in _stored_globals(code)))
-        seen, waiting = self._seen, self._waiting
+        seen, waiting, sight = set(), self._waiting, self._sight
         while waiting:
             name, value = waiting.pop()
-            if (look := _way_to_look(type(value))) and id(value) not in seen:
+            look = _way_to_look(kind := type(value))
+            sight.append(kind if look else value)
+            if look and id(value) not in seen:
                 seen.add(id(value))
                 look(self, name, value)
 
@@ -152,44 +190,46 @@ class Watch:
             self._waiting.append((called or name, value))
 
     def _tensor(self, name: object, tensor: Tensor) -> None:
-        self.has_learned = self.has_learned or tensor.requires_grad
+        self.tensors.setdefault(id(tensor), tensor)
+        if not is_lazy(tensor):
+            self._sight.append((tensor.shape, tensor.dtype, tensor.requires_grad))
+        self._attributes(name, vars(tensor))
 
     def _container(self, name: object, container: Any) -> None:
         if isinstance(container, dict | list | set | deque) and id(container) not in self._containers:
-            copy = (
-                dict(container)
-                if isinstance(container, dict)
-                else set(container)
-                if isinstance(container, set)
-                else list(container)
-            )
-            self._containers[id(container)] = name, container, copy
+            kind: Any = next((own for own in (dict, set) if isinstance(container, own)), list)
+            self._containers[id(container)] = name, container, kind(container)
         if len(container) <= _MOST_FOLLOWED:
-            self._waiting += [
-                (name, item) for item in (container.values() if isinstance(container, dict) else container)
-            ]
+            items = container.values() if isinstance(container, dict) else container
+            self._waiting += [(name, item) for item in items]
+
+    def _attributes(self, name: object, own: dict[str, Any], left_out: frozenset[str] = frozenset()) -> None:
+        if id(own) not in self._containers:
+            self._containers[id(own)] = name, own, dict(own)
+        self._waiting += [(key, own[key]) for key in own.keys() & self._code.names - left_out]
 
     def _instance(self, name: object, value: Any) -> None:
-        names, own = self._code.names, getattr(value, "__dict__", None)
+        code, own, is_module = self._code, getattr(value, "__dict__", None), isinstance(value, nn.Module)
         if isinstance(own, dict):
-            self._containers.setdefault(id(own), (name, own, dict(own)))
-            is_module = isinstance(value, nn.Module)
-            for key in own.keys() - _EVERY_MODULES if is_module else own:
-                if key in names or (isinstance(own[key], _ALWAYS_FOLLOWED) and (is_module or key == "_data")):
-                    self._waiting.append((key, own[key]))
-            self._waiting += [(key, own[key]) for key in _HELD_BY_MODULES if is_module and own.get(key)]
+            self._attributes(name, own, _EVERY_MODULES if is_module else frozenset())
+            if is_module or code.methods_of(type(value)):  # It may work an attribute's name out.
+                unnamed = own.keys() - _EVERY_MODULES - code.names
+                self._waiting += [(key, own[key]) for key in unnamed if _may_hold_state(type(own[key]))]
+            self._waiting += [(key, own[key]) for key in (_HELD_BY_MODULES if is_module else ["_data"]) if own.get(key)]
         if isinstance(value, dict | list | tuple):
             self._container(name, value)
-        if isinstance(value, Iterator):
-            self.iterators.append(name)
-        self._named(value, names.intersection(_slots_of(type(value))))
+        if isinstance(value, Iterator) and ("next" in code.names or not isinstance(value, io.IOBase)):
+            self.iterators[name] = None
+        self._named(value, code.names.intersection(_slots_of(type(value))))
         self._waiting.append((name, type(value)))
 
     def _class(self, name: object, kind: type) -> None:
+        self._sight.append(kind)
+        self._waiting += [(name, method) for method in self._code.methods_of(kind)]
         for base in _users_classes(kind):
             own = vars(base)
             self._namespaces.setdefault(id(base), (base, own, set(own)))
-            self._named(base, (key for key in own.keys() & self._code.names if not isinstance(own[key], FunctionType)))
+            self._named(base, own.keys() & self._code.names)
 
     def _module(self, name: object, module: ModuleType) -> None:
         own = vars(module)
@@ -201,7 +241,7 @@ class Watch:
 
     def _function(self, name: object, function: FunctionType) -> None:
         code = function.__code__
-        self.functions.add(code)
+        self._sight.append(code)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._named(cell, ["cell_contents"], variable)
         if code in self._code.scopes:
@@ -210,13 +250,22 @@ class Watch:
     def _bound(self, name: object, method: Any) -> None:
         parts = "__self__", "__func__", "func", "args", "keywords"
         self._waiting += [(name, getattr(method, part, None)) for part in parts]
+        self._sight.append(getattr(method, "__name__", None))
 
-    def _opaque(self, name: object, value: Any) -> None:
-        def digest() -> object:
-            return zlib.crc32(value.tobytes()) if isinstance(value, np.ndarray) else pickle.dumps(value)
+    def _bytes(self, name: object, value: Any) -> None:
+        if id(value) not in self._opaque:
+            self._opaque[id(value)] = name, value, _bytes_of(value)
+        self._sight.append(zlib.crc32(self._opaque[id(value)][2]))
 
-        if id(value) not in self._digests:
-            self._digests[id(value)] = name, digest, digest()
+
+def _bytes_of(value: Any) -> bytes:
+    return value.tobytes() if isinstance(value, np.ndarray) else pickle.dumps(value)
+
+
+@_once_a_type
+def _may_hold_state(kind: type) -> bool:
+    ways = Watch._container, Watch._instance, Watch._function, Watch._bound
+    return _way_to_look(kind) in ways and not issubclass(kind, Iterator)
 
 
 @_once_a_type
@@ -224,13 +273,13 @@ def _way_to_look(kind: type) -> Callable[[Watch, object, Any], None] | None:
     if kind in (dict, list, tuple, set, deque) or kind.__module__ == "collections":
         return Watch._container if issubclass(kind, dict | list | tuple | set | deque) else Watch._instance
     ways: list[tuple[Any, Any]] = [
-        (str | bytes | int | float | complex | range | np.generic | np.ufunc | CellType | CodeType | None, None),
+        (_PLAIN, None),
         (Tensor, Watch._tensor),
         (type, Watch._class),
         (ModuleType, Watch._module),
         (FunctionType, Watch._function),
         (MethodType | BuiltinMethodType | partial | staticmethod | classmethod, Watch._bound),
-        (np.ndarray | np.random.Generator | np.random.RandomState | bytearray, Watch._opaque),
+        (np.ndarray | np.random.Generator | np.random.RandomState | bytearray, Watch._bytes),
     ]
     return next((way for kinds, way in ways if issubclass(kind, kinds)), Watch._instance)
 
@@ -238,7 +287,7 @@ def _way_to_look(kind: type) -> Callable[[Watch, object, Any], None] | None:
 @cache
 def _users_classes(kind: type) -> list[type]:
     files = {base: getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__}
-    return [base for base, file in files.items() if base.__flags__ & 1 << 9 and not (file and is_library(file))]
+    return [base for base, file in files.items() if base.__flags__ & _HEAP_TYPE and not (file and is_library(file))]
 
 
 @_once_a_type

@@ -1,0 +1,271 @@
+"""One real step, recorded and watched. It shows what a loop carries from step to step, and what kernels must do."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnn._errors import quoted
+from tnn.torch._inspecting import Inspection
+from tnn.torch._nested import containers_in, described, leaves, mapped, outline, refilled, snapshot, tensors_in
+from tnn.torch._recording import Record, Ref
+from tnn.torch._refusals import Obstacle
+from tnn.torch._watching import Code, Slot, Watch
+
+_PLAIN = bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device
+SHARED_MEMORY = Obstacle("TNN cannot follow two of its tensors that share memory", "Clone one of them.")
+
+
+class Roles(NamedTuple):
+    """What some of a record's tensors are to the loop. None stands for one that the step does not read."""
+
+    xs: tuple[Ref | None, ...]
+    state: tuple[tuple[Ref | None, Ref], ...]  # Before the step, and after.
+    ys: tuple[Ref, ...]
+    contexts: tuple[Ref | None, ...]
+
+
+class Probe:
+    """Make it, run the step within `recording`, and `conclude`. Then `keep` the step, or `take_back`.
+
+    `slots` are those that are known to hold state, by name. The step finds stand-ins for their tensors there, which
+    tell the state apart from whatever else holds the same. With `all_learn` they require a gradient, if anything does:
+    a first state mostly wants none, while those of later steps do.
+    """
+
+    def __init__(
+        self, roots: Iterable[Any], slots: dict[Slot, object], code: Code, closely: bool, all_learn: bool = False
+    ) -> None:
+        self.slots, self._known = dict(slots), set(slots)
+        self._values = {slot: slot.get() for slot in slots}
+        self._containers = {id(own): own for own in containers_in(tuple(self._values.values()))}
+        self.watch = watch = Watch([*roots, *self._values.values(), torch.is_grad_enabled(), _has_hooks()], code)
+        learns = all_learn and watch.has_learned and torch.is_grad_enabled()
+        self._zero = torch.zeros((), requires_grad=True) if learns else None
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # With its stand-in, by that one's id.
+        for slot, value in self._values.items():
+            slot.put(mapped(self._stand_in, value, self._containers))
+        self.before = {slot: snapshot(slot.get()) for slot in slots}
+        self.record = Record()
+        self.inspection = Inspection(watch, self.record) if closely or watch.sight not in code.vetted else None
+        self.obstacles: list[Obstacle] = []  # Those that no later step would do away with.
+        self._unsteady: dict[object, str] = {}  # What keeps changing, and the end of a sentence on how.
+
+    @contextmanager
+    def recording(self, outermost: CodeType, xs: list[Tensor]) -> Iterator[None]:
+        """`outermost` is the code that calls the step, and `xs` has its inputs by the end."""
+        self._xs = xs
+        with ExitStack() as stack:
+            if _has_hooks():  # Checkpointing must not count these.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            if self.inspection:
+                stack.enter_context(self.inspection.following(outermost))
+            try:
+                with self.record:
+                    yield
+            except BaseException:
+                self._put_originals_back()
+                raise
+            self._compare()
+            if self.is_steady:
+                self.obstacles += self.record.add_backwards([*xs, *tensors_in(list(self.before.values()))])
+            if self.record.functions:
+                self._compare()
+
+    def conclude(self, y: Any, contexts: Any) -> None:
+        record, xs, self.y = self.record, self._xs, snapshot(y)
+        own = {*self._originals, *map(id, xs)}
+        self._written = {id(record.tensors[ref.number]): old for ref, old in record.overwritten.items()}
+        self._unheld = [
+            record.tensors[ref.number] for ref in record.overwritten if id(record.tensors[ref.number]) not in own
+        ]
+        olds, news = tensors_in(list(self.before.values())), tensors_in([slot.get() for slot in self.slots])
+        pairs = list(zip(olds + self._unheld, news + self._unheld, strict=False))
+        self._stay = [old is new and id(old) in self._written for old, new in pairs]
+        self.changing = [*xs, *(old for old, new in pairs if old is not new)]
+        ys, lasts = tuple(map(record.ref, tensors_in(y))), [record.ref(new) for _, new in pairs]
+        state = tuple(zip([record.find(old) for old, _ in pairs], lasts, strict=True))
+        self.roles = Roles(tuple(map(record.find, xs)), state, ys, tuple(map(record.find, tensors_in(contexts))))
+        self._lasting = self._containers.keys() & map(id, containers_in([slot.get() for slot in self.slots]))
+        if self._written and self._shares_memory(pairs):
+            self.obstacles.append(SHARED_MEMORY)
+
+    @property
+    def key(self) -> Hashable:
+        return self.record.key, self.roles
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the next step would run the same operators, on state from the same places."""
+        return not self._unsteady and len(self.slots) == len(self._known)
+
+    @property
+    def changes_in_place(self) -> bool:
+        return bool(self._written)
+
+    @property
+    def can_take_back(self) -> bool:
+        has_changed_what_it_drops = any(
+            id(own) not in self._lasting and any(id(tensor) not in self._originals for tensor in tensors_in(own))
+            for own in self._containers.values()
+            if not isinstance(own, tuple)
+        )
+        has_effects = self.inspection and self.inspection.obstacles
+        return not (self._unsteady or self._written or has_changed_what_it_drops or has_effects)
+
+    def all_obstacles(self) -> list[Obstacle]:
+        remedy = "Keep what changes in a tensor of one shape, or return it as an output."
+        found = {name: " its place" for slot, name in self.slots.items() if slot not in self._known}
+        return [
+            Obstacle(
+                f"TNN carries only tensors from step to step, but {quoted(name) if name else 'its state'} keeps "
+                f"changing{how}",
+                remedy,
+                self.watch.location_of(name) if name else None,
+            )
+            for name, how in (self._unsteady or found).items()
+        ] + [*self.obstacles, *(self.inspection.obstacles if self.inspection else ())]
+
+    def keep(self) -> None:
+        """Leave all as if the step had run on the originals."""
+        for stand_in, original in self._originals.values():
+            if id(stand_in) in self._written and stand_in.data_ptr() != original.data_ptr():
+                original.copy_(self._with_true_flag(stand_in))
+        self._put_originals_back()
+        self.y = mapped(self.original, self.y)
+
+    def take_back(self) -> None:
+        for slot, before in self.before.items():
+            slot.put(refilled(self._values.get(slot, before), map(self.original, tensors_in(before)), self._containers))
+
+    def undo(self) -> None:
+        """Also what `take_back` cannot."""
+        self.watch.undo()
+        for tensor, old in reversed(self.changed_in_place()):
+            with torch.set_grad_enabled(tensor.grad_fn is not None):
+                tensor.copy_(old)
+            if tensor.grad_fn and not (old.requires_grad or tensor._is_view()):
+                tensor.detach_()
+
+    def was_there(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.watch.tensors or id(tensor) in self._originals
+
+    def original(self, tensor: Tensor) -> Tensor:
+        return self._originals[id(tensor)][1] if id(tensor) in self._originals else self._with_true_flag(tensor)
+
+    def old_value(self, tensor: Tensor) -> Tensor:
+        """Of one that was there before the step."""
+        return self._with_true_flag(self._written[id(tensor)]) if id(tensor) in self._written else self.original(tensor)
+
+    def changed_in_place(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor, with its old value."""
+        tensors = [self.record.tensors[ref.number] for ref in self.record.overwritten]
+        return [(self.original(tensor), self.old_value(tensor)) for tensor in tensors]
+
+    def state(self) -> list[Tensor]:
+        """As it is now, in the order of the roles."""
+        return tensors_in([slot.get() for slot in self.slots]) + self._unheld
+
+    def leave(self, last: list[Tensor]) -> None:
+        """Put the last state where the loop would have."""
+        triples = zip(self.state(), last, self._stay, strict=True)
+        tensors = iter([old.copy_(new) if stays else new for old, new, stays in triples])
+        for slot in self.slots:
+            self.put(slot, tensors)
+
+    def put(self, slot: Slot, tensors: Iterator[Tensor]) -> None:
+        """A container that the step changed in place stays the same object."""
+        slot.put(refilled(slot.get(), tensors, self._lasting))
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._originals:  # Two slots share a container.
+            return tensor
+        if self._zero is not None and tensor.is_floating_point() and not tensor.requires_grad:
+            stand_in = tensor - self._zero
+        else:
+            stand_in = torch.ops.aten.alias.default(tensor)
+        self._originals[id(stand_in)] = stand_in, tensor
+        return stand_in
+
+    def _with_true_flag(self, tensor: Tensor) -> Tensor:
+        """Detached, if only `all_learn` made it require a gradient."""
+        waiting, seen = [tensor.grad_fn] * (self._zero is not None and tensor.grad_fn is not None), set[Any]()
+        while waiting:
+            seen.add(node := waiting.pop())
+            if getattr(node, "variable", self._zero) is not self._zero:
+                return tensor
+            waiting += [own for own, _ in node.next_functions if own and own not in seen]  # type: ignore[union-attr]
+        return tensor.detach() if seen else tensor
+
+    def _put_originals_back(self) -> None:
+        values = {slot: slot.get() for slot in self.slots}
+        everything = [*self._containers.values(), *values.values()]
+        containers = {id(own): own for own in containers_in(everything)}
+        mapped(self.original, list(self._containers.values()), containers)
+        for slot, value in values.items():
+            slot.put(mapped(self.original, value, containers))
+
+    def _compare(self) -> None:
+        """Find the slots that hold state, and why the next step might go otherwise."""
+        within = {*self._containers, *(id(vars(own)) for own in self._containers.values() if hasattr(own, "__dict__"))}
+        for name, slot, old in self.watch.changes():
+            if slot is None:
+                self._unsteady[name] = ""
+            elif slot in self.slots or id(slot.holder) in within:
+                continue
+            elif tensors_in(slot.get()):
+                self.slots[slot], self.before[slot] = name, snapshot(old)
+            elif (how := _difference(old, slot.get(), False)) is not None:
+                self._unsteady[name] = how
+        for slot, old in self.before.items():
+            minds_flags = slot in self._known and self._zero is None and self.record.is_learning
+            if (how := _difference(old, slot.get(), minds_flags)) is not None:
+                self._unsteady[self.slots[slot]] = how
+        for ref in self.record.overwritten:
+            if self.record.outside[ref][2] != self.record.tensors[ref.number].requires_grad:
+                self._unsteady["a tensor that it changes in place"] = " whether it requires a gradient"
+
+    def _shares_memory(self, pairs: list[tuple[Tensor, Tensor]]) -> bool:
+        """Whether what the step changes in place is also known by another name, now or at the next step."""
+        tensors = [self.record.tensors[ref.number] for ref in self.record.outside] + [old for old, _ in pairs]
+        spans = {id(tensor): _span(self.original(tensor)) for tensor in tensors}
+        moves = self.is_steady and any(id(new) in self._written and old is not new for old, new in pairs)
+        return moves or any(
+            other != written and max(spans[written][0], start) < min(spans[written][1], end)
+            for written in self._written
+            for other, (start, end) in spans.items()
+        )
+
+
+def _has_hooks() -> bool:
+    """On the tensors that autograd saves."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Its first address, and the one after its last."""
+    if tensor.layout != torch.strided or not tensor.is_cpu or not tensor.numel():
+        return 0, 0
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size()
+
+
+def _difference(old: Any, new: Any, minds_flags: bool) -> str | None:
+    """None if they differ only in what their tensors hold. Otherwise the end of a sentence on how they do."""
+    if outline(old) != outline(new):
+        return f", from {described(old)} to {described(new)}"
+    for first, second in zip(leaves(old), leaves(new), strict=True):
+        if isinstance(first, Tensor) and isinstance(second, Tensor):
+            if first.shape != second.shape or first.dtype != second.dtype:
+                return f", from {tuple(first.shape)} of {first.dtype} to {tuple(second.shape)} of {second.dtype}"
+            if minds_flags and first.requires_grad != second.requires_grad:
+                return " whether it requires a gradient"
+        elif first is not second:
+            is_plain = isinstance(second, _PLAIN)
+            if not (is_plain and type(first) is type(second) and first == second):
+                return f", from {quoted(first)} to {quoted(second)}" if is_plain else ""
+    return None
