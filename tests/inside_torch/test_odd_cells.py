@@ -189,6 +189,16 @@ def with_a_first_state_that_is_used_again_before_the_backward_pass(wrap):
     return with_gradients(found, linear.weight)
 
 
+def with_gradients_off_and_a_state_that_would_learn(wrap):
+    def step(x, h):
+        h[:, :1] = h[:, 1:2] + x[:, :1]
+        return h * 2, h
+
+    first = zeros().requires_grad_()
+    with torch.no_grad():
+        return wrap(step)(xs(), first), first
+
+
 class Both(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

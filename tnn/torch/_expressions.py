@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tnn.torch._recording import AT_THE_END, Call, Number, Record, Ref, Version, backward_of, schema_of
+from tnn.torch._recording import AT_THE_END, Call, Number, Record, Ref, Version, backward_of, maker_of, schema_of
 from tnn.torch._refusals import OTHERWISE, Location, Obstacle
 
 aten = torch.ops.aten
@@ -239,7 +239,7 @@ class Expressions:
     def _saved(self, ref: Ref) -> _Alias | None:
         """Autograd hands a saved result back as a detached tensor with the original's history."""
         tensor = self._record.tensors[ref.number]
-        original = self._edges.get((tensor.grad_fn, tensor.output_nr))
+        original = self._edges.get((maker_of(tensor), tensor.output_nr))
         return self._aliases[original.tensor] if original and original.tensor < ref else None
 
     def _apply(self, function: Any) -> None:

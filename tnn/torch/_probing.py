@@ -187,7 +187,7 @@ class Probe:
         if self._zero is not None and tensor.is_floating_point() and not tensor.requires_grad:
             stand_in = tensor - self._zero
         else:
-            stand_in = torch.ops.aten.alias.default(tensor)
+            stand_in = torch.ops.aten.alias.default(tensor) if torch.is_grad_enabled() else tensor.detach()
         self._originals[id(stand_in)] = stand_in, tensor
         return stand_in
 

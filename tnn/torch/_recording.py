@@ -1,6 +1,7 @@
 """A record of the operators that one real step runs. It is all that TNN knows of a cell, and the key of its cache."""
 
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -86,6 +87,12 @@ def schema_of(operator: Any) -> Schema:
     return Schema(
         name.removeprefix("aten::"), tuple(each.name for each in arguments), numbers, written, is_view, inside
     )
+
+
+def maker_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`. PyTorch raises for a view that was made out of autograd's sight, once its memory has changed."""
+    with suppress(RuntimeError):
+        return tensor.grad_fn
 
 
 def backward_of(kind: Any) -> Location | None:
@@ -215,7 +222,7 @@ class Record(TorchDispatchMode):
         """Each tensor, as autograd's graph names it."""
         edges = dict(self._edges)
         for number, tensor in enumerate(self.tensors):
-            if node := tensor.grad_fn:
+            if node := maker_of(tensor):
                 edges.setdefault((node, tensor.output_nr), Version(Ref(number), AT_THE_END))
         return edges
 
@@ -260,7 +267,7 @@ class Record(TorchDispatchMode):
             ref = self.ref(tensor)
             base = self._bases.get(ref, ref)
             for each in ref, base:
-                if node := (own := self.tensors[each.number]).grad_fn:
+                if node := maker_of(own := self.tensors[each.number]):
                     self._edges.setdefault((node, own.output_nr), Version(each, len(self.calls)))
             if self.is_in_backward and base in self.outside:
                 if not any(self.tensors[base.number] is seed for seed in self._backwards[-1][1]):
