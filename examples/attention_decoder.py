@@ -72,12 +72,11 @@ class Model(nn.Module):
 
 
 def batches(pairs, rows=32):
-    """Words of like length. The letters are padded to one of a few lengths, since each is compiled as a context."""
+    """Words of like length."""
     pairs = sorted(pairs, key=lambda pair: len(pair[0]))
     for start in range(0, len(pairs), rows):
         words, phones = zip(*pairs[start : start + rows], strict=True)
-        length = next((usual for usual in (8, 14) if usual >= len(words[-1])), max(28, len(words[-1])))
-        letters = torch.tensor([word + [EDGE] * (length - len(word)) for word in words])
+        letters = torch.tensor([word + [EDGE] * (len(words[-1]) - len(word)) for word in words])
         yield letters, pad_sequence([torch.tensor([*own, EDGE]) for own in phones], padding_value=IGNORED), phones
 
 
