@@ -1,4 +1,4 @@
-"""TNN inside PyTorch: `fuse` for a cell that is written in PyTorch, and `Module` for a TNN network."""
+"""TNN inside PyTorch: `fuse_loops` for a model as it is, `fuse` for a cell, and `Module` for a TNN network."""
 
 from tnn._errors import TNNError as _TNNError
 from tnn._errors import require as _require
@@ -7,6 +7,7 @@ if (_version := _require("torch", "torch", "tnn.torch").__version__) < "2.8":  #
     raise _TNNError(f"tnn.torch needs PyTorch 2.8 or later, but this is {_version}. Run: pip install --upgrade torch")
 
 from tnn.torch._fuse import fuse
+from tnn.torch._loops.model import fuse_loops, report
 from tnn.torch._module import Module
 
-__all__ = ["Module", "fuse"]
+__all__ = ["Module", "fuse", "fuse_loops", "report"]

@@ -54,7 +54,7 @@ def what_is_foreign(tensors: list[Tensor]) -> str | None:
     return None
 
 
-def check_mode() -> None:
+def other_mode() -> str | None:
     """PyTorch's other ways to run a model cannot see into the engine, and some would not notice."""
     modes = {
         "torch.func's transforms": torch._C._are_functorch_transforms_active(),
@@ -62,8 +62,12 @@ def check_mode() -> None:
         "torch.jit.trace": torch.jit.is_tracing(),
         "torch.export": torch.compiler.is_exporting(),
     }
-    for mode in filter(modes.get, modes):
-        raise TNNError(f"tnn.torch cannot run under {mode}. Use the plain loop there, or export a tnn.Network.")
+    return next((f"tnn.torch cannot run under {mode}" for mode in modes if modes[mode]), None)
+
+
+def check_mode() -> None:
+    if problem := other_mode():
+        raise TNNError(f"{problem}. Use the plain loop there, or export a tnn.Network.")
 
 
 def dense(what: str, tensor: Any) -> Tensor:

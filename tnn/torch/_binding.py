@@ -1,16 +1,19 @@
 """What joins the records of one key to a network: which of their tensors and numbers go where."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tnn._engine import checks
 from tnn._engine.model import ModelOptions
 from tnn._engine.state import AGE
 from tnn._plan import PlannerOptions
+from tnn._runtimes.selection import BACKENDS
 from tnn.torch import _runner
 from tnn.torch._compiled import LAYER, NUMBERS, Compiled, Interface
 from tnn.torch._expressions import Expression, with_inputs
@@ -26,6 +29,7 @@ from tnn.torch._steps import by_row
 
 _KEPT = 64
 _LOADED_AT_ONCE = 4
+_MOST_GUESSES = 3
 _OF_THE_SHAPE = {"size", "implicit"}  # Arguments that say only what the result's shape does.
 
 
@@ -33,6 +37,11 @@ class Settings(NamedTuple):
     backend: str
     device: str | int | None
     threads: int | None
+
+    @staticmethod
+    def checked(backend: str, device: str | int | None, threads: int | None) -> "Settings":
+        checks.choice("backend", backend, BACKENDS)
+        return Settings(backend, device, checks.threads(threads))
 
 
 class Builds:
@@ -74,16 +83,10 @@ class _Given(NamedTuple):
 
 
 class Binding:
-    def __init__(self, probe: Probe, rows: int, steps: int, builds: Builds) -> None:
+    def __init__(self, probe: Probe, rows: int | None, steps: int, builds: Builds) -> None:
         with _apart_from_the_caller():
-            graph = Graph(probe, rows)
-            if any(not isinstance(leaf, Tensor | None) for leaf in leaves(probe.y)):
-                graph.obstacles.append(
-                    Obstacle("TNN stacks only tensors, but an output is none", "Return tensors or None.")
-                )
-            sizes = Sizes(graph, rows)
-            if graph.obstacles:
-                raise Refusal.of(graph.obstacles)
+            graph, sizes = _sized(probe, rows)
+            rows = sizes.rows.size
             self._learning = Learning(graph)
             sizes.resize()
             interface = self._interface(graph, sizes)
@@ -126,14 +129,18 @@ class Binding:
         )
 
     def __call__(
-        self, probe: Probe, xs: list[Tensor], steps: int, lengths: np.ndarray | None, reverse: bool
+        self,
+        probe: Probe,
+        x: Callable[[int], Tensor],
+        first: list[Tensor],
+        steps: int,
+        lengths: np.ndarray | None = None,
+        reverse: bool = False,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs of the steps that `xs` has, and the last state."""
-        compiled, record, rows, first = self._compiled, probe.record, self._rows, probe.state()
+        """The outputs of the steps, and the last state. `x` gives an input for all steps, by its place in the roles."""
+        compiled, record, rows = self._compiled, probe.record, self._rows
         self._builds.note_use(compiled)
-        inputs = {
-            f"x{number}": layout.packed(xs[place], rows, steps) for number, (place, layout) in enumerate(self._xs)
-        }
+        inputs = {f"x{number}": layout.packed(x(place), rows, steps) for number, (place, layout) in enumerate(self._xs)}
         state = {AGE: torch.ones(1, rows, 1)} if self._state else {}
         for number, layout in enumerate(self._state):
             tensor = first[self._read[number]] if number in self._read else None
@@ -200,6 +207,25 @@ class Binding:
         return Interface(
             order, xs, state, graph.ys, contexts, [each for each in givens if each not in contexts], numbers
         )
+
+
+def _sized(probe: Probe, rows: int | None) -> tuple[Graph, Sizes]:
+    """If the rows are not given, they are a leading axis along which nothing meets. Or else the batch is one row."""
+    refs = [*(new for old, new in probe.roles.state if old), *probe.roles.ys]
+    shapes = sorted((probe.record.tensors[ref.number].shape for ref in refs), key=lambda shape: -len(shape))
+    guesses = dict.fromkeys(size for shape in shapes for size in (shape[:-1] or shape)[:2] if size > 1)
+    for guess in [rows] if rows else [*islice(guesses, _MOST_GUESSES), 1]:
+        graph = Graph(probe, guess)
+        if any(not isinstance(leaf, Tensor | None) for leaf in leaves(probe.y)):
+            graph.obstacles.append(
+                Obstacle("TNN stacks only tensors, but an output is none", "Return tensors or None.")
+            )
+        if graph.obstacles and not rows:
+            break
+        sizes = Sizes(graph, guess, is_guessed=not rows)
+        if not graph.obstacles:
+            return graph, sizes
+    raise Refusal.of(graph.obstacles)
 
 
 def _part(tensor: Tensor, part: tuple[slice, slice, int] | None) -> Tensor:

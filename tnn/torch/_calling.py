@@ -50,7 +50,7 @@ def _run(loop: Loop, cell: Callable[..., Any], arguments: Arguments) -> tuple[An
         if arguments.steps > 1 and not is_recording():  # A cell may hold a fused one, which is then part of it.
             later = _in_kernels(loop, steps)
     except Foreign as what:
-        loop.warn(f"runs the plain loop, since {what}. Its kernels take float32 tensors on the CPU.", "foreign")
+        loop.warn(f"runs the plain loop, since {what.reason}", "foreign")
     except Fault as fault:
         _after(fault, loop, steps)
     except TNNError:
@@ -70,7 +70,7 @@ def _in_kernels(loop: Loop, steps: Steps) -> list[Any] | None:
     if lengths is not None and lengths.min() < steps.done and not binding.has_rows_first:
         raise Refusal.of([Obstacle("with lengths this short, its state needs the rows on axis 0", "Move them.")])
     left = None if lengths is None else np.maximum(lengths - steps.done, 0)
-    ys, last = binding(probe, steps.xs, steps.left, left, arguments.reverse)
+    ys, last = binding(probe, steps.xs.__getitem__, probe.state(), steps.left, left, arguments.reverse)
     probe.leave(last)
     return [refilled(probe.y, iter(ys))]
 

@@ -6,9 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tnn._engine import checks
 from tnn._errors import TNNError, quoted
-from tnn._runtimes.selection import BACKENDS
 from tnn.torch._arguments import Arguments, checked_lengths
 from tnn.torch._binding import Settings
 from tnn.torch._calling import run
@@ -50,8 +48,7 @@ def fuse(
             f"tnn.torch.fuse takes a module or a function that does one step, and is not fused or scripted, "
             f"not {quoted(cell)}."
         )
-    checks.choice("backend", backend, BACKENDS)
-    settings = Settings(backend, device, checks.threads(threads))
+    settings = Settings.checked(backend, device, threads)
     if not isinstance(cell, nn.RNNBase):
         module = cell if isinstance(cell, nn.Module) else _Function(cell)
         return FusedCell(module, bool(batch_first), bool(reverse), Loop(settings))

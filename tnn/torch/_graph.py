@@ -136,9 +136,14 @@ class Graph:
         unknown = [ref for ref in record.outside if ref in memory and not probe.was_there(record.tensors[ref.number])]
         if any(memory[ref] in changing - {0} and not found.values[ref].of_step for ref in unknown):
             self.obstacles.append(SHARED_MEMORY)
-        if any(x in record.overwritten for x in probe.roles.xs):
-            location = next(found.values[x].location for x in probe.roles.xs if x and x in record.overwritten)
+        for ref in record.overwritten.keys() & map(record.find, probe.read_only):
+            location = found.values[ref].location
             self.obstacles.append(Obstacle("TNN cannot change xs in place", "Write x = x + h for x += h.", location))
+        for whole in probe.wholes.values():
+            value = found.values.get(record.find(whole))  # type: ignore[arg-type]
+            if (value and value.of_step) or any(whole is each for each in probe.changing):
+                problem = "TNN cannot take a slice that moves with the step of a tensor that changes with it too"
+                self.obstacles.append(Obstacle(problem, "Index it with a tensor."))
         for output in (each for each in found.functions if not each.of_step):
             if not all(map(self.is_linear, output.args["gradients"])):
                 problem = "TNN adds a weight's gradient up over all steps, too late for a backward that is not linear"
@@ -191,6 +196,8 @@ class Graph:
         elif each.name in _NEED_AN_AXIS and not each.source.shape:
             each.obstacle = each.refused("TNN has no operator for {} of a tensor with no axes")
             each.name = "unknown"
+        elif each.name == "copy":  # What it overwrites is not needed.
+            each.become(each.args["src"])
         elif each.name in ("index", "index_put"):
             self._prepare_indexing(each)
         if not each.obstacle and (rule := decomposition_for(each, self._rows, self._within.get(each, frozenset()))):

@@ -1,6 +1,7 @@
 """A close look at a step that TNN has not met before: the code that it runs, and what it does besides operators."""
 
 import dis
+import os
 import random
 import sys
 import warnings
@@ -28,7 +29,9 @@ _AS_NUMBERS = {"__float__", "__int__", "__index__", "__complex__"}
 _IN_AUTOGRAD = {"register_hook", "retain_grad", "backward", "detach_", "__set__"}
 _EFFECTS = {"print", "input", "breakpoint", "write", "writelines", "readline", "urandom", "system", "send", "sendall"}
 _EFFECTS |= {"register_hook", "register_prehook", "now"}
-_NOT_THE_CELLS = "<frozen importlib._bootstrap>", warnings.formatwarning.__code__.co_filename
+_REWRITING = os.path.join(os.path.dirname(__file__), "_loops", "rewriting.py")
+_BETWEEN = "__torch_function__", "handle_torch_function", "__torch_dispatch__", "Step.call"
+_NOT_THE_CELLS = "<frozen importlib._bootstrap>", warnings.formatwarning.__code__.co_filename, _REWRITING
 
 
 class Inspection(TorchFunctionMode):
@@ -50,7 +53,7 @@ class Inspection(TorchFunctionMode):
 
     def _note_call(self) -> None:
         frame: FrameType | None = sys._getframe(2)
-        while frame and frame.f_code.co_name in ("__torch_function__", "handle_torch_function", "__torch_dispatch__"):
+        while frame and frame.f_code.co_qualname.endswith(_BETWEEN):
             frame = frame.f_back
         if (
             self._function in ("__bool__", "item", "equal", "allclose", "is_nonzero", "")
@@ -75,11 +78,18 @@ class Inspection(TorchFunctionMode):
                 sys.setprofile(other if callable(other) else None)
                 if hasattr(other, "enable"):  # cProfile's
                     other.enable()
+        for name, script in self._watch.scripts.items():
+            graphs = (script._c._get_method(method).inlined_graph for method in script._c._method_names())
+            if any(graph.findAllNodes(kind) for graph in graphs for kind in ("prim::SetAttr", "prim::Print")):
+                problem = f"TNN cannot follow what the TorchScript of {name} assigns or prints"
+                self.obstacles.append(Obstacle(problem, "Leave it unscripted."))
         for name in self._watch.iterators:
             location = self._watch.location_of(name)
             self.obstacles.append(Obstacle(f"TNN cannot move the iterator {name} on", _AS_INPUTS, location))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._record.is_stopped:
+            return function(*args, **kwargs or {})
         name = self._function = getattr(function, "__name__", "")
         self._checks_range = name == "one_hot" and [*args[1:], *(kwargs or {}).values(), -1][0] > 0
         if name in _READ_QUIETLY | _AS_NUMBERS:
@@ -103,9 +113,11 @@ class Inspection(TorchFunctionMode):
         self.if_of_step += [(tensor, Obstacle(problem, remedy, self._location())) for tensor in tensors_in(values)]
 
     def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
-        if self._muted:
+        if self._record.is_stopped:
+            sys.setprofile(None)
+        elif self._muted:
             self._muted = None if event == "return" and frame is self._muted else self._muted
-        elif event == "call" and frame.f_code.co_filename in _NOT_THE_CELLS:
+        elif event == "call" and frame.f_code.co_filename.endswith(_NOT_THE_CELLS):
             self._muted = frame
         elif event == "call" and frame.f_code is torch.autograd.backward.__code__ and self._record.is_in_backward:
             raise Lacking("it goes backward itself, as checkpoint does with use_reentrant=True")

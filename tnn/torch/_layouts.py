@@ -52,7 +52,7 @@ class Layout(NamedTuple):
             ]
             tensor = functional.pad(tensor.reshape(*first, *self.factors), widths)
         if rows and self.rows is None and rows > 1:
-            tensor = tensor.expand(rows, *tensor.shape)
+            tensor = tensor.reshape(*first, 1, -1).expand(*first, rows, -1)
         elif self.rows:
             tensor = tensor.reshape(*first, *self.padded).movedim(len(first) + self.rows, len(first))
         if self.order:

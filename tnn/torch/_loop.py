@@ -18,6 +18,10 @@ _TOO_MANY = 24  # Builds.
 class Foreign(Exception):
     """The step has a tensor that the kernels cannot take."""
 
+    @property
+    def reason(self) -> str:
+        return f"{self}. Its kernels take float32 tensors on the CPU."
+
 
 class RealSteps(Protocol):
     @property
@@ -38,8 +42,8 @@ class Loop:
     def __reduce__(self) -> tuple[type, tuple[Settings]]:
         return Loop, (self.builds.settings,)
 
-    def settle(self, steps: RealSteps, rows: int) -> tuple[Probe, Binding] | None:
-        """Take real steps until one is steady and known. None if they run out first."""
+    def settle(self, steps: RealSteps, rows: int | None) -> tuple[Probe, Binding] | None:
+        """Take real steps until one is steady and known. None if they run out first. With no `rows`, it finds them."""
         probes: list[Probe] = []
         closely = False
         with self._lock:
@@ -60,9 +64,9 @@ class Loop:
     def warn(self, message: str, cause: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            warnings.warn(f"tnn.torch.fuse {message}", stacklevel=2)
+            warnings.warn(f"tnn.torch {message}", stacklevel=2)
 
-    def _binding_for(self, probe: Probe, rows: int, steps: int) -> Binding | None:
+    def _binding_for(self, probe: Probe, rows: int | None, steps: int) -> Binding | None:
         """None if it needs a closer look."""
         binding = self._bindings.pop(key := probe.key, None)
         if binding is None or not binding.holds_for(probe):
@@ -78,4 +82,5 @@ class Loop:
         self._bindings[key] = binding
         if len(self._bindings) > _KEPT:
             del self._bindings[next(iter(self._bindings))]
+            self.code.vetted.clear()  # Or a probe would find no binding, and cost a step more than the last time.
         return binding

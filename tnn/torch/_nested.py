@@ -54,11 +54,11 @@ def described(value: Any) -> str:
     return f"({', '.join(f'{key}: ' * isinstance(key, str) + described(item) for key, item in items)})"
 
 
-def mapped(function: Callable[[Tensor], Any], value: Any, in_place: Container[int] = ()) -> Any:
+def mapped(function: Callable[[Any], Any], value: Any, in_place: Container[int] = (), kind: type = Tensor) -> Any:
     """With the function applied to each tensor. Containers are copied, but for those whose ids are `in_place`."""
     if (items := _items(value)) is None:
-        return function(value) if isinstance(value, Tensor) else value
-    new = [mapped(function, item, in_place) for _, item in items]
+        return function(value) if isinstance(value, kind) else value
+    new = [mapped(function, item, in_place, kind) for _, item in items]
     if id(value) in in_place and all(own is item for own, (_, item) in zip(new, items, strict=True)):
         return value
     if isinstance(value, tuple):

@@ -1,7 +1,10 @@
 """One real step, recorded and watched. It shows what a loop carries from step to step, and what kernels must do."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import filterfalse
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -13,10 +16,10 @@ from tnn._errors import quoted
 from tnn.torch._inspecting import Inspection
 from tnn.torch._nested import containers_in, described, leaves, mapped, outline, refilled, snapshot, tensors_in
 from tnn.torch._recording import Record, Ref
-from tnn.torch._refusals import Obstacle
-from tnn.torch._watching import Code, Slot, Watch
+from tnn.torch._refusals import Location, Obstacle, users_location
+from tnn.torch._watching import Change, Code, Slot, Watch
 
-_PLAIN = bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device
+PLAIN = bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device
 SHARED_MEMORY = Obstacle("TNN cannot follow two of its tensors that share memory", "Clone one of them.")
 
 
@@ -27,6 +30,17 @@ class Roles(NamedTuple):
     state: tuple[tuple[Ref | None, Ref], ...]  # Before the step, and after.
     ys: tuple[Ref, ...]
     contexts: tuple[Ref | None, ...]
+
+
+class Sequences(NamedTuple):
+    """What a loop that reads and writes whole sequences adds to a step."""
+
+    state: Sequence[tuple[Tensor, Tensor]] = ()  # It follows the probe's own.
+    wholes: Mapping[int, Tensor] = {}  # For the id of a slice, the tensor that it moves along.
+    listed: Sequence[Tensor] = ()  # What the step before has put into lists.
+
+
+_NO_SEQUENCES = Sequences()
 
 
 class Probe:
@@ -43,7 +57,9 @@ class Probe:
         self.slots, self._known = dict(slots), set(slots)
         self._values = {slot: slot.get() for slot in slots}
         self._containers = {id(own): own for own in containers_in(tuple(self._values.values()))}
-        self.watch = watch = Watch([*roots, *self._values.values(), torch.is_grad_enabled(), _has_hooks()], code)
+        self.watch = watch = Watch(
+            [*roots, *self._values.values(), torch.is_grad_enabled(), bool(_saving_hooks())], code
+        )
         learns = all_learn and watch.has_learned and torch.is_grad_enabled()
         self._zero = torch.zeros((), requires_grad=True) if learns else None
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # With its stand-in, by that one's id.
@@ -52,46 +68,61 @@ class Probe:
         self.before = {slot: snapshot(slot.get()) for slot in slots}
         self.record = Record()
         self.inspection = Inspection(watch, self.record) if closely or watch.sight not in code.vetted else None
+        self._outermost: CodeType | None = None
         self.obstacles: list[Obstacle] = []  # Those that no later step would do away with.
+        self.postponed: list[Obstacle] = []  # Those that it might.
+        self._saved: list[Tensor] = []  # What autograd's hooks have not been shown yet.
         self._unsteady: dict[object, str] = {}  # What keeps changing, and the end of a sentence on how.
 
     @contextmanager
-    def recording(self, outermost: CodeType, xs: list[Tensor]) -> Iterator[None]:
-        """`outermost` is the code that calls the step, and `xs` has its inputs by the end."""
-        self._xs = xs
-        with ExitStack() as stack:
-            if _has_hooks():  # Checkpointing must not count these.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
-            if self.inspection:
-                stack.enter_context(self.inspection.following(outermost))
-            try:
-                with self.record:
+    def recording(
+        self,
+        outermost: CodeType,
+        handed: list[Tensor],
+        is_excused: Callable[[Change], bool] = lambda _: False,
+        with_operators: bool = True,
+    ) -> Iterator[None]:
+        """`outermost` is the code that calls the step. By its end, `handed` has the tensors that it was given."""
+        self._outermost, self._handed, self._is_excused = outermost, handed, is_excused
+        try:
+            with ExitStack() as stack:
+                if _saving_hooks():  # Checkpointing would go forward again, for a backward that is run here.
+                    stack.enter_context(torch.autograd.graph.saved_tensors_hooks(partial(_noted, self._saved), _same))
+                if self.inspection:
+                    stack.enter_context(self.inspection.following(outermost))
+                with self.record if with_operators else ExitStack():
                     yield
-            except BaseException:
-                self._put_originals_back()
-                raise
-            self._compare()
-            if self.is_steady:
-                self.obstacles += self.record.add_backwards([*xs, *tensors_in(list(self.before.values()))])
-            if self.record.functions:
                 self._compare()
+                if self.is_steady and not self.record.is_stopped:
+                    saved = len(self._saved)
+                    self.obstacles += self.record.add_backwards(handed + tensors_in(tuple(self.before.values())))
+                    del self._saved[saved:]
+                if self.record.functions:
+                    self._compare()
+        except BaseException:
+            self._leave_originals()
+            raise
 
-    def conclude(self, y: Any, contexts: Any) -> None:
-        record, xs, self.y = self.record, self._xs, snapshot(y)
-        own = {*self._originals, *map(id, xs)}
+    def stop(self) -> None:
+        """The rest of the step runs as if there were no probe."""
+        self.record.is_stopped = True
+
+    def conclude(self, xs: list[Tensor], y: Any, contexts: Any, more: Sequences = _NO_SEQUENCES) -> None:
+        record, self.y, self.wholes = self.record, snapshot(y), more.wholes
+        own, values = {*self._originals, *map(id, self._handed)}, tuple(slot.get() for slot in self.slots)
         self._written = {id(record.tensors[ref.number]): old for ref, old in record.overwritten.items()}
-        self._unheld = [
-            record.tensors[ref.number] for ref in record.overwritten if id(record.tensors[ref.number]) not in own
-        ]
-        olds, news = tensors_in(list(self.before.values())), tensors_in([slot.get() for slot in self.slots])
-        pairs = list(zip(olds + self._unheld, news + self._unheld, strict=False))
+        written = [record.tensors[ref.number] for ref in record.overwritten]
+        self._unheld = [tensor for tensor in written if id(tensor) not in own]
+        self.read_only = [tensor for tensor in self._handed if id(tensor) not in more.wholes]
+        olds, news = tensors_in(tuple(self.before.values())) + self._unheld, tensors_in(values) + self._unheld
+        pairs = list(zip(olds, news, strict=False))  # They match if it is steady.
         self._stay = [old is new and id(old) in self._written for old, new in pairs]
-        self.changing = [*xs, *(old for old, new in pairs if old is not new)]
-        ys, lasts = tuple(map(record.ref, tensors_in(y))), [record.ref(new) for _, new in pairs]
-        state = tuple(zip([record.find(old) for old, _ in pairs], lasts, strict=True))
+        self._lasting = self._kept()
+        self.changing = [*xs, *(old for old, new in (*pairs, *more.state) if old is not new)]
+        ys, lasts = tuple(map(record.ref, tensors_in(y))), [record.ref(new) for _, new in (*pairs, *more.state)]
+        state = tuple(zip([record.find(old) for old, _ in (*pairs, *more.state)], lasts, strict=True))
         self.roles = Roles(tuple(map(record.find, xs)), state, ys, tuple(map(record.find, tensors_in(contexts))))
-        self._lasting = self._containers.keys() & map(id, containers_in([slot.get() for slot in self.slots]))
-        if self._written and self._shares_memory(pairs):
+        if written and self._shares_memory(pairs, more):
             self.obstacles.append(SHARED_MEMORY)
 
     @property
@@ -101,7 +132,7 @@ class Probe:
     @property
     def is_steady(self) -> bool:
         """Whether the next step would run the same operators, on state from the same places."""
-        return not self._unsteady and len(self.slots) == len(self._known)
+        return not (self._unsteady or self.postponed) and len(self.slots) == len(self._known)
 
     @property
     def changes_in_place(self) -> bool:
@@ -109,11 +140,7 @@ class Probe:
 
     @property
     def can_take_back(self) -> bool:
-        has_changed_what_it_drops = any(
-            id(own) not in self._lasting and any(id(tensor) not in self._originals for tensor in tensors_in(own))
-            for own in self._containers.values()
-            if not isinstance(own, tuple)
-        )
+        has_changed_what_it_drops = not self._lasting.issuperset(self._changed_containers())
         has_effects = self.inspection and self.inspection.obstacles
         return not (self._unsteady or self._written or has_changed_what_it_drops or has_effects)
 
@@ -128,14 +155,11 @@ class Probe:
                 self.watch.location_of(name) if name else None,
             )
             for name, how in (self._unsteady or found).items()
-        ] + [*self.obstacles, *(self.inspection.obstacles if self.inspection else ())]
+        ] + [*self.obstacles, *self.postponed, *(self.inspection.obstacles if self.inspection else ())]
 
     def keep(self) -> None:
         """Leave all as if the step had run on the originals."""
-        for stand_in, original in self._originals.values():
-            if id(stand_in) in self._written and stand_in.data_ptr() != original.data_ptr():
-                original.copy_(self._with_true_flag(stand_in))
-        self._put_originals_back()
+        self._leave_originals()
         self.y = mapped(self.original, self.y)
 
     def take_back(self) -> None:
@@ -150,6 +174,24 @@ class Probe:
                 tensor.copy_(old)
             if tensor.grad_fn and not (old.requires_grad or tensor._is_view()):
                 tensor.detach_()
+
+    def location(self) -> Location | None:
+        """The user's line that is running."""
+        return users_location(sys._getframe(), self._outermost) if self.inspection else None
+
+    def is_new(self, tensor: Tensor) -> bool:
+        return (ref := self.record.find(tensor)) is not None and ref not in self.record.outside
+
+    def length_of(self, sequence: Any) -> int:
+        """Before the step."""
+        return len(sequence if (before := self.watch.copy_of(sequence)) is None else before)
+
+    def may_change(self, container: Any) -> bool:
+        """Whether it is older than the step, or the next one might change it as this one did another."""
+        return self.watch.copy_of(container) is not None or bool(set(self._changed_containers()) - self._kept())
+
+    def _kept(self) -> set[int]:
+        return self._containers.keys() & map(id, containers_in(tuple(slot.get() for slot in self.slots)))
 
     def was_there(self, tensor: Tensor) -> bool:
         return id(tensor) in self.watch.tensors or id(tensor) in self._originals
@@ -187,7 +229,7 @@ class Probe:
         if self._zero is not None and tensor.is_floating_point() and not tensor.requires_grad:
             stand_in = tensor - self._zero
         else:
-            stand_in = torch.ops.aten.alias.default(tensor) if torch.is_grad_enabled() else tensor.detach()
+            stand_in = alias_of(tensor)
         self._originals[id(stand_in)] = stand_in, tensor
         return stand_in
 
@@ -201,49 +243,76 @@ class Probe:
             waiting += [own for own, _ in node.next_functions if own and own not in seen]  # type: ignore[union-attr]
         return tensor.detach() if seen else tensor
 
-    def _put_originals_back(self) -> None:
+    def _changed_containers(self) -> list[int]:
+        mutable = {key: own for key, own in self._containers.items() if not isinstance(own, tuple)}
+        return [key for key, own in mutable.items() if any(id(each) not in self._originals for each in tensors_in(own))]
+
+    def _leave_originals(self) -> None:
+        for stand_in, original in self._originals.values():
+            if self.record.find(stand_in) in self.record.overwritten and stand_in.data_ptr() != original.data_ptr():
+                original.copy_(self._with_true_flag(stand_in))
         values = {slot: slot.get() for slot in self.slots}
         everything = [*self._containers.values(), *values.values()]
         containers = {id(own): own for own in containers_in(everything)}
         mapped(self.original, list(self._containers.values()), containers)
         for slot, value in values.items():
             slot.put(mapped(self.original, value, containers))
+        if hooks := _saving_hooks():  # Checkpointing counts them, and may next see this step run with no probe.
+            for tensor in self._saved:
+                hooks[0](tensor)
 
     def _compare(self) -> None:
         """Find the slots that hold state, and why the next step might go otherwise."""
         within = {*self._containers, *(id(vars(own)) for own in self._containers.values() if hasattr(own, "__dict__"))}
-        for name, slot, old in self.watch.changes():
+        for name, slot, old, _ in filterfalse(self._is_excused, self.watch.changes()):
             if slot is None:
                 self._unsteady[name] = ""
             elif slot in self.slots or id(slot.holder) in within:
                 continue
             elif tensors_in(slot.get()):
                 self.slots[slot], self.before[slot] = name, snapshot(old)
-            elif (how := _difference(old, slot.get(), False)) is not None:
+            elif (how := difference(old, slot.get(), False)) is not None:
                 self._unsteady[name] = how
         for slot, old in self.before.items():
             minds_flags = slot in self._known and self._zero is None and self.record.is_learning
-            if (how := _difference(old, slot.get(), minds_flags)) is not None:
+            if (how := difference(old, slot.get(), minds_flags)) is not None:
                 self._unsteady[self.slots[slot]] = how
         for ref in self.record.overwritten:
             if self.record.outside[ref][2] != self.record.tensors[ref.number].requires_grad:
                 self._unsteady["a tensor that it changes in place"] = " whether it requires a gradient"
 
-    def _shares_memory(self, pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    def _shares_memory(self, pairs: list[tuple[Tensor, Tensor]], more: Sequences) -> bool:
         """Whether what the step changes in place is also known by another name, now or at the next step."""
         tensors = [self.record.tensors[ref.number] for ref in self.record.outside] + [old for old, _ in pairs]
-        spans = {id(tensor): _span(self.original(tensor)) for tensor in tensors}
+        wholes = {id(tensor): more.wholes.get(id(tensor), tensor) for tensor in (*tensors, *more.listed)}
+        spans = {key: _span(self.original(whole)) for key, whole in wholes.items()}
         moves = self.is_steady and any(id(new) in self._written and old is not new for old, new in pairs)
         return moves or any(
-            other != written and max(spans[written][0], start) < min(spans[written][1], end)
+            (wholes[other] is not wholes[written] or (other in more.wholes) != (written in more.wholes))
+            and max(spans[written][0], start) < min(spans[written][1], end)
             for written in self._written
             for other, (start, end) in spans.items()
         )
 
 
-def _has_hooks() -> bool:
-    """On the tensors that autograd saves."""
-    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+def alias_of(tensor: Tensor) -> Tensor:
+    """Another object, with the same memory and history."""
+    return torch.ops.aten.alias.default(tensor) if torch.is_grad_enabled() else tensor.detach()
+
+
+def _saving_hooks() -> Any:
+    """Those that pack and unpack the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _noted(saved: list[Tensor], tensor: Tensor) -> Tensor:
+    with torch._C._DisableTorchDispatch():
+        saved.append(tensor.detach())
+    return saved[-1]
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -254,7 +323,7 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size()
 
 
-def _difference(old: Any, new: Any, minds_flags: bool) -> str | None:
+def difference(old: Any, new: Any, minds_flags: bool) -> str | None:
     """None if they differ only in what their tensors hold. Otherwise the end of a sentence on how they do."""
     if outline(old) != outline(new):
         return f", from {described(old)} to {described(new)}"
@@ -265,7 +334,7 @@ def _difference(old: Any, new: Any, minds_flags: bool) -> str | None:
             if minds_flags and first.requires_grad != second.requires_grad:
                 return " whether it requires a gradient"
         elif first is not second:
-            is_plain = isinstance(second, _PLAIN)
+            is_plain = isinstance(second, PLAIN)
             if not (is_plain and type(first) is type(second) and first == second):
                 return f", from {quoted(first)} to {quoted(second)}" if is_plain else ""
     return None

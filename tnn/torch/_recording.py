@@ -101,7 +101,7 @@ def backward_of(kind: Any) -> Location | None:
 
 
 def is_recording() -> bool:
-    return isinstance(_get_current_dispatch_mode(), Record)
+    return isinstance(mode := _get_current_dispatch_mode(), Record) and not mode.is_stopped
 
 
 class Record(TorchDispatchMode):
@@ -117,7 +117,7 @@ class Record(TorchDispatchMode):
         self.overwritten: dict[Ref, Tensor] = {}  # What those held, whose memory a call has written to.
         self.functions: list[Function] = []
         self.forward_calls = 0
-        self.is_in_backward = False
+        self.is_in_backward = self.is_stopped = False
         self.on_call: Callable[[], None] | None = None
         self.is_learning = torch.is_grad_enabled()
         self._refs: dict[int, Ref] = {}
@@ -151,6 +151,8 @@ class Record(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         schema, kwargs = schema_of(operator), kwargs or {}
+        if self.is_stopped:
+            return operator(*args, **kwargs)
         if schema.inside:
             with self:
                 return schema.inside(*args, **kwargs)

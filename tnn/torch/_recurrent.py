@@ -1,5 +1,6 @@
 """A fused `nn.LSTM`, `nn.GRU` or `nn.RNN`, with that module's own call."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,21 +15,21 @@ from tnn.torch._calling import run
 from tnn.torch._loop import Loop
 from tnn.torch._wrapper import Wrapper
 
+FORWARDS = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward
 State = tuple[Tensor, ...]  # Of one layer in one direction: h, and an LSTM's c.
 
 
-class _Layers(nn.Module):
+@dataclass
+class _Layers:
     """One step of some of the module's layers, in one direction."""
 
-    def __init__(self, module: nn.RNNBase, layers: range, reverse: bool) -> None:
-        super().__init__()
-        self.module, self.layers, self.reverse = module, tuple(layers), reverse
+    module: nn.RNNBase
+    layers: range
+    reverse: bool
 
-    def forward(self, x: Tensor, states: tuple[State, ...]) -> tuple[Tensor, tuple[State, ...]]:
+    def __call__(self, x: Tensor, states: tuple[State, ...]) -> tuple[Tensor, tuple[State, ...]]:
         module = self.module
         new: list[State] = []
-        for hook in module._forward_pre_hooks.values():  # Only those that work weights out, as weight_norm's does.
-            hook(module, (x,))
         for layer, state in zip(self.layers, states, strict=True):
             x = functional.dropout(x, module.dropout, module.training) if new else x
             new.append(self._step(f"_l{layer}" + "_reverse" * self.reverse, x, *state))
@@ -57,23 +58,34 @@ class _Layers(nn.Module):
 
 class FusedRecurrent(Wrapper):
     _wrapped: nn.RNNBase
-    _loops: list[list[tuple[Loop, _Layers]]] = ()  # type: ignore[assignment]
+    _recurrence: "Recurrence" = None  # type: ignore[assignment]
 
     def __init__(self, module: nn.RNNBase, settings: Settings) -> None:
-        if module.forward.__func__ not in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):  # type: ignore[attr-defined]
+        if module.forward.__func__ not in FORWARDS:  # type: ignore[attr-defined]
             raise TNNError(
                 f"{type(module).__name__} has a forward of its own, which a fused module would leave out. "
-                "Fuse a plain nn.LSTM, nn.GRU or nn.RNN, and do the rest round it."
+                "Use tnn.torch.fuse_loops for it."
             )
         super().__init__(module)
-        layers = range(module.num_layers)
-        stacks = [[_Layers(module, layers[n : n + 1], way) for way in (False, True)] for n in layers]
-        stacks = stacks if module.bidirectional else [[_Layers(module, layers, False)]]
-        self._loops = [[(Loop(settings), cell) for cell in directions] for directions in stacks]
+        self._recurrence = Recurrence(settings)
 
     @torch.compiler.disable
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
-        module, packed, lengths = self._wrapped, None, None
+        for hook in self._wrapped._forward_pre_hooks.values():  # Those that work weights out, as weight_norm's does.
+            hook(self._wrapped, (input,))
+        return self._recurrence(self._wrapped, input, hx)
+
+
+class Recurrence:
+    """What a module's `forward` does. One loop runs all layers, or each layer and direction has its own."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._loop = Loop(settings)
+
+    def __call__(self, module: nn.RNNBase, input: Tensor | PackedSequence, hx: Any) -> tuple[Any, Any]:
+        layers, packed, lengths = range(module.num_layers), None, None
+        stacks = [[_Layers(module, layers[n : n + 1], way) for way in (False, True)] for n in layers]
+        stacks = stacks if module.bidirectional else [[_Layers(module, layers, False)]]
         if isinstance(input, PackedSequence):
             packed, (x, lengths) = input, pad_packed_sequence(input)
         elif dense("The input", input).ndim == 2:
@@ -87,12 +99,12 @@ class FusedRecurrent(Wrapper):
             raise TNNError(f"The input has the dtype {x.dtype}, but the weights have {dtype}. Convert it with .to().")
         is_batched = packed is not None or input.ndim == 3  # type: ignore[union-attr]
         steps = None if lengths is None else lengths.numpy()
-        first, last = iter(self._first_states(hx, x, is_batched)), []
-        for number, directions in enumerate(self._loops):
+        first, last = iter(_first_states(module, hx, x, is_batched)), []
+        for number, directions in enumerate(stacks):
             x, ys = functional.dropout(x, module.dropout, module.training) if number else x, []
-            for loop, cell in directions:
+            for cell in directions:
                 arguments = Arguments.checked(x, tuple(next(first) for _ in cell.layers), (), False)
-                y, states = run(loop, cell, arguments._replace(lengths=steps, reverse=cell.reverse))
+                y, states = run(self._loop, cell, arguments._replace(lengths=steps, reverse=cell.reverse))
                 ys.append(y)
                 last += states
             x = torch.cat(ys, 2) if len(ys) > 1 else ys[0]
@@ -106,14 +118,15 @@ class FusedRecurrent(Wrapper):
             return packed._replace(data=pack_padded_sequence(x, lengths).data), hx
         return (x.transpose(0, 1) if module.batch_first else x) if is_batched else x[:, 0], hx
 
-    def _first_states(self, hx: Any, x: Tensor, is_batched: bool) -> list[State]:
-        rows = x.shape[1]
-        module, count = self._wrapped, self._wrapped.num_layers * len(self._loops[0])
-        widths = [module.proj_size or module.hidden_size, module.hidden_size][: 1 + (module.mode == "LSTM")]
-        if hx is None:
-            return [tuple(x.new_zeros(rows, width) for width in widths)] * count
-        parts = list(hx) if isinstance(hx, tuple | list) else [hx]
-        shapes = [(count, *[rows] * is_batched, width) for width in widths]
-        if (found := [tuple(dense("hx", part).shape) for part in parts]) != shapes:
-            raise TNNError(f"hx has the shapes {found}. Give it {shapes}, or None for zeros.")
-        return list(zip(*(part.reshape(count, rows, -1).unbind() for part in parts), strict=True))
+
+def _first_states(module: nn.RNNBase, hx: Any, x: Tensor, is_batched: bool) -> list[State]:
+    rows = x.shape[1]
+    count = module.num_layers * (1 + module.bidirectional)
+    widths = [module.proj_size or module.hidden_size, module.hidden_size][: 1 + (module.mode == "LSTM")]
+    if hx is None:
+        return [tuple(x.new_zeros(rows, width) for width in widths)] * count
+    parts = list(hx) if isinstance(hx, tuple | list) else [hx]
+    shapes = [(count, *[rows] * is_batched, width) for width in widths]
+    if (found := [tuple(dense("hx", part).shape) for part in parts]) != shapes:
+        raise TNNError(f"hx has the shapes {found}. Give it {shapes}, or None for zeros.")
+    return list(zip(*(part.reshape(count, rows, -1).unbind() for part in parts), strict=True))

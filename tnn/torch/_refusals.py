@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterable
 from functools import cache
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +46,10 @@ class Obstacle(NamedTuple):
 class Refusal(TNNError):
     """A cell that TNN cannot fuse with the same results."""
 
+    @property
+    def reason(self) -> str:
+        return "these limits of TNN's are in the way:\n" + str(self).partition("\n")[2]
+
     @staticmethod
     def of(obstacles: Iterable[Obstacle]) -> "Refusal":
         opening = "tnn.torch.fuse cannot run this cell as its loop would. These are limits of TNN's:"
@@ -64,12 +68,16 @@ def is_library(file: str) -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
+    return is_users_code(frame.f_code, frame.f_globals)
+
+
+def is_users_code(code: CodeType, scope: dict[str, Any]) -> bool:
     """Code that a library makes as it runs, such as a dataclass's, has no file."""
-    module = str(frame.f_globals.get("__name__"))
-    return not (is_library(frame.f_code.co_filename) or module.startswith(("namedtuple_", "tnn.", "torch.")))
+    module = str(scope.get("__name__"))
+    return not (is_library(code.co_filename) or module.startswith(("namedtuple_", "tnn.", "torch.")))
 
 
-def users_location(frame: FrameType | None, outermost: CodeType, function: str = "") -> Location | None:
+def users_location(frame: FrameType | None, outermost: CodeType | None, function: str = "") -> Location | None:
     """The user's own line within a call of `outermost` or, if all of it is PyTorch's, that of its layer."""
     fallback = None
     while frame and frame.f_code is not outermost:

@@ -50,7 +50,7 @@ class Mark(NamedTuple):
 class Sizes:
     """It changes the graph's shapes to those of one row."""
 
-    def __init__(self, graph: Graph, rows: int) -> None:
+    def __init__(self, graph: Graph, rows: int, is_guessed: bool) -> None:
         self.axes: dict[Expression, list[Axis]] = {}
         self.capacities: dict[Axis, int] = {}
         self._graph, self._each = graph, graph.order[0] if graph.order else None
@@ -63,7 +63,7 @@ class Sizes:
             self._tie(self._each)
         for old, new in graph.state:
             self._alike(*[self.axes[each] for each in (new, old) if each and each.shape == new.shape])
-        self.rows = self._find_rows(rows)
+        self.rows = self._find_rows(rows, is_guessed)
         self._refuse_meeting_rows()
         if not graph.obstacles:
             self._find_lengths()
@@ -95,15 +95,22 @@ class Sizes:
                     }
         self.axes |= {mask: [Axis(mask.shape[0])] for mask in valid.values()}
 
-    def _find_rows(self, rows: int) -> Axis:
-        """Axis 0 of x has them. So has that of a result or a context, if it fits and nothing speaks against it."""
+    def _find_rows(self, rows: int, is_guessed: bool) -> Axis:
+        """Axis 0 of x has them. So has that of a result or a context, if it fits and nothing speaks against it.
+
+        With a guess, x is like the rest, and they may be on axis 1.
+        """
         graph, found = self._graph, Axis(rows)
         self._each = None
-        for x in filter(None, graph.xs):
+        for x in () if is_guessed else filter(None, graph.xs):
             self._same([self.axes[x][0]], [found])
-        for each in *(new for _, new in graph.state), *graph.ys, *graph.contexts:
-            if each in self.axes and each.shape[:1] == (rows,) and self._may_be(self.axes[each][0], found):
-                self._same([self.axes[each][0]], [found])
+        likely = filter(None, [*(new for _, new in graph.state), *graph.ys, *graph.contexts, *graph.xs])
+        fitting = [own for each in likely for own in self.axes.get(each, [])[: 1 + is_guessed] if own.size == rows]
+        if is_guessed and not any(self._may_be(axis, found) for axis in fitting):  # A check may sum over them.
+            self._same(fitting[:1], [found])
+        for axis in fitting:
+            if self._may_be(axis, found):
+                self._same([axis], [found])
         if len(factors := set(found.factors())) > 1:
             cuts = (
                 each for each in graph.order if any(factors > set(own.factors()) > set() for own in self.axes[each])

@@ -49,7 +49,7 @@ class Steps:
         self._probes += [probe] * is_trial
         with probe.recording(Steps._call.__code__, xs):
             y = self._call(xs)
-        probe.conclude(y, context)
+        probe.conclude(xs, y, context)
         self._slots = probe.slots
         if is_trial and probe.can_take_back:
             probe.take_back()

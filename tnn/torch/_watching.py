@@ -7,6 +7,7 @@ the attributes and globals that its code names.
 import dis
 import inspect
 import io
+import numbers
 import operator
 import pickle
 import sys
@@ -19,6 +20,7 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleT
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -27,9 +29,9 @@ from tnn.torch._refusals import Location, is_library
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 _MOST_FOLLOWED = 1000  # Items of one container.
 _MOST_VETTED = 1024
-_EVERY_MODULES = frozenset(vars(nn.Module())) - {"training"}
+_EVERY_MODULES = frozenset(vars(nn.Module()))
 _HELD_BY_MODULES = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
-_PLAIN = str, bytes, int, float, complex, range, np.generic, np.ufunc, CodeType, NoneType
+_PLAIN = str, bytes, numbers.Number, range, np.generic, np.ufunc, CodeType, NoneType
 _HEAP_TYPE = 1 << 9  # The flag of a class that is written in Python.
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _once_a_type: Any = cache  # mypy does not take a class for hashable.
@@ -42,12 +44,18 @@ class Code:
     scopes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)  # With its globals.
     names: set[str] = field(default_factory=set)
     vetted: dict[Hashable, None] = field(default_factory=dict)  # The sights from which a step was inspected and passed.
+    _places: set[tuple[str, int]] = field(default_factory=set)  # A rewritten copy starts where the original does.
     _methods: dict[type, list[FunctionType]] = field(default_factory=dict)
 
     def add(self, code: CodeType, scope: dict[str, Any]) -> None:
         self.scopes[code] = scope
         self.names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+        self._places.add((code.co_filename, code.co_firstlineno))
         self._methods.clear()
+
+    def has_run(self, function: Any) -> bool:
+        code = getattr(function, "__code__", None)
+        return bool(code and (code.co_filename, code.co_firstlineno) in self._places)
 
     def vet(self, watches: Iterable["Watch"]) -> None:
         self.vetted.update(dict.fromkeys(watch.sight for watch in watches))
@@ -60,7 +68,7 @@ class Code:
             parts = (getattr(own, "fget", own) for base in _users_classes(kind) for own in vars(base).values())
             decorated = [own for own in parts if isinstance(own, FunctionType | staticmethod | classmethod)]
             functions = (each for own in decorated for each in (own, inspect.unwrap(own)))  # type: ignore[arg-type]
-            self._methods[kind] = [own for own in functions if getattr(own, "__code__", None) in self.scopes]  # type: ignore[misc]
+            self._methods[kind] = list(filter(self.has_run, functions))  # type: ignore[arg-type]
         return self._methods[kind]
 
 
@@ -102,6 +110,7 @@ class Change(NamedTuple):
     name: object
     slot: Slot | None = None  # None if it is no assignment, as when a list grows.
     before: Any = None
+    grown: Any = None  # A list that was only appended to. Then `before` is the length that it had.
 
 
 class Watch:
@@ -112,6 +121,7 @@ class Watch:
 
     def __init__(self, roots: Iterable[Any], code: Code) -> None:
         self.iterators: dict[object, None] = {}  # The names of those that its code could move on.
+        self.scripts: dict[object, torch.jit.ScriptModule] = {}  # Their attributes are out of sight.
         self.tensors: dict[int, Tensor] = {}
         self._roots, self._code = (*roots, *_GLOBAL_HOOKS), code
         self._containers: dict[int, tuple[object, Any, Any]] = {}  # A name, the container and a copy.
@@ -139,12 +149,18 @@ class Watch:
             self._code.add(code, scope)
             self._look()
 
+    def copy_of(self, container: Any) -> Any:
+        """As it was, or None if it is new or out of sight."""
+        return self._containers.get(id(container), [None])[-1]
+
     def changes(self) -> Iterator[Change]:
         for name, now, then in self._containers.values():
             if isinstance(now, dict):
                 if len(now) != len(then) or not all(map(operator.is_, now.values(), then.values())):
                     for key in (key for key in then | now if now.get(key, MISSING) is not then.get(key, MISSING)):
                         yield Change(key if isinstance(key, str) else name, Slot(now, key), then.get(key, MISSING))
+            elif type(now) is list and len(now) > len(then) and all(map(operator.is_, now, then)):
+                yield Change(name, None, len(then), now)
             elif len(now) != len(then) or (isinstance(now, set) and now != then):
                 yield Change(name)
             elif not isinstance(now, set) and not all(map(operator.is_, now, then)):
@@ -158,7 +174,7 @@ class Watch:
         yield from (Change(name) for name, value, before in self._opaque.values() if _bytes_of(value) != before)
 
     def undo(self) -> None:
-        for _, slot, before in list(self.changes()):
+        for _, slot, before, _ in list(self.changes()):
             if slot:
                 slot.put(before)
         for _, now, then in self._containers.values():
@@ -170,6 +186,7 @@ class Watch:
                 value[...] = np.frombuffer(before, value.dtype).reshape(value.shape)
 
     def _look(self) -> None:
+        """A later look goes through what it has seen as that was, and so finds nothing that the step has made."""
         self._sight: list[Any] = []
         self._waiting: list[tuple[object, Any]] = [("its arguments", root) for root in self._roots]
         for code, scope in self._code.scopes.items():
@@ -185,9 +202,8 @@ class Watch:
 
     def _named(self, holder: Any, names: Iterable[str], called: object = None) -> None:
         for name in names:
-            value = (slot := Slot(holder, name)).get()
-            self._slots.setdefault(slot, (called or name, value))
-            self._waiting.append((called or name, value))
+            slot = Slot(holder, name)
+            self._waiting.append(self._slots.setdefault(slot, (called or name, slot.get())))
 
     def _tensor(self, name: object, tensor: Tensor) -> None:
         self.tensors.setdefault(id(tensor), tensor)
@@ -199,19 +215,20 @@ class Watch:
         if isinstance(container, dict | list | set | deque) and id(container) not in self._containers:
             kind: Any = next((own for own in (dict, set) if isinstance(container, own)), list)
             self._containers[id(container)] = name, container, kind(container)
+        container = container if isinstance(container, tuple) else self.copy_of(container)
         if len(container) <= _MOST_FOLLOWED:
             items = container.values() if isinstance(container, dict) else container
             self._waiting += [(name, item) for item in items]
 
-    def _attributes(self, name: object, own: dict[str, Any], left_out: frozenset[str] = frozenset()) -> None:
-        if id(own) not in self._containers:
-            self._containers[id(own)] = name, own, dict(own)
+    def _attributes(self, name: object, own: dict[str, Any], left_out: frozenset[str] = frozenset()) -> dict[str, Any]:
+        own = self._containers.setdefault(id(own), (name, own, dict(own)))[2]
         self._waiting += [(key, own[key]) for key in own.keys() & self._code.names - left_out]
+        return own
 
     def _instance(self, name: object, value: Any) -> None:
         code, own, is_module = self._code, getattr(value, "__dict__", None), isinstance(value, nn.Module)
         if isinstance(own, dict):
-            self._attributes(name, own, _EVERY_MODULES if is_module else frozenset())
+            own = self._attributes(name, own, _EVERY_MODULES if is_module else frozenset())
             if is_module or code.methods_of(type(value)):  # It may work an attribute's name out.
                 unnamed = own.keys() - _EVERY_MODULES - code.names
                 self._waiting += [(key, own[key]) for key in unnamed if _may_hold_state(type(own[key]))]
@@ -220,6 +237,9 @@ class Watch:
             self._container(name, value)
         if isinstance(value, Iterator) and ("next" in code.names or not isinstance(value, io.IOBase)):
             self.iterators[name] = None
+        if isinstance(value, torch.jit.ScriptModule):
+            self.scripts[name] = value
+        self._sight.append(is_module and value.training)
         self._named(value, code.names.intersection(_slots_of(type(value))))
         self._waiting.append((name, type(value)))
 
@@ -244,7 +264,7 @@ class Watch:
         self._sight.append(code)
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._named(cell, ["cell_contents"], variable)
-        if code in self._code.scopes:
+        if self._code.has_run(function):
             self._waiting += (name, function.__defaults__), (name, function.__kwdefaults__), (name, vars(function))
 
     def _bound(self, name: object, method: Any) -> None:

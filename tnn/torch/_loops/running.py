@@ -1,0 +1,160 @@
+"""Decides for each `for` statement, each time that it runs, whether it is a loop over time, and fuses it if it can."""
+
+import copy
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tnn.torch._arguments import other_mode
+from tnn.torch._binding import Settings
+from tnn.torch._loop import Foreign, Loop
+from tnn.torch._loops.reporting import Report
+from tnn.torch._loops.rewriting import Statement
+from tnn.torch._loops.stepping import Step
+from tnn.torch._loops.steps import FEWEST, LONG, Body, Exit, ForSteps, Left, NotOverTime, variables_of
+from tnn.torch._loops.varying import NUMBERS
+from tnn.torch._nested import leaves, tensors_in
+from tnn.torch._recording import is_recording
+from tnn.torch._refusals import Refusal
+from tnn.torch._watching import Slot
+
+_MOST_STAGES = 32  # A loop of up to so many can be part of each step of a far longer one.
+_KEPT = 64
+_SWITCHES = bool, str, NoneType
+_OF_SEQUENCES = {type(own) for each in ([0], (0,), range(1), np.zeros(1)) for own in (iter(each), reversed(each))}
+TOO_FEW = "it has too few steps to gain"
+
+
+class _Now(threading.local):
+    step: Step | None = None  # The real step that is being probed.
+    steps = 0  # Of the loop over time that is running.
+
+    @contextmanager
+    def having(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def claims(self, steps: int) -> bool:
+        """Whether a loop of so many steps stands on its own. If so, the one round it is no loop over time."""
+        if self.steps and steps <= max(LONG - 1, min(self.steps // 4, _MOST_STAGES)):
+            return False
+        if self.step and steps >= FEWEST:
+            self.step.give_up("it holds a loop over time")
+        return not is_recording()
+
+
+NOW = _Now()
+
+
+class Site:
+    """One statement. What became of it is kept by the switches that its body can see, so that it is not tried again."""
+
+    def __init__(self, statement: Statement, settings: Settings, report: Report) -> None:
+        self._statement, self._loop, self._report = statement, Loop(settings), report
+        self._in_python: dict[Hashable, bool] = {}  # Whether it is a loop over time.
+
+    def run(self, iterable: Iterable[Any], body: Body) -> Exit:
+        items = iter(iterable)
+        if (ahead := iterable if type(iterable) is range else _ahead(items)) is None:
+            return self._run_unseen(items, body)
+        is_over_time = False
+        if ahead and _may_be_a_step(ahead[0]) and NOW.claims(len(ahead)):
+            try:
+                is_over_time = self._try(ahead, items, body)
+            except Left as ending:
+                return ending.args[0]
+        with NOW.having(steps=len(ahead) if is_over_time else NOW.steps):
+            return next((ending for ending in map(body, items) if ending is not None), None)
+
+    def _try(self, ahead: Sequence[Any], items: Iterator[Any], body: Body) -> bool:
+        location, report = self._statement.location, self._report
+        if len(ahead) < FEWEST:
+            report.note(location, TOO_FEW, unless_known=True)
+            return False
+        if (switches := _switches(body, len(ahead), self._statement.temporaries)) in self._in_python:
+            return self._in_python[switches]
+        steps = ForSteps(
+            self._loop, body, items, ahead, self._statement.temporaries, lambda step: NOW.having(step=step)
+        )
+        try:
+            if mode := other_mode():
+                raise Foreign(mode)
+            with NOW.having(steps=len(ahead)):
+                steps.fuse()
+        except NotOverTime as why:
+            report.note(location, f"it is no loop over time: {why}")
+            self._in_python[switches] = False
+        except (Refusal, Foreign) as cause:
+            if not steps.fused:
+                report.note(location, cause.reason, is_a_loss=steps.carries or isinstance(cause, Foreign))
+                self._in_python[switches] = True
+        except Left:
+            report.note(location, None if steps.fused else "it ended within its first steps", unless_known=True)
+            raise
+        else:
+            report.note(location, None if steps.fused else TOO_FEW, unless_known=not steps.fused)
+        if len(self._in_python) > _KEPT:
+            del self._in_python[next(iter(self._in_python))]
+        return self._in_python.get(switches, True)
+
+    def _run_unseen(self, items: Iterator[Any], body: Body) -> Exit:
+        """If it turns out to be long and to change a variable's tensor, it may well be over time."""
+        steps, carried, item = 0, _variables(body, self._statement.temporaries), None
+        before = [slot.get() for slot in carried]
+        for steps, item in enumerate(items, 1):  # noqa: B007
+            if (ending := body(item)) is not None:
+                return ending
+        is_long = steps >= LONG and _may_be_a_step(item) and not is_recording()
+        if is_long and any(
+            slot.get() is not old and tensors_in(slot.get()) for slot, old in zip(carried, before, strict=True)
+        ):
+            reason = f"TNN cannot look ahead in a {type(items).__name__}. Loop over a range, a tensor or a list."
+            self._report.note(self._statement.location, reason, is_a_loss=True)
+        return None
+
+
+def _ahead(items: Iterator[Any]) -> list[Any] | None:
+    """What it is going to give, if a copy can tell."""
+
+    def twin(own: Any) -> Any:
+        if type(own) in (zip, enumerate):
+            kind, parts = own.__reduce__()[:2]
+            return kind(*(part if type(part) is int else twin(part) for part in parts))
+        if type(own) not in _OF_SEQUENCES:
+            raise TypeError
+        return copy.copy(own)
+
+    try:
+        return list(twin(items))
+    except TypeError:
+        return None
+
+
+def _may_be_a_step(item: Any) -> bool:
+    return all(isinstance(leaf, (Tensor, *NUMBERS)) and not isinstance(leaf, nn.Parameter) for leaf in leaves(item))
+
+
+def _variables(body: Any, temporaries: frozenset[str]) -> list[Slot]:
+    return [slot for name, slot in variables_of(body).items() if name not in temporaries]
+
+
+def _switches(body: Any, steps: int, temporaries: frozenset[str]) -> Hashable:
+    def of(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return id(value), *(own for own in vars(value).values() if type(own) in _SWITCHES)
+        if isinstance(value, Tensor):
+            return value.dtype, value.device
+        return value if type(value) in _SWITCHES else type(value)
+
+    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.jit.is_tracing(), steps >= LONG
+    return *modes, *(of(slot.get()) for slot in _variables(body, temporaries))

@@ -1,0 +1,162 @@
+"""One run of a `for` statement: real steps, kernels for as long as the steps go the same way, and a last real step.
+
+That last one leaves each variable as the loop would, so the kernels need carry only what a step reads.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from tnn._engine.frame import Fault
+from tnn.torch._loop import Loop
+from tnn.torch._loops.pieces import Piece
+from tnn.torch._loops.stepping import Step
+from tnn.torch._loops.uses import Uses
+from tnn.torch._loops.varying import pinned, present, varying_in
+from tnn.torch._nested import tensors_in
+from tnn.torch._probing import Probe, difference
+from tnn.torch._refusals import Obstacle
+from tnn.torch._watching import MISSING, Change, Slot
+
+FEWEST = 4  # Two probes, a step in the kernels and the last.
+LONG = 16  # A loop of fewer steps may well be over layers, heads or a solver's stages.
+_UNTIL_SETTLED = 3  # Steps, after which all state that will require a gradient does.
+_BEFORE_THE_LOOP = "Put what depends on the step into a tensor before the loop."
+Exit = tuple[Any, ...] | None
+Body = Callable[[Any], Exit]
+
+
+class Left(Exception):
+    """By `break` or `return`."""
+
+
+class NotOverTime(Exception):
+    """Why not."""
+
+
+def variables_of(body: Body) -> dict[str, Slot]:
+    cells = zip(body.__code__.co_freevars, body.__closure__ or (), strict=True)
+    return {name: Slot(cell, "cell_contents") for name, cell in cells}
+
+
+class ForSteps:
+    """`ahead` has what `items` is going to give. `within` makes a step the one that the follower serves."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        body: Body,
+        items: Iterator[Any],
+        ahead: Sequence[Any],
+        temporaries: frozenset[str],
+        within: Callable[[Step], AbstractContextManager[None]],
+    ) -> None:
+        self.fused = 0
+        self.carries = False  # Whether a step has been seen to read a tensor that an earlier one made.
+        self._loop, self._body, self._items, self._ahead, self._within = loop, body, items, ahead, within
+        self._temporaries = {slot for name, slot in variables_of(body).items() if name in temporaries}
+        self._slots: dict[Slot, object] = {}
+        self._growth: dict[int, int] = {}
+        self._done = self._plain_until = 0
+
+    @property
+    def left(self) -> int:
+        """Steps that kernels could run."""
+        return max(len(self._ahead) - max(self._done, self._plain_until) - 1, 0)
+
+    def fuse(self) -> None:
+        """As many steps as it can. The rest are the caller's to run."""
+        while self.left >= (LONG if self._done else 1) and (found := self._loop.settle(self, None)):
+            (probe, binding), uses, count = found, self._uses, self._step.alike - 2
+            state = probe.state()
+            try:
+                ys, last = binding(probe, partial(uses.x, count), state + uses.first_state(), count)
+            except Fault:  # The plain loop raises the error, or copes.
+                return
+            probe.leave(last[: len(state)])
+            uses.leave(count, ys)
+            self._done, self.fused = self._done + count, self.fused + count
+            self._take(next(islice(self._items, count, None)))
+
+    def probe(self, closely: bool) -> Probe:
+        while self._done < self._plain_until:
+            self._take(next(self._items))
+        ahead, is_first, generator = self._ahead[self._done :], not self._done, torch.get_rng_state()
+        slots = {slot: name for slot, name in self._slots.items() if id(slot.get()) not in self._growth}
+        probe = Probe([self._body, *tensors_in(ahead[0])], slots, self._loop.code, closely)
+        step = self._step = Step(probe, len(ahead), self._growth)
+        next(self._items)
+        # The first step only finds where the state is.
+        with probe.recording(ForSteps._take.__code__, step.handed, self._is_excused, with_operators=not is_first):
+            try:
+                with self._within(step):
+                    self._take(step.item(ahead))
+            finally:
+                step.end()
+                appended = self._replace_stand_ins(probe)
+        growth = {id(piece.sequence): int(piece.places[1] - piece.places[0]) for piece in appended}
+        if is_first or growth != self._growth:
+            probe.postponed.append(Obstacle("it does not append as many items at each step", "Append at every step."))
+        if is_first:
+            # Which steps are real decides the draws, and checkpointing needs the same with gradients on and off.
+            self._plain_until = _UNTIL_SETTLED * (not torch.equal(generator, torch.get_rng_state()))
+        self._conclude(probe, [] if is_first or step.not_over_time else [*step.pieces.values(), *appended], is_first)
+        self._slots, self._growth, step.is_running = probe.slots, growth, False
+        probe.keep()
+        if step.not_over_time:
+            raise NotOverTime(step.not_over_time)
+        if probe.is_steady and not (self.carries or (len(self._ahead) >= LONG and probe.roles.ys)):
+            raise NotOverTime("it carries no tensor from step to step")
+        return probe
+
+    def _take(self, item: Any) -> None:
+        self._done += 1
+        if (ending := self._body(item)) is not None:
+            raise Left(present(ending))
+
+    def _replace_stand_ins(self, probe: Probe) -> list[Piece]:
+        """With numbers, wherever the step has left one. It returns what the step has appended."""
+        appended = []
+        for change in list(probe.watch.changes()):
+            slots = [change.slot] if change.slot else []
+            if change.grown:
+                slots = [Slot(change.grown, place) for place in range(change.before, len(change.grown))]
+                later = len(slots) * np.arange(len(self._ahead) + 1)
+                appended += [Piece(slot.holder, slot.key + later, after=slot.get()) for slot in slots]
+            for slot in (slot for slot in slots if varying_in(slot.get())):
+                slot.put((present if self._is_excused(change) else pinned)(slot.get()))
+        return appended
+
+    def _is_excused(self, change: Change) -> bool:
+        """Whether it is no state."""
+        if not (slot := change.slot):
+            return bool(change.grown)
+        written = (own for own in self._step.pieces.values() if own.after is not MISSING)
+        return slot in self._temporaries or any(Slot(own.sequence, own.places[0]) == slot for own in written)
+
+    def _conclude(self, probe: Probe, pieces: list[Piece], is_first: bool) -> None:
+        step, record = self._step, probe.record
+        for piece in pieces:
+            if piece.is_slice and record.find(piece.before) in record.overwritten:
+                piece.after = piece.before
+        uses = self._uses = Uses(pieces, step.alike, probe)
+        for piece in (own for own in uses.inputs if not own.is_slice):
+            forms = (difference(piece.at(0), piece.at(later), True) for later in range(step.alike) if piece.has(later))
+            step.holds_while(forms, "takes items that are not all alike")
+        if any(id(own.sequence) in step.of_numbers for own in pieces if own.after is not MISSING):
+            uses.refuse("reads numbers from a list that it fills")
+        for how in {difference(old, new, record.is_learning) for old, new in uses.state} - {None}:
+            probe.postponed.append(Obstacle(f"what it reads of its own outputs keeps changing{how}", "Keep it alike."))
+        if not is_first and step.alike < max(min(LONG, (self.left + 2) // 2), FEWEST - 1):
+            self._plain_until = self._done + step.alike - 1
+            problem = f"TNN needs many steps that are alike, but it {step.cause or 'has too few'}"
+            probe.postponed.append(Obstacle(problem, _BEFORE_THE_LOOP, step.location))
+        more = uses.for_the_probe
+        probe.conclude(uses.xs, uses.ys, (), more)
+        self.carries |= any(old and (old != new or old in record.overwritten) for old, new in probe.roles.state)
+        self.carries |= any(map(record.find, more.listed))

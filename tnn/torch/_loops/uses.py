@@ -1,0 +1,117 @@
+"""What a step's pieces are to the kernels.
+
+What it writes is an output. What it reads is an input or, if an earlier step wrote that, state.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tnn.torch._loops.outputs import by_step
+from tnn.torch._loops.pieces import Piece
+from tnn.torch._loops.varying import Varying
+from tnn.torch._nested import containers_in, leaves, mapped, tensors_in
+from tnn.torch._probing import PLAIN, Probe, Sequences
+from tnn.torch._refusals import Obstacle
+from tnn.torch._watching import MISSING
+
+_LONGEST_LAG = 64
+
+
+class Uses:
+    """Over so many `steps`, from the probed one. The kernels start with the next."""
+
+    def __init__(self, pieces: list[Piece], steps: int, probe: Probe) -> None:
+        self.inputs: list[Piece] = []
+        self.state: list[tuple[Any, Any]] = []  # Before the step, and after.
+        self._outputs = [own for own in pieces if own.after is not MISSING]
+        self._first: list[tuple[Piece, int]] = []  # Where the next step finds each part of the state.
+        self._pieces, self._steps, self._probe = pieces, steps, probe
+        self.ys = list({id(y): y for own in self._outputs for y in tensors_in(own.after)}.values())
+        for key in dict.fromkeys(id(own.sequence) for own in pieces):
+            self._sort([own for own in pieces if id(own.sequence) == key])
+        for piece in self._outputs:
+            self._check_output(piece)
+
+    @property
+    def xs(self) -> list[Tensor]:
+        return tensors_in([own.before for own in self.inputs])
+
+    @property
+    def for_the_probe(self) -> Sequences:
+        state = [pair for old, new in self.state for pair in zip(tensors_in(old), tensors_in(new), strict=False)]
+        wholes = {id(own.before): own.sequence for own in self._pieces if own.is_slice}
+        return Sequences(state, wholes, tensors_in([own.earlier() for own in self._outputs if not own.is_slice]))
+
+    def first_state(self) -> list[Tensor]:
+        return tensors_in([piece.at(step) for piece, step in self._first])
+
+    def x(self, count: int, number: int) -> Tensor:
+        """One of `xs`, for so many steps."""
+        piece, leaf = [(own, leaf) for own in self.inputs for leaf in range(len(tensors_in(own.before)))][number]
+        return piece.gathered(slice(1, 1 + count), leaf)
+
+    def leave(self, count: int, ys: list[Tensor]) -> None:
+        """Put the kernels' outputs where the steps would have."""
+        steps, wholes = slice(1, 1 + count), dict(zip(map(id, self.ys), ys, strict=True))
+        listed = tensors_in([own.after for own in self._outputs if not own.is_slice])
+        items = {key: by_step(wholes[key]) for key in {*map(id, listed)}}
+        for piece in self._outputs:
+            if piece.is_slice:
+                piece.scatter(steps, wholes[id(piece.after)])
+            else:
+                piece.fill(steps, [_item(piece.after, items, step) for step in range(count)])
+
+    def refuse(self, way: str) -> None:
+        self._probe.obstacles.append(Obstacle(f"TNN cannot follow a loop that {way}", "Keep that in a variable."))
+
+    def _sort(self, pieces: list[Piece]) -> None:
+        """Those of one sequence."""
+        written, steps, span = [own for own in pieces if own in self._outputs], self._steps, slice(self._steps)
+        if written and len({(own.axis, own.length) for own in pieces}) > 1:
+            return self.refuse("writes to a tensor that it also slices in another way")
+        when = np.full(max(own.covered(span).max() for own in pieces) + 1, steps)  # The step that writes each place.
+        for own in written:
+            when[own.covered(span)] = np.arange(steps)[:, None]
+        if np.count_nonzero(when < steps) < sum(own.covered(span).size for own in written):
+            return self.refuse("writes to one place more than once")
+        for own in (own for own in pieces if own.before is not MISSING):
+            lag = int((np.arange(steps)[:, None] - when[own.covered(span)]).max())
+            if lag > 0:
+                self._add_lag(own, lag, written)
+            elif lag == 0 and own not in written:
+                self.refuse("reads and writes one place in two ways")
+            elif np.ptp(own.places[span]):
+                self.inputs.append(own)
+
+    def _add_lag(self, read: Piece, lag: int, written: list[Piece]) -> None:
+        """A chain of states, through which what was written passes until it is read."""
+        sources = [own for own in written if (own.places[: self._steps - lag] == read.places[lag : self._steps]).all()]
+        if not sources or lag > _LONGEST_LAG or not read.has(lag - 1):
+            return self.refuse(f"reads what it wrote, but not at one distance of up to {_LONGEST_LAG} steps")
+        with torch._C._DisableTorchDispatch():
+            between = [read.alias_at(step) for step in range(1, lag)]
+        self.state += pairwise([read.before, *between, sources[0].after])
+        self._first += [(read, step + 1) for step in range(lag)]
+
+    def _check_output(self, piece: Piece) -> None:
+        probe = self._probe
+        if piece.is_slice:
+            if probe.is_new(piece.sequence):
+                self.refuse("writes at its step's place in a tensor that the step has made")
+        elif any(probe.record.find(old) for old in tensors_in(piece.sequence) if all(old is not y for y in self.ys)):
+            self.refuse("reads a list as a whole while it fills it")
+        elif not all(leaf is None or isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves(piece.after)):
+            self.refuse("lists objects that are neither tensors nor numbers")
+        elif any(not isinstance(own, tuple) and probe.may_change(own) for own in containers_in(piece.after)):
+            self.refuse("lists a container that it goes on to change")
+
+
+def _item(like: Any, items: dict[int, Sequence[Tensor]], step: int) -> Any:
+    if isinstance(like, Tensor):
+        return items[id(like)][step]
+    return mapped(lambda own: own.values[step + 1], mapped(lambda own: items[id(own)][step], like), kind=Varying)
