@@ -10,7 +10,7 @@ import sys
 from benchmarks import overheads, peak
 from benchmarks.blocks import BLOCKS, LONG
 from benchmarks.race import check_agreement, race
-from benchmarks.workloads import APPLIED_CELLS, CELLS, INFERENCE, SWEEP, TRAINING
+from benchmarks.workloads import APPLIED_CELLS, CELLS, INFERENCE, MODELS, SWEEP, TRAINING
 
 ENGINES = {"tnn": "TNN", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "onnxruntime"}
 
@@ -110,6 +110,20 @@ def fuse(args):
             row(name, *work[1:4], *map(milliseconds, results.values()), own[0], f"{min(loops) / fused:.2f}", own[1])
 
 
+def loops(args):
+    forms = {"Fused": "fused", "Plain": "plain"} | ({"torch.compile": "compiled"} if args.compile else {})
+    columns = (f"{name} {unit}" for unit in ("ms", "first s", "peak MB") for name in forms)
+    heading("Published models under fuse_loops", "Model", "Rows", "Steps", "Plain / fused", *columns)
+    for name, work in MODELS.items():
+        if name in (args.only or MODELS):
+            entries = {label: ("published_models", work._replace(form=form)) for label, form in forms.items()}
+            if results := race("train", entries, rounds=args.rounds, seconds=args.seconds or 0.5):
+                check_agreement(name, {label: results[label] for label in ("Fused", "Plain")})
+                shows = milliseconds, lambda result: result.description, megabytes
+                ratio = f"{results['Plain'].seconds / results['Fused'].seconds:.2f}"
+                row(*work[:3], ratio, *(show(result) for show in shows for result in results.values()))
+
+
 def long(args):
     heading(f"One Mamba block, {LONG.width} wide", "Task", "Rows", "Steps", "ms", "Planned MB", "Peak MB")
     for task, times in itertools.product(("train", "infer"), (1, 10)):
@@ -160,12 +174,13 @@ def planning(args):
 
 
 SUITES = {
-    suite.__name__: suite for suite in (train, sweep, inference, blocks, fuse, long, length, crowded, startup, planning)
+    suite.__name__: suite
+    for suite in (train, sweep, inference, blocks, fuse, loops, long, length, crowded, startup, planning)
 }
 
 
 def main():
-    workloads = list(TRAINING | SWEEP | INFERENCE | BLOCKS | CELLS | APPLIED_CELLS)
+    workloads = list(TRAINING | SWEEP | INFERENCE | BLOCKS | CELLS | APPLIED_CELLS | MODELS)
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -181,6 +196,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="turns that each engine takes (default 5)")
     parser.add_argument("--seconds", type=float, help="the length of a turn (default 0.15 to 0.4)")
     parser.add_argument("--gpu", action="store_true", help="use the GPU, and leave out the peers that cannot")
+    parser.add_argument("--compile", action="store_true", help="loops: torch.compile too, which takes hours")
     args = parser.parse_args()
     for given, known in ((args.suites, SUITES), (args.only, workloads), (args.engines, ENGINES)):
         if unknown := set(given) - set(known):

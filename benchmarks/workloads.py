@@ -137,3 +137,15 @@ APPLIED_CELLS = {
     "conv_lstm64": Looped("ConvLSTM", 64, 4, 10),
     "ten_steps": Looped("GRU", 32, 8, 10),
 }
+
+
+class Published(NamedTuple):
+    model: str  # A function in published_models.py.
+    rows: int = 32
+    steps: int = 200
+    form: str = "fused"  # Or "plain", or "compiled".
+
+
+_MODELS = "cfc", "cfc_with_spans", "ltc", "ltc_with_spans", "mamba", "rwkv", "predictor", "light_gru", "crf", "spiking"
+MODELS = {name: Published(name) for name in _MODELS}
+MODELS |= {"translator": Published("translator", steps=40), "transformer": Published("transformer", 8, 128)}

@@ -287,11 +287,16 @@ class Probe:
         wholes = {id(tensor): more.wholes.get(id(tensor), tensor) for tensor in (*tensors, *more.listed)}
         spans = {key: _span(self.original(whole)) for key, whole in wholes.items()}
         moves = self.is_steady and any(id(new) in self._written and old is not new for old, new in pairs)
-        return moves or any(
-            (wholes[other] is not wholes[written] or (other in more.wholes) != (written in more.wholes))
-            and max(spans[written][0], start) < min(spans[written][1], end)
-            for written in self._written
-            for other, (start, end) in spans.items()
+        is_listed = any(id(self.original(own)) in self._written for own in more.listed)
+        return (
+            moves
+            or is_listed
+            or any(
+                (wholes[other] is not wholes[written] or (other in more.wholes) != (written in more.wholes))
+                and max(spans[written][0], start) < min(spans[written][1], end)
+                for written in self._written
+                for other, (start, end) in spans.items()
+            )
         )
 
 

@@ -69,7 +69,8 @@ class Runner:
         self._reaches: dict[tuple[bool, tuple[SeedKey, ...]], Reach] = {}
 
     def __call__(self, tensors: Tensors, settings: Settings) -> Results:
-        wanted = [torch.is_grad_enabled() and any(t.requires_grad for t in group.values()) for group in tensors]
+        is_learning = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        wanted = [is_learning and any(t.requires_grad for t in group.values()) for group in tensors]
         outputs, has_gradient = settings.outputs, any(wanted)
         seedable = self.model.seedable(outputs) * has_gradient
         request = Request(settings.train, outputs, seedable, has_gradient, wanted[0], wanted[2])

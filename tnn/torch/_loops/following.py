@@ -30,7 +30,7 @@ _GLOBAL_HOOKS = [
     own for name, own in vars(nn.modules.module).items() if name.endswith("_hooks") and isinstance(own, dict)
 ]
 _CALL_A_MODULE = nn.Module._wrapped_call_impl, nn.Module._call_impl
-_INDEXED = Tensor, list, tuple, range, np.ndarray, nn.ModuleList, nn.Sequential, nn.ParameterList
+_INDEXED = Tensor, dict, list, tuple, range, np.ndarray, nn.ModuleList, nn.Sequential, nn.ParameterList
 _NO_SOURCE = "TNN cannot read its source, or the file has changed since it was imported. Import it afresh from a file."
 
 

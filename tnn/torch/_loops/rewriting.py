@@ -10,6 +10,7 @@ keeps the globals and the closure of the old, and follows wherever it is called 
 """
 
 import ast
+import threading
 from collections.abc import Hashable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _FOLLOWER = "\0follower"
 _BODY, _ITEM, _EXIT = "__tnn_body__", "__tnn_item__", "__tnn_exit__"  # Python mangles no such name.
 _SEE_THE_FRAME = {"locals", "eval", "exec"}
 BROKEN = ()  # What a body returns for `break`. For `return` it gives the value in a tuple, and otherwise None.
+_parsing = threading.RLock()  # ast.parse is not safe in threads.
 
 _LOOP = f"""
 def {_BODY}({_ITEM}):
@@ -47,10 +49,11 @@ class Statement(NamedTuple):
 
 def rewritten(code: CodeType, scope: dict[str, Any], follower: Hashable, with_loops: bool) -> CodeType | None:
     """None if the source is not to be had."""
-    if (source := Source.of(code, scope)) is None:
-        return None
-    rewriter = _Rewriter(code, with_loops)
-    new = source.compiled(rewriter.visit(source.tree))
+    with _parsing:
+        if (source := Source.of(code, scope)) is None:
+            return None
+        rewriter = _Rewriter(code, with_loops)
+        new = source.compiled(rewriter.visit(source.tree))
     return _with_constants(new, rewriter.constants | {_FOLLOWER: follower}, code)
 
 

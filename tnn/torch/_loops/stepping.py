@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
 from typing import Any
@@ -37,7 +38,8 @@ class Step:
         self.handed: list[Tensor] = []
         self.of_numbers: set[int] = set()  # The sequences that it has taken numbers from.
         self._probe, self._growth = probe, growth
-        self._fixed: set[Hashable] = set()  # The places in lists that it reads at every step.
+        # For each list, the places that it reads at every step. None stands for a slice.
+        self.fixed: dict[int, set[int | None]] = defaultdict(set)
         self._lent: list[tuple[Any, dict[int, Tensor]]] = []  # Items that hold aliases, with those ones' originals.
 
     def holds_while(self, values: Iterable[object], cause: str) -> None:
@@ -53,7 +55,7 @@ class Step:
     def end(self) -> None:
         for item, originals in self._lent:
             mapped(lambda own, known=originals: known.get(id(own), own), item, {*map(id, containers_in(item))})  # type: ignore[misc]
-        if not self._fixed.isdisjoint(self.pieces):
+        if any(own.places[0] in self.fixed[id(own.sequence)] for own in self.pieces.values()):
             self._holds_for(1, "takes two places that are the same only at first")
 
     def item(self, ahead: Sequence[Any]) -> Any:
@@ -69,7 +71,8 @@ class Step:
             return operator.getitem(*self._of_tensor(sequence, index))
         if (places := self._places_in(sequence, index)) is None:
             item = sequence[index := _plain(index)]
-            self._fixed.update([(id(sequence), 0, None, index % len(sequence))] if type(index) is int else ())
+            if isinstance(sequence, list | tuple):
+                self.fixed[id(sequence)].add(None if type(index) is slice else operator.index(index) % len(sequence))
             return item
         item = sequence[int(places[0])]
         if any(isinstance(own, nn.Module | nn.Parameter) for own in leaves(item)):
@@ -108,7 +111,7 @@ class Step:
         if tensors and name.strip("_") in _TAKE_A_TENSOR_FOR_A_NUMBER:
             args = mapped(lambda own: self._as_tensor(own, tensors[-1]), args, kind=Varying)
         elif name in ("select", "narrow") and tensors and not kwargs:
-            return self._sliced(*((owner, *args) if isinstance(owner, Tensor) else args))
+            return self._sliced(tensors[0], *args[tensors[0] is not owner :])
         elif name in _FILL and args and len(leaves(args[-1])) == 1 and self._is_mine(number := leaves(args[-1])[0]):
             zero = mapped(lambda own: type(own.values[0])(), args[-1], kind=Varying)
             if isinstance(zeros := function(*pinned(args[:-1]), zero, **pinned(kwargs)), Tensor):
@@ -165,7 +168,11 @@ class Step:
         gain = self._growth.get(id(sequence), 0)
         if gain and type(index) is int:
             index = Varying([index] * self.alike, self)
-        return self._places(index, len(sequence) + gain * np.arange(self.alike)) if self._is_mine(index) else None
+        return (
+            self._places(index, len(sequence) + gain * np.arange(self.alike))
+            if self._is_mine(index) and not isinstance(sequence, dict)
+            else None
+        )
 
     def _sliced(self, x: Tensor, axis: int, place: Any, length: Any = None) -> Tensor:
         """What `select` or `narrow` gives."""

@@ -87,8 +87,8 @@ class ForSteps:
         while self._done < self._plain_until:
             self._take(next(self._items))
         ahead, is_first, generator = self._ahead[self._done :], not self._done, torch.get_rng_state()
-        slots = {slot: name for slot, name in self._slots.items() if id(slot.get()) not in self._growth}
-        probe = Probe([self._body, *tensors_in(ahead[0])], slots, self._loop.code, closely)
+        containers = {slot: value for slot in self._slots if isinstance(value := slot.get(), list | dict)}
+        probe = Probe([self._body, *tensors_in(ahead[0])], self._slots, self._loop.code, closely)
         step = self._step = Step(probe, len(ahead), self._growth)
         next(self._items)
         # The first step only finds where the state is.
@@ -103,11 +103,15 @@ class ForSteps:
         if is_first or growth != self._growth:
             probe.postponed.append(Obstacle("it does not append as many items at each step", "Append at every step."))
         if is_first:
+            self._older = probe.watch.tensors  # Than the loop.
             # Which steps are real decides the draws, and checkpointing needs the same with gradients on and off.
             self._plain_until = _UNTIL_SETTLED * (not torch.equal(generator, torch.get_rng_state()))
         self._conclude(probe, [] if is_first or step.not_over_time else [*step.pieces.values(), *appended], is_first)
-        self._slots, self._growth, step.is_running = probe.slots, growth, False
+        self._growth, step.is_running = growth, False
         probe.keep()
+        # A list that an early step has made may be one that grows. The next probe then looks inside it.
+        stays = {slot for slot, value in containers.items() if slot.get() is value and not probe.is_steady}
+        self._slots = {slot: name for slot, name in probe.slots.items() if slot not in stays}
         if step.not_over_time:
             raise NotOverTime(step.not_over_time)
         if probe.is_steady and not (self.carries or (len(self._ahead) >= LONG and probe.roles.ys)):
@@ -144,19 +148,18 @@ class ForSteps:
         for piece in pieces:
             if piece.is_slice and record.find(piece.before) in record.overwritten:
                 piece.after = piece.before
-        uses = self._uses = Uses(pieces, step.alike, probe)
+        uses = self._uses = Uses(pieces, step, probe)
         for piece in (own for own in uses.inputs if not own.is_slice):
             forms = (difference(piece.at(0), piece.at(later), True) for later in range(step.alike) if piece.has(later))
             step.holds_while(forms, "takes items that are not all alike")
-        if any(id(own.sequence) in step.of_numbers for own in pieces if own.after is not MISSING):
-            uses.refuse("reads numbers from a list that it fills")
         for how in {difference(old, new, record.is_learning) for old, new in uses.state} - {None}:
             probe.postponed.append(Obstacle(f"what it reads of its own outputs keeps changing{how}", "Keep it alike."))
         if not is_first and step.alike < max(min(LONG, (self.left + 2) // 2), FEWEST - 1):
             self._plain_until = self._done + step.alike - 1
             problem = f"TNN needs many steps that are alike, but it {step.cause or 'has too few'}"
             probe.postponed.append(Obstacle(problem, _BEFORE_THE_LOOP, step.location))
-        more = uses.for_the_probe
-        probe.conclude(uses.xs, uses.ys, (), more)
-        self.carries |= any(old and (old != new or old in record.overwritten) for old, new in probe.roles.state)
-        self.carries |= any(map(record.find, more.listed))
+        self.carries |= bool(uses.state or probe.obstacles)
+        probe.conclude(uses.xs, uses.ys, (), uses.for_the_probe)
+        read = (record.tensors[ref.number] for ref in record.outside)
+        self.carries |= any(probe.was_there(own) and id(probe.original(own)) not in self._older for own in read)
+        self.carries |= any(old in record.overwritten for old, _ in probe.roles.state)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tnn.torch._loops.outputs import by_step
 from tnn.torch._loops.pieces import Piece
+from tnn.torch._loops.stepping import Step
 from tnn.torch._loops.varying import Varying
 from tnn.torch._nested import containers_in, leaves, mapped, tensors_in
 from tnn.torch._probing import PLAIN, Probe, Sequences
@@ -23,14 +24,15 @@ _LONGEST_LAG = 64
 
 
 class Uses:
-    """Over so many `steps`, from the probed one. The kernels start with the next."""
+    """Over the steps that are like the probed one. The kernels start with the next."""
 
-    def __init__(self, pieces: list[Piece], steps: int, probe: Probe) -> None:
+    def __init__(self, pieces: list[Piece], step: Step, probe: Probe) -> None:
         self.inputs: list[Piece] = []
         self.state: list[tuple[Any, Any]] = []  # Before the step, and after.
         self._outputs = [own for own in pieces if own.after is not MISSING]
         self._first: list[tuple[Piece, int]] = []  # Where the next step finds each part of the state.
-        self._pieces, self._steps, self._probe = pieces, steps, probe
+        self._steps, self._probe, self._step = step.alike, probe, step
+        self._wholes = {id(own.before): own.sequence for own in pieces if own.is_slice}
         self.ys = list({id(y): y for own in self._outputs for y in tensors_in(own.after)}.values())
         for key in dict.fromkeys(id(own.sequence) for own in pieces):
             self._sort([own for own in pieces if id(own.sequence) == key])
@@ -44,8 +46,7 @@ class Uses:
     @property
     def for_the_probe(self) -> Sequences:
         state = [pair for old, new in self.state for pair in zip(tensors_in(old), tensors_in(new), strict=False)]
-        wholes = {id(own.before): own.sequence for own in self._pieces if own.is_slice}
-        return Sequences(state, wholes, tensors_in([own.earlier() for own in self._outputs if not own.is_slice]))
+        return Sequences(state, self._wholes, tensors_in([own.earlier() for own in self._outputs if not own.is_slice]))
 
     def first_state(self) -> list[Tensor]:
         return tensors_in([piece.at(step) for piece, step in self._first])
@@ -66,25 +67,25 @@ class Uses:
             else:
                 piece.fill(steps, [_item(piece.after, items, step) for step in range(count)])
 
-    def refuse(self, way: str) -> None:
+    def _refuse(self, way: str) -> None:
         self._probe.obstacles.append(Obstacle(f"TNN cannot follow a loop that {way}", "Keep that in a variable."))
 
     def _sort(self, pieces: list[Piece]) -> None:
         """Those of one sequence."""
         written, steps, span = [own for own in pieces if own in self._outputs], self._steps, slice(self._steps)
         if written and len({(own.axis, own.length) for own in pieces}) > 1:
-            return self.refuse("writes to a tensor that it also slices in another way")
+            return self._refuse("writes to a tensor that it also slices in another way")
         when = np.full(max(own.covered(span).max() for own in pieces) + 1, steps)  # The step that writes each place.
         for own in written:
             when[own.covered(span)] = np.arange(steps)[:, None]
         if np.count_nonzero(when < steps) < sum(own.covered(span).size for own in written):
-            return self.refuse("writes to one place more than once")
+            return self._refuse("writes to one place more than once")
         for own in (own for own in pieces if own.before is not MISSING):
             lag = int((np.arange(steps)[:, None] - when[own.covered(span)]).max())
             if lag > 0:
                 self._add_lag(own, lag, written)
             elif lag == 0 and own not in written:
-                self.refuse("reads and writes one place in two ways")
+                self._refuse("reads and writes one place in two ways")
             elif np.ptp(own.places[span]):
                 self.inputs.append(own)
 
@@ -92,23 +93,28 @@ class Uses:
         """A chain of states, through which what was written passes until it is read."""
         sources = [own for own in written if (own.places[: self._steps - lag] == read.places[lag : self._steps]).all()]
         if not sources or lag > _LONGEST_LAG or not read.has(lag - 1):
-            return self.refuse(f"reads what it wrote, but not at one distance of up to {_LONGEST_LAG} steps")
+            return self._refuse(f"reads what it wrote, but not at one distance of up to {_LONGEST_LAG} steps")
         with torch._C._DisableTorchDispatch():
             between = [read.alias_at(step) for step in range(1, lag)]
+        self._wholes |= {id(own): read.sequence for own in between if read.is_slice}
         self.state += pairwise([read.before, *between, sources[0].after])
         self._first += [(read, step + 1) for step in range(lag)]
 
     def _check_output(self, piece: Piece) -> None:
-        probe = self._probe
+        probe, fixed, ys = self._probe, self._step.fixed[id(piece.sequence)], {*map(id, self.ys)}
         if piece.is_slice:
             if probe.is_new(piece.sequence):
-                self.refuse("writes at its step's place in a tensor that the step has made")
-        elif any(probe.record.find(old) for old in tensors_in(piece.sequence) if all(old is not y for y in self.ys)):
-            self.refuse("reads a list as a whole while it fills it")
+                self._refuse("writes at its step's place in a tensor that the step has made")
+        elif None in fixed or any(probe.record.find(old) for old in tensors_in(piece.earlier()) if id(old) not in ys):
+            self._refuse("reads a list as a whole while it fills it")
+        elif not fixed.isdisjoint(piece.places[: self._steps].tolist()):
+            self._refuse("reads one place of a list that it also fills")
+        elif id(piece.sequence) in self._step.of_numbers:
+            self._refuse("reads numbers from a list that it fills")
         elif not all(leaf is None or isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves(piece.after)):
-            self.refuse("lists objects that are neither tensors nor numbers")
+            self._refuse("lists objects that are neither tensors nor numbers")
         elif any(not isinstance(own, tuple) and probe.may_change(own) for own in containers_in(piece.after)):
-            self.refuse("lists a container that it goes on to change")
+            self._refuse("lists a container that it goes on to change")
 
 
 def _item(like: Any, items: dict[int, Sequence[Tensor]], step: int) -> Any:
