@@ -83,7 +83,7 @@ class Probe:
         with_operators: bool = True,
     ) -> Iterator[None]:
         """`outermost` is the code that calls the step. By its end, `handed` has the tensors that it was given."""
-        self._outermost, self._handed, self._is_excused = outermost, handed, is_excused
+        self._outermost, self._handed = outermost, handed
         try:
             with ExitStack() as stack:
                 if _saving_hooks():  # Checkpointing would go forward again, for a backward that is run here.
@@ -92,13 +92,13 @@ class Probe:
                     stack.enter_context(self.inspection.following(outermost))
                 with self.record if with_operators else ExitStack():
                     yield
-                self._compare()
+                self._compare(is_excused)
                 if self.is_steady and not self.record.is_stopped:
                     saved = len(self._saved)
                     self.obstacles += self.record.add_backwards(handed + tensors_in(tuple(self.before.values())))
                     del self._saved[saved:]
                 if self.record.functions:
-                    self._compare()
+                    self._compare(is_excused)
         except BaseException:
             self._leave_originals()
             raise
@@ -261,10 +261,10 @@ class Probe:
             for tensor in self._saved:
                 hooks[0](tensor)
 
-    def _compare(self) -> None:
+    def _compare(self, is_excused: Callable[[Change], bool]) -> None:
         """Find the slots that hold state, and why the next step might go otherwise."""
         within = {*self._containers, *(id(vars(own)) for own in self._containers.values() if hasattr(own, "__dict__"))}
-        for name, slot, old, _ in filterfalse(self._is_excused, self.watch.changes()):
+        for name, slot, old, _ in filterfalse(is_excused, self.watch.changes()):
             if slot is None:
                 self._unsteady[name] = ""
             elif slot in self.slots or id(slot.holder) in within:

@@ -125,19 +125,19 @@ class Site:
 
 def _ahead(items: Iterator[Any]) -> list[Any] | None:
     """What it is going to give, if a copy can tell."""
-
-    def twin(own: Any) -> Any:
-        if type(own) in (zip, enumerate):
-            kind, parts = own.__reduce__()[:2]
-            return kind(*(part if type(part) is int else twin(part) for part in parts))
-        if type(own) not in _OF_SEQUENCES:
-            raise TypeError
-        return copy.copy(own)
-
     try:
-        return list(twin(items))
+        return list(_twin(items))
     except TypeError:
         return None
+
+
+def _twin(items: Any) -> Iterator[Any]:
+    if type(items) in (zip, enumerate):
+        kind, parts = items.__reduce__()[:2]
+        return kind(*(part if type(part) is int else _twin(part) for part in parts))
+    if type(items) not in _OF_SEQUENCES:
+        raise TypeError
+    return copy.copy(items)
 
 
 def _may_be_a_step(item: Any) -> bool:
