@@ -34,6 +34,9 @@ def with_onnxruntime():
     feed["sr"] = np.array(RATE)
 
     def step(frame):
+        """None starts afresh."""
+        if frame is None:
+            return feed.update({key: np.zeros_like(feed[key]) for key in ("input", "state")})
         feed["input"] = np.concatenate([feed["input"][:, -CONTEXT:], frame], 1)
         chance, feed["state"] = session.run(None, feed)
         return chance.item()

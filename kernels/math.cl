@@ -52,7 +52,7 @@ INLINE vec fast_log(vec given) {
 #endif
     // x = m * 2^n with m within sqrt(2) of 1, and log m = 2 atanh(s).
     const ivec n = as_ivec(as_uvec(x) - 0x3f3504f3u) >> 23;
-    const vec m = as_vec(as_uvec(x) - (as_uvec(n) << 23)), s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
+    const vec m = as_vec(as_uvec(x) - (unsigned_of(n) << 23)), s = (m - 1.0f) / (m + 1.0f), s2 = s * s;
     const vec series = (((s2 * (2.0f / 9) + 2.0f / 7) * s2 + 2.0f / 5) * s2 + 2.0f / 3) * s2 + 2.0f;
     const vec y = to_vec(n) * LN2_HIGH + (to_vec(n) * LN2_LOW + s * series) - scaled_by;
     return x >= FLT_MIN ? (x < INFINITY ? y : x) : (x >= 0.0f ? (vec)(-INFINITY) : (vec)NAN);
@@ -60,7 +60,7 @@ INLINE vec fast_log(vec given) {
 
 INLINE vec fast_log1p(vec x) {
     const vec sum = 1.0f + x;
-    return (sum == 1.0f) | (x == INFINITY) ? x : fast_log(sum) * (x / (sum - 1.0f));  // Undoes the sum's rounding.
+    return ((sum == 1.0f) | (x == INFINITY)) ? x : fast_log(sum) * (x / (sum - 1.0f));  // Undoes the sum's rounding.
 }
 
 INLINE vec fast_softplus(vec x) { return (x > 0.0f ? x : (vec)0.0f) + fast_log1p(fast_exp(-fabs(x))); }

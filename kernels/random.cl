@@ -7,9 +7,7 @@
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u; \
     bits ^= bits >> 16;
 
-// `t` is 0 for a mask that lasts the chunk.
-INLINE uint row_bits(Chunk chunk, uint name, int t, uint row) {
-    const uint seed = chunk[NOISE_KEY], step = (uint)chunk[COUNTER] + t;
+INLINE uint mixed_bits(uint name, uint seed, uint step, uint row) {
     uint bits = name;
     MIX_BITS(bits, seed)
     MIX_BITS(bits, step)
@@ -17,16 +15,21 @@ INLINE uint row_bits(Chunk chunk, uint name, int t, uint row) {
     return bits;
 }
 
+// `t` is 0 for a mask that lasts the chunk.
+INLINE uint row_bits(Chunk chunk, uint name, int t, uint row) {
+    return mixed_bits(name, chunk[NOISE_KEY], (uint)chunk[COUNTER] + t, row);
+}
+
 INLINE vec draw_mask(uint row, ivec columns, uint threshold, float gain) {
     uvec bits = (uvec)row;
-    MIX_BITS(bits, as_uvec(columns))
+    MIX_BITS(bits, unsigned_of(columns))
     return (bits >> 8) >= threshold ? (vec)gain : (vec)0.0f;
 }
 
 // Between 0 and 1, and never either.
 INLINE vec draw_uniform(uint row, ivec columns) {
     uvec bits = (uvec)row;
-    MIX_BITS(bits, as_uvec(columns))
+    MIX_BITS(bits, unsigned_of(columns))
     return (to_vec(bits >> 9) + 0.5f) * 0x1p-23f;
 }
 

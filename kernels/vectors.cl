@@ -25,6 +25,7 @@ typedef VECTOR(uint) uvec;
 #define as_vec VECTOR(as_float)
 #define as_ivec VECTOR(as_int)
 #define as_uvec VECTOR(as_uint)
+#define unsigned_of as_uvec
 #define to_vec VECTOR(convert_float)
 #define to_ivec VECTOR(convert_int)
 
@@ -86,5 +87,5 @@ INLINE void store_strided(__global float *to, int stride, vec x, int count) {
 }
 
 // Unlike fmax, these give NaN if either is.
-INLINE vec larger(vec a, vec b) { return (a >= b) | (a != a) ? a : b; }
+INLINE vec larger(vec a, vec b) { return ((a >= b) | (a != a)) ? a : b; }
 INLINE float larger1(float a, float b) { return a >= b || a != a ? a : b; }

@@ -36,7 +36,7 @@ INLINE long whole_operation(int operation, long a, long b) {
         case EXACT_ADD: return (ulong)a + b;
         case EXACT_SUBTRACT: return (ulong)a - b;
         case EXACT_MULTIPLY: return (ulong)a * b;
-        case EXACT_FLOOR_DIVIDE: return !b ? 0 : b == -1 ? -(ulong)a : a / b - (a % b && (a < 0) != (b < 0));
+        case EXACT_FLOOR_DIVIDE: return !b ? 0 : b == -1 ? (long)-(ulong)a : a / b - (a % b && (a < 0) != (b < 0));
         case EXACT_REMAINDER: return !b || b == -1 ? 0 : a % b + (a % b && (a < 0) != (b < 0) ? b : 0);
         case EXACT_POWER: return whole_power(a, b);
         case EXACT_MAXIMUM: return a > b ? a : b;

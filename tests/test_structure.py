@@ -26,7 +26,8 @@ _network
 _load
 _training
 lm _fit _explain _check
-decode interop torch
+decode interop
+torch
 _cli
 __init__ __main__
 """

@@ -21,11 +21,13 @@ if _typing.TYPE_CHECKING:
     from tnn import decode, interop, lm
     from tnn._check import CheckReport, check
     from tnn._fit import fit
+    from tnn.interop._c_export import export_c
     from tnn.interop._onnx_export import export_onnx
 else:
     # These load on first use, which keeps `import tnn` quick.
     _MODULES = ("decode", "interop", "lm")
-    _HOMES = {"CheckReport": "_check", "check": "_check", "export_onnx": "interop._onnx_export", "fit": "_fit"}
+    _HOMES = {"CheckReport": "_check", "check": "_check", "fit": "_fit"}
+    _HOMES |= {"export_c": "interop._c_export", "export_onnx": "interop._onnx_export"}
 
     def __getattr__(name: str) -> object:
         if name in _MODULES:
@@ -57,6 +59,7 @@ __all__ = [
     "check",
     "data_parallel",
     "decode",
+    "export_c",
     "export_onnx",
     "fit",
     "interop",

@@ -15,19 +15,22 @@ from tnn._network import Network
 from tnn._runtimes.selection import FLOAT32_ONLY
 
 
-def load(path: str | os.PathLike[str], **options: Any) -> Network:
+def load(path: str | os.PathLike[str], *, weights: str = "float32", **options: Any) -> Network:
     """Open a model written by `net.save` or `tnn train`.
 
     `options` are those of `Network`. `batch_size`, `chunk_size`, `seed`, `lookahead` and `dtype` default to the
     saved ones. With the saved batch size, every row goes on from its carried state (`net.reset()` drops that);
     with another, every row starts afresh.
 
+    With `weights="bfloat16"` or `"int8"`, matrices and embeddings are rounded as `export_c` rounds them. The network
+    then only infers, and faster if it is large.
+
         net = tnn.load("run/best.safetensors", batch_size=1, backend="numpy")
     """
-    return build(read(path), path, **options)
+    return build(read(path), path, weights=weights, **options)
 
 
-def build(model: ModelFile, path: object, **options: Any) -> Network:
+def build(model: ModelFile, path: object, weights: str = "float32", **options: Any) -> Network:
     """The network of a file that has been read already. `path` is for messages."""
     saved = {name: getattr(model, name) for name in ("batch_size", "chunk_size", "seed", "lookahead", "dtype")}
     if options.get("backend") in FLOAT32_ONLY:
@@ -48,6 +51,7 @@ def build(model: ModelFile, path: object, **options: Any) -> Network:
             raise damaged(path, f"its carried state does not fit its network ({error})") from error
     net.train_steps, net.noise_counter = model.train_steps, model.noise_counter
     model_of(net).extras = model.extras
+    model_of(net).shrink(weights)
     return net
 
 

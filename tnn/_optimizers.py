@@ -32,6 +32,7 @@ class Optimizer(ABC):
         if not isinstance(net, BaseNetwork):
             raise TNNError(f"An optimiser takes the network itself, not {quoted(net)}: tnn.SGD(net, lr=0.1).")
         self._model = model_of(net)
+        self._model.require_whole_weights("train")
         self.lr = lr
         self._steps = 0
         self._set_up(_checked(settings))

@@ -69,6 +69,15 @@ def break_at_a_step(x, h, w):
 
 
 @fused
+def an_endless_range(x, h, w):
+    for t in range(2**63 - 1):
+        if t >= len(x):
+            break
+        h = (h @ w).tanh() + x[t]
+    return h
+
+
+@fused
 def return_at_a_step(x, h, w):
     for _ in range(2):
         for t in range(len(x)):
@@ -376,6 +385,33 @@ def another_dtype(x, h, w):
     return h
 
 
+@in_python("keeps changing")
+def items_that_are_assigned_to(x, h, w):
+    steps = [{"x": row} for row in x]
+    for step in steps:
+        step["x"] = h = (h @ w).tanh() + step["x"]
+    return steps
+
+
+@in_python("own attributes")
+def an_attribute_of_the_state(x, h, w):
+    h.gain = 2
+    for row in x:
+        gain, h = h.gain, (h @ w).tanh() + row * h.gain
+        h.gain = gain
+    return h
+
+
+@in_python("lists views")
+def listed_views_of_the_input(x, h, w):
+    copy, outs = x.detach().clone(), []
+    for t in range(len(x)):
+        h = (h @ w).tanh() + x[t]
+        outs.append(copy[t])
+    outs[9].zero_()
+    return copy, h
+
+
 @no_loop_over_time
 def layers(x, h, w):
     stack = nn.ModuleList(nn.Linear(4, 4) for _ in range(20))
@@ -436,3 +472,23 @@ def test_each_step_prints(capsys):
     with pytest.warns(UserWarning, match="cannot call print"):
         tnn.torch.fuse_loops(function)(*arguments())
     assert capsys.readouterr().out.split() == [str(t) for t in range(STEPS)]
+
+
+def before_and_after(x, h, w):
+    before, after = [], []
+    for row in x:
+        before.append(h)
+        after.append(h := (h @ w).tanh() + row)
+    return before, after
+
+
+def test_what_a_listed_step_cannot_give_is_an_error():
+    x, h, w = arguments()
+    before, after = tnn.torch.fuse_loops(before_and_after, backend="numpy")(x, h, w.requires_grad_())
+    with pytest.raises(tnn.TNNError, match="stays in the kernels"):
+        torch.autograd.grad(after[-1].sum(), after[9])
+    after[-1].sum().backward(inputs=[after[9]])
+    with pytest.raises(tnn.TNNError, match="stays in the kernels"):
+        print(after[9].grad)
+    with pytest.raises(tnn.TNNError, match="changed in place"):
+        before[9].mul_(2)

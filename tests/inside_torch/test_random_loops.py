@@ -41,7 +41,7 @@ STATES = [
 RESULTS = [
     ("y# = []", "y#.append(new)", "torch.stack(y#, 1)"),
     ("y# = []", "y# += [new[:, None] * 2]", "torch.cat(y#, dim=1)"),
-    ("y# = []", "y#.append((t, new.argmax(1), given))", "y#"),
+    ("y# = []", "y#.append((t, new.argmax(1), -given))", "y#"),
     ("y# = torch.zeros(len(first), T, 4)", "y#[:, t] = new", "y#"),
     ("y# = torch.ones(T, len(first), 4)", "y#[t, :, 1:] += new[:, :3]", "y#"),
     ("y# = [first] * T", "y#[t] = new", "torch.stack(y#)"),

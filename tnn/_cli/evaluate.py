@@ -5,7 +5,7 @@ import json
 import sys
 
 from tnn import lm
-from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument
+from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument, add_weights_argument
 from tnn.lm._corpus import Corpus
 from tnn.lm._scoring import SENTENCE_ROWS
 from tnn.lm._settings import RULES, UNIT_NAMES
@@ -24,11 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chunk-size", type=int, metavar="T", help="changes only speed and memory (default: long)")
     parser.add_argument("--batch-size", type=int, default=SENTENCE_ROWS, metavar="B", help="likewise; for sentences")
     add_encoding_argument(parser)
+    add_weights_argument(parser)
     add_device_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
+    model = lm.load(
+        args.model, batch_size=1, chunk_size=1, weights=args.weights, backend=args.backend, device=args.device
+    )
     corpus = Corpus(args.file)
     score = model.evaluate(
         corpus,

@@ -6,6 +6,7 @@ from contextlib import suppress
 from tnn._cli.plugins import add_plugin_argument
 from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
+from tnn._primitives.small_weights import BITS
 from tnn._runtimes.selection import BACKENDS
 
 
@@ -32,6 +33,11 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     """Add --backend and --device."""
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="default: auto")
     parser.add_argument("--device", help="cpu, gpu, or a number or part of a name from `tnn devices`")
+
+
+def add_weights_argument(parser: argparse.ArgumentParser) -> None:
+    """Add --weights."""
+    parser.add_argument("--weights", choices=BITS, default="float32", help="round the matrices (default: float32)")
 
 
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import re
 import sys
 
 from tnn import lm
-from tnn._cli.options import add_device_arguments, add_model_argument
+from tnn._cli.options import add_device_arguments, add_model_argument, add_weights_argument
 from tnn._errors import printable
 
 HELP = "Generate text from a language model."
@@ -21,11 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, metavar="K", help="draw only from the K likeliest tokens")
     parser.add_argument("--beam", type=int, metavar="N", help="search for the likeliest text with N hypotheses")
     parser.add_argument("--seed", type=int, metavar="S", help="to repeat a sample (default: a new one each time)")
+    add_weights_argument(parser)
     add_device_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
+    model = lm.load(
+        args.model, batch_size=1, chunk_size=1, weights=args.weights, backend=args.backend, device=args.device
+    )
     prompt = os.fsencode(args.prompt) if model.vocabulary.unit == "byte" else args.prompt
     text = model.sample(
         prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed, beam=args.beam

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tnn import lm
-from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument
+from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument, add_weights_argument
 from tnn._cli.sample import print_text
 from tnn.lm._corpus import Corpus
 from tnn.lm._text import read_lines
@@ -24,11 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ids", action="store_true", help="each line starts with an id: print it, and score the rest")
     parser.add_argument("--per-token", action="store_true", help="add each token's log-probability, the end token last")
     add_encoding_argument(parser)
+    add_weights_argument(parser)
     add_device_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model = lm.load(args.model, batch_size=1, chunk_size=1, backend=args.backend, device=args.device)
+    model = lm.load(
+        args.model, batch_size=1, chunk_size=1, weights=args.weights, backend=args.backend, device=args.device
+    )
     is_bytes = model.vocabulary.unit == "byte"
     lines: list[Any] = read_lines(Corpus(args.file), model.vocabulary.unit, args.encoding)
     if is_bytes:

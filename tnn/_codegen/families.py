@@ -79,6 +79,11 @@ class Family(ABC):
         """Whether launches should run beside a loop's kernel."""
         return False
 
+    @property
+    def small_panel(self) -> int | None:
+        """The columns in a panel of weights that have fewer bits, if it has kernels for those."""
+        return None
+
     def is_for_one_core(self, nanoseconds: float) -> bool:
         """Whether a pass that long should stay in the caller's thread."""
         return False
@@ -152,6 +157,10 @@ class CpuFamily(Family):
 
     def has_idle_cores(self, rows: int) -> bool:
         return self.has_pool and 2 * rows <= self.cores
+
+    @property
+    def small_panel(self) -> int:
+        return 4 * self.tiles.v
 
     def is_for_one_core(self, nanoseconds: float) -> bool:
         return self.has_pool and nanoseconds < _WORTH_HELPERS

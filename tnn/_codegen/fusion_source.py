@@ -41,7 +41,7 @@ class FusionSource:
         self.levels: list[list[str]] = [[] for _ in range(len(self.sizes) + 1)]
         self.setup, self.body = self.levels[0], self.levels[-1]
         first = f"min(start, {run - self.count})" if run % self.count else "start"
-        self.body.append(f"const int {last} = {first}, j = {self.sum_of(self.units)};")
+        self.body += f"const int {last} = {first};", f"const int j = {self.sum_of(self.units)};"
         self._level: dict[Node, int] = {}
         for node in fusion.nodes:
             form = FusionSource._loaded if node in fusion.loads else FORMS[type(node.primitive)]
@@ -95,8 +95,9 @@ class FusionSource:
             if not isinstance(primitive, axes.Window):
                 return load.format(f"{name}_from + {column}")
             back = f"({pattern.offset} + {back})"
-            loaded = load.format(f"{name}_from + {column} - (long){back} * rows * {view.store.pitch}")
-            return f"finds(chunk, site, {back}, {int(primitive.crosses_chunks)}) ? {loaded} : {zero}"
+            loaded = load.format(f"{self.operands.earlier(view, pattern.start, f'{name}_from', back)} + {column}")
+            guard = self.operands.guard(back, primitive.offsets[0], primitive.crosses_chunks)
+            return f"{guard} ? {loaded} : {zero}" if guard else loaded
 
         size, stride, back = pattern.dims[-1] if pattern.dims else (self.sizes[-1], 0, 0)
         if self.count > 1 and (back or stride not in (0, 1) or not self._holds_vectors(size)):
@@ -118,17 +119,16 @@ class FusionSource:
 
     def _take(self, node: Node, primitive: axes.Take) -> str:
         starts = np.cumsum([len(primitive.table) + 1, *map(len, primitive.table)])
-        table = self.operands.numbers(node, *starts.tolist(), *primitive.pairs()[1].tolist())
+        table = self.operands.whole_numbers(node, [*starts.tolist(), *primitive.pairs()[1].tolist()])
         source = self.operands.row(self.fusion.gathered[node.args[0]])
-        arguments = f"{source}, at + {table}, {len(primitive.table)}, {primitive.length}, {primitive.inner}"
+        arguments = f"{source}, {table}, {len(primitive.table)}, {primitive.length}, {primitive.inner}"
         if node.width == 1:
             return f"first_lane(take({arguments}, 0, 1))"
         return f"{'take' if self._holds_vectors(primitive.inner) else 'take_each'}({arguments}, j, {self.count})"
 
     def _table(self, node: Node, primitive: arithmetic.Table) -> str:
         with np.errstate(over="ignore"):
-            pairs = np.append(primitive.numbers, [0] * (node.width % 2)).astype(np.float32).view(np.int64)
-        return self._load(node, f"(__global const float *)(at + {self.operands.numbers(node, *pairs.tolist())})")
+            return self._load(node, self.operands.floats(node, np.array(primitive.numbers, np.float32)))
 
     def _load(self, node: Node, address: str, condition: str | None = None) -> str:
         """From an address that holds for the whole row; zeros unless the condition, which may guard it, holds."""
@@ -140,7 +140,7 @@ class FusionSource:
 
     def _loaded(self, node: Node, primitive: object) -> str:
         view = self.fusion.loads[node]
-        found = f"finds(chunk, site, {view.shift}, {int(view.crosses_chunks)})" if view.shift else None
+        found = self.operands.guard(view.shift, view.shift, view.crosses_chunks) if view.shift else None
         return self._load(node, self.operands.row(view), found)
 
     def _vector(self, node: Node, primitive: parameters.Vector) -> str:
@@ -155,10 +155,12 @@ class FusionSource:
         return self._load(node, address, f"(uint){which} < {primitive.steps}")
 
     def _gather(self, node: Node, primitive: parameters.Gather) -> str:
-        index = f"first_lane({self._args(node)[0]})"
-        row = f"({self.names[node]}_found ? (long){index} : 0) * {node.width}"
-        address = f"{self.operands.start(self.fusion.operands[node])} + {row}"
-        return self._load(node, address, f"is_index({index}, {primitive.limit})")
+        index, found = f"first_lane({self._args(node)[0]})", f"{self.names[node]}_found"
+        self.setup.append(f"const bool {found} = is_index({index}, {primitive.limit});")
+        return f"{found} ? {self.looked_up(node, f'({found} ? (long){index} : 0)')} : (vec)0.0f"
+
+    def looked_up(self, node: Node, row: str) -> str:
+        return self._load(node, f"{self.operands.start(self.fusion.operands[node])} + {row} * {node.width}")
 
     def _one_hot(self, node: Node, primitive: parameters.OneHot) -> str:
         return f"to_vec({_columns(node)}) == {self._args(node)[0]} ? (vec)1.0f : (vec)0.0f"
@@ -173,9 +175,8 @@ class FusionSource:
         return f"draw_{'normal' if primitive.normal else 'uniform'}({bits}, 2 * ({_columns(node)}))"
 
     def _row_bits(self, node: Node, name: str, locked: bool) -> str:
-        key, bits = self.operands.numbers(name, hash_name(name)), f"{self.names[node]}_bits"
-        row = f"(int)first_lane({self._args(node)[0]})" if node.args else "global_row(chunk, b)"
-        self.setup.append(f"const uint {bits} = row_bits(chunk, at[{key}], {'0' if locked else 't'}, {row});")
+        row, bits = f"(int)first_lane({self._args(node)[0]})" if node.args else None, f"{self.names[node]}_bits"
+        self.setup.append(f"const uint {bits} = {self.operands.row_bits(hash_name(name), locked, row)};")
         return bits
 
 
@@ -264,7 +265,7 @@ FORMS: dict[type, str | Reduction | Callable[..., str]] = {
     parameters.OneHot: FusionSource._one_hot,
     parameters.DrawMask: FusionSource._draw_mask,
     parameters.Noise: FusionSource._noise,
-    time.Found: lambda source, node, primitive: f"(float)finds(chunk, site, {primitive.offset}, true)",
-    time.Emitted: "(float)is_emitted(chunk, site)",
+    time.Found: lambda source, node, primitive: f"(float){source.operands.finds(primitive.offset)}",
+    time.Emitted: lambda source, node, primitive: f"(float){source.operands.is_emitted()}",
     time.PortCopy: "{0}",
 }

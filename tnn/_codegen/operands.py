@@ -64,6 +64,33 @@ class Operands:
         """The same in a store that has a step for each segment."""
         return f"{self.start(view)} + ((long)((uint)t / {SEGMENT}) * rows + b) * {view.store.pitch}"
 
+    def earlier(self, view: View, start: int, name: str, back: str) -> str:
+        """The address of the column `start`, which `name` has for this site, so many steps back."""
+        return f"{name} - (long){back} * rows * {view.store.pitch}"
+
+    def finds(self, shift: object, crosses_chunks: bool = True) -> str:
+        return f"finds(chunk, site, {shift}, {int(crosses_chunks)})"
+
+    def guard(self, shift: object, least: int, crosses_chunks: bool) -> str | None:
+        """What must hold for a shifted read, if anything. The shift is never below `least`."""
+        return self.finds(shift, crosses_chunks)
+
+    def is_emitted(self) -> str:
+        return "is_emitted(chunk, site)"
+
+    def whole_numbers(self, key: Hashable, numbers: list[int]) -> str:
+        """The address of a table."""
+        return f"at + {self.numbers(key, *numbers)}"
+
+    def floats(self, key: Hashable, numbers: np.ndarray) -> str:
+        pairs = np.pad(numbers, (0, len(numbers) % 2)).view(np.int64)
+        return f"(__global const float *)({self.whole_numbers(key, pairs.tolist())})"
+
+    def row_bits(self, name: int, locked: bool, row: str | None) -> str:
+        return (
+            f"row_bits(chunk, at[{self.numbers(name, name)}], {0 if locked else 't'}, {row or 'global_row(chunk, b)'})"
+        )
+
 
 def block(opening: str, lines: list[str]) -> list[str]:
     return [f"{opening} {{".lstrip(), *(f"    {line}" for line in lines), "}"]

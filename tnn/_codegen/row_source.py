@@ -37,20 +37,32 @@ class RowSource(FusionSource):
             return self.setup + self._closing[0]
         loop = f"for (int start = {first} + THREAD * V; start < {last or self.sizes[-1]}; start += THREADS * V)"
         is_short = len(self.sizes) > 1 and self.sizes[-1] <= _UNROLLED * self.v
-        lines = ['_Pragma("unroll")' if is_short else _ROLLED, *block(loop, self.body)]
+        lines = [self.loop_hint(is_short), *block(loop, self.body)]
         for level in range(len(self.sizes) - 1, 0, -1):
             inside, counter = [*self.levels[level], *lines, *self._closing[level]], f"i{level - 1}"
             if level == 1 and parts > 1:
                 lines = [f"const int {counter} = part;", *inside]
             else:
                 turns = f"int {counter} = 0; {counter} < {self.sizes[level - 1]}; {counter}++"
-                lines = [_ROLLED, *block(f"for ({turns})", inside)]
+                lines = [self.outer_hint(), *block(f"for ({turns})", inside)]
         return [*self.setup, *lines, *self._closing[0]]
 
     def at_column(self) -> list[str]:
         """Just the column `start`, of a fusion that crosses no columns."""
         self._add_writes(1)
         return self.setup + self.body
+
+    def loop_hint(self, is_short: bool) -> str:
+        return '_Pragma("unroll")' if is_short else _ROLLED
+
+    def outer_hint(self) -> str:
+        return _ROLLED
+
+    def sum_along(self, node: Node, form: Reduction, to: str, level: int) -> str:
+        """Add its terms up over the loops from this level on. It returns the total."""
+        self.levels[level].append(f"vec {to}_sum = {form.start};")
+        self.body.append(f"{to}_sum = {self.with_term(node, f'{to}_sum')};")
+        return f"{form.finish}({to}_sum, shared)"
 
     def _add_writes(self, parts: int) -> None:
         self._callers_loops = int(parts > 1)
@@ -89,7 +101,7 @@ class RowSource(FusionSource):
             self._closing[0].append(f"if (THREAD == 0) *{to} = first_lane({name}) + ({opens} ? 0.0f : *{to});")
             return
         self.setup.append(f"const bool {to}_opens = {opens};")
-        total = self._with_term(node, f"load_part({to} + j, {count})")
+        total = self.with_term(node, f"load_part({to} + j, {count})")
         self.body.append(f"store_part({to} + j, {to}_opens ? {name} : {total}, {count});")
 
     def _reduce(self, node: Node, pattern: Pattern, to: str, parts: int) -> None:
@@ -102,9 +114,8 @@ class RowSource(FusionSource):
             own = node.width // parts
             self.setup.append(f"fill({to}{f' + part * {own}' * (parts > 1)}, {own}, {form.start});")
         if kept_levels < len(strides):
-            self.levels[kept_levels].append(f"vec {to}_sum = {form.start};")
-            self.body.append(f"{to}_sum = {self._with_term(node, f'{to}_sum')};")
-            if self._sums_by_vectors(node, strides[:kept_levels]):
+            finished = self.sum_along(node, form, to, kept_levels)
+            if self.sums_by_vectors(node, strides[:kept_levels]):
                 lane = f"i{kept_levels - 1} % V"
                 self.setup.append(f"vec {to}_sums[V];")
                 self._closing[kept_levels] += [
@@ -114,16 +125,16 @@ class RowSource(FusionSource):
                 return
             total = f"{to}_total"
             self._closing[kept_levels] += [
-                f"const float {total} = {form.finish}({to}_sum, shared);",
+                f"const float {total} = {finished};",
                 f"if (THREAD == 0) *({place}) = {form.scalar.format(f'*({place})', total) if revisits else total};",
             ]
         else:
             if revisits:
                 self.body.append(f"const vec {to}_sum = load_strided({place}, {strides[-1]}, {self.count});")
-                term = self._with_term(node, f"{to}_sum")
+                term = self.with_term(node, f"{to}_sum")
             self.body.append(f"store_strided({place}, {strides[-1]}, {term}, {self.count});")
 
-    def _with_term(self, node: Node, total: str) -> str:
+    def with_term(self, node: Node, total: str) -> str:
         """A product goes straight into a sum, as one instruction. Any other node must round as it does elsewhere."""
         form, (term,) = _reduction(node), node.args
         if form is not FORMS[ReduceSum] or term in self.fusion.loads or not isinstance(term.primitive, Multiply):
@@ -132,13 +143,15 @@ class RowSource(FusionSource):
         counts = f"fresh & ({first} != 0.0f)" if isinstance(term.primitive, ChainRule) else "fresh"
         return f"{counts} ? {total} + {first} * {second} : {total}"
 
-    def _sums_by_vectors(self, node: Node, kept: list[int]) -> bool:
+    def sums_by_vectors(self, node: Node, kept: list[int]) -> bool:
         """Whether its results come a whole vector's worth after another, so their lanes can be added up together."""
         is_in_order = all(kept) and kept[-1:] == [1] and len(kept) > self._callers_loops
         return isinstance(node.primitive, ReduceSum) and is_in_order and self.sizes[len(kept) - 1] % self.v == 0
 
 
-def in_nests(fusion: Fusion, operands: Operands, v: int, parts: int, fetching: list[str]) -> list[str]:
+def in_nests(
+    fusion: Fusion, operands: Operands, v: int, parts: int, fetching: list[str], kind: type[RowSource] = RowSource
+) -> list[str]:
     """Reductions that cut the row up in ways that clash, such as 2 x 3 and 3 x 2, get a nest each.
 
     `fetching` is done for each vector.
@@ -163,7 +176,7 @@ def in_nests(fusion: Fusion, operands: Operands, v: int, parts: int, fetching: l
                 cuts |= {cut for cut in _cuts(pattern) if cut < fusion.width // parts}  # `part` stays outermost.
         sizes = [outer // inner for outer, inner in pairwise(sorted(cuts, reverse=True))]
         sizes += [1] * (parts == fusion.width > 1)
-        source = RowSource(own_fusion, operands, v, sizes)
+        source = kind(own_fusion, operands, v, sizes)
         source.body += fetching
         lines += block("", source.along_row(parts=parts))
     return lines

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tnn._codegen import library, runs
 from tnn._codegen.calls import TEMPORARY, Call, Grid, Launch, ceil_div, jobs, operand, parameter_jobs, stepping_operand
-from tnn._codegen.costs import L3_FLOATS, on_a_feed, weights_in, weights_of
+from tnn._codegen.costs import L2_FLOATS, L3_FLOATS, on_a_feed, weights_in, weights_of
 from tnn._codegen.families import Family
 from tnn._codegen.fusion_source import FORMS
 from tnn._codegen.generator import Generator
@@ -55,7 +55,7 @@ class Translation:
 
     def __init__(self, plan: Plan, phases: Sequence[str], family: Family, disabled: Collection[str] = ()) -> None:
         self.family = family
-        self.products = Products(family, weights_keep_changing=plan.seeds is not None)
+        self.products = Products(family, weights_keep_changing=plan.seeds is not None, small=plan.small)
         self._plan = plan
         self._loop_kernels = "loop_kernels" not in disabled
         self._may_be_serial = "chain" not in disabled
@@ -149,7 +149,11 @@ class Translation:
         if isinstance(command, Loop):
             # No barrier spans work-groups, so a loop whose rows meet needs launches at every step.
             rows_meet = any(isinstance(stage, commands.SumRows) for stage in command.stages)
-            is_whole = self._loop_kernels and not rows_meet
+            # Only a launch of its own takes small weights, which pays once they do not stay in the cache.
+            is_small = any(
+                self.products.bits_of(own) < 32 for own in command.stages if isinstance(own, commands.Product)
+            )
+            is_whole = self._loop_kernels and not rows_meet and not (is_small and weights_in(command) > L2_FLOATS)
             whole = self._placed(self._generator.loop(command), command.rate) if is_whole else None
             self._of_loop[command] = _LoopCalls(whole, self._stepped(command))
         else:

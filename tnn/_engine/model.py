@@ -22,6 +22,7 @@ from tnn._graph.wiring import Wiring
 from tnn._plan import PlannerOptions, Request
 from tnn._plan.layout import Layout
 from tnn._primitives.parameters import Noise, hash_name
+from tnn._primitives.small_weights import BITS, SmallWeights, matrices_among
 from tnn._primitives.time import COUNTED
 from tnn._primitives.types import LARGEST_SIZE, PER_SEQUENCE, Key
 from tnn._runtimes.selection import open_runtime
@@ -78,6 +79,26 @@ class Model:
         """Outside training. Only then does a network's noise counter move."""
         return any(isinstance(node.primitive, Noise) for node in lower(self.wiring, False).builder.nodes)
 
+    def shrink(self, weights: Any) -> None:
+        """Round the matrices, for good."""
+        if (bits := BITS[checks.choice("weights", weights, BITS)]) < 32:
+            matrices = matrices_among(lower(self.wiring, False).builder.nodes)
+            for name in matrices.keys() & self.weights.params.keys():
+                self.weights.params[name] = matrices[name].rounded(self.weights.params[name], bits)
+            planner = self.options.planner._replace(small=SmallWeights(bits, frozenset(matrices)))
+            self.options = self.options._replace(planner=planner)
+            self.programs = Programs(self.wiring, self.layout, self.runtime, planner, self.usual_sizes)
+            self.weights.params.refusal = self._only_infers("have its parameters changed")
+
+    def require_whole_weights(self, action: str) -> None:
+        if refusal := self._only_infers(action):
+            raise TNNError(refusal)
+
+    def _only_infers(self, action: str) -> str | None:
+        if (bits := self.options.planner.small.bits) == 32:
+            return None
+        return f"A network with weights of {bits} bits only infers, and cannot {action}. Load it without weights=."
+
     def sizes(self, batch_size: Any, chunk_size: Any) -> Sizes:
         """These sizes, unless they are no sizes or cannot fit in memory."""
         rows = checks.whole_number("batch_size", batch_size, 1, LARGEST_SIZE)
@@ -113,6 +134,7 @@ class Model:
         """Training prepares for the gradients of the outputs asked for, and of the losses that the feed allows."""
         if not train:
             return Request(False, outputs)
+        self.require_whole_weights("train")
         losses = [key for key in self.losses if all(name in fed for name in self.needs.of_outputs((key,)))]
         return Request(True, outputs, self.seedable(key for key in self.outputs if key in outputs or key in losses))
 
@@ -139,6 +161,7 @@ class Model:
                     f"Only one of the pickle and its network has {name}. Register each layer type as it was."
                 )
             arrays.update(contents[group])
+        self.weights.params.refusal = self._only_infers("have its parameters changed")
 
     def _contents(self) -> dict[str, Any]:
         arrays = {group: dict(getattr(self.weights, group)) for group in ("params", "grads", "statistics")}

@@ -257,6 +257,7 @@ class BaseNetwork:
             accumulate: Add to `grads` instead of overwriting them.
             wrt_inputs: Also return the gradient of each float input, for every step fed.
         """
+        self._model.require_whole_weights("train")
         model, frame = self._model, frame_of(self)
         if not isinstance(seeds, Mapping):
             raise TNNError(f'backpropagate takes a dict of outputs, such as {{"loss": 1.0}}, not {quoted(seeds)}.')

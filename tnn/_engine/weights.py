@@ -43,6 +43,7 @@ class DeviceArrays(MutableMapping[str, np.ndarray]):
     _shapes: dict[str, tuple[int, ...]]
     _ties: dict[str, str] = field(default_factory=dict)
     _before_change: Callable[[str], None] | None = None
+    refusal: str | None = None  # Why none may be changed.
 
     def __getitem__(self, name: str) -> np.ndarray:
         store = self._store(name)
@@ -50,6 +51,8 @@ class DeviceArrays(MutableMapping[str, np.ndarray]):
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         store = self._store(name)
+        if self.refusal:
+            raise TNNError(self.refusal)
         array = shaped(f"The value for {quoted(name)}", value, self._shapes[name])
         if self._before_change:
             self._before_change(name)

@@ -34,6 +34,7 @@ def save(
 
     `state` and `batch_size` stand in for the network's own, for a rank that saves the rows of all ranks.
     """
+    model_of(net).require_whole_weights("be saved")
     if optimizer is not None and not hasattr(optimizer, "_snapshot"):
         raise TNNError(f"optimizer must be a tnn.SGD, a tnn.Adam, a tnn.AdamW or None, not {quoted(optimizer)}.")
     extras = extras or Extras()

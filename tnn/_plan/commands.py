@@ -17,6 +17,7 @@ from tnn._primitives.dataflow import ends
 from tnn._primitives.node import Node, Primitive, Work, require_forms
 from tnn._primitives.parameters import Mask, Parts
 from tnn._primitives.rates import CtcLoss, Mode
+from tnn._primitives.small_weights import SmallWeights
 from tnn._primitives.types import Key
 
 
@@ -473,6 +474,7 @@ class Plan:
     outputs: dict[Key, View] = field(default_factory=dict)
     faults: Faults = field(default_factory=Faults)  # Which of the outputs tell of checks.
     keeps_subnormals: bool = False  # Kernels otherwise take them for 0, which is far faster on some processors.
+    small: SmallWeights = field(default_factory=SmallWeights)
     seeds: SideBySide[Key] | None = None
     input_gradients: dict[Key, View] = field(default_factory=dict)
     delay_gradients: list[tuple[Node, View]] = field(default_factory=list)  # Of the reads of the carried state.

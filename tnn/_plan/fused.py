@@ -56,7 +56,7 @@ def schedule_step(tasks: list[Task], stager: Stager, can_store: bool = True) -> 
     """
     inside, first_draft = set(tasks), len(stager.drafts)
     needs = {task: [need for need in task.needs if need.task in inside and 0 in need.offsets] for task in tasks}
-    stages = _body(needs, stager, dict.fromkeys(tasks, 0))
+    stages = schedule_round(needs, stager, dict.fromkeys(tasks, 0))
     for draft in stager.drafts[first_draft:]:
         draft.can_store = can_store
     return stages
@@ -69,7 +69,7 @@ def _loop(group: Group[Task], stager: Stager) -> Loop:
         return need.task in lags and direction * (lags[need.task] - lags[task]) in need.offsets
 
     needs = {task: [need for need in task.needs if in_same_round(task, need)] for task in group.members}
-    return Loop(direction, _body(needs, stager, lags))
+    return Loop(direction, schedule_round(needs, stager, lags))
 
 
 def _scan(scan: Scan, tasks: list[Task], stager: Stager) -> ScanLoop:
@@ -80,7 +80,8 @@ def _scan(scan: Scan, tasks: list[Task], stager: Stager) -> ScanLoop:
     return ScanLoop(scan.direction, [*checkpoints, *replay, *body], checkpoints, replay, body, scan.parts)
 
 
-def _body(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) -> list[Stage]:
+def schedule_round(needs: dict[Task, list[Need]], stager: Stager, lags: dict[Task, int]) -> list[Stage]:
+    """The stages for one round of a loop. `needs` has what each task needs of that very round."""
     order = in_flow_order(list(needs), ((need.task, task) for task, own in needs.items() for need in own))
     stages: list[Stage] = []
     apart: dict[_Unit, list[tuple[_Unit, int]]]

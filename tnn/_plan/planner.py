@@ -22,6 +22,7 @@ from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.checks import Faults, add_faults
 from tnn._primitives.dataflow import Dataflow, in_order
 from tnn._primitives.node import Builder, Node
+from tnn._primitives.small_weights import SmallWeights
 from tnn._primitives.time import COUNTED, Carried, SeedKey
 from tnn._primitives.types import PER_SEQUENCE, Key
 
@@ -45,6 +46,7 @@ class PlannerOptions(NamedTuple):
     schedule: str = "fused"
     disabled: frozenset[str] = frozenset()
     keeps_subnormals: bool = False  # Even if no constant is one.
+    small: SmallWeights = SmallWeights()
 
     def runs(self, name: str) -> bool:
         return self.schedule == "fused" and name not in self.disabled
@@ -186,6 +188,7 @@ class Planner:
         plan.intake = [Ages(rate=rate) for rate in layout.feeds if rate != PER_SEQUENCE]
         plan.outputs = {key: stager.view(dataflow.outputs[key]) for key in self._outputs}
         plan.faults, plan.keeps_subnormals = self._faults, self._keeps_subnormals
+        plan.small = self._options.small
         plan.ports = {name: stager.view(node) for name, node in dataflow.ports.items() if self._is_dfs}
         pairs = [(stager.view(dataflow.taps[name]).store, state) for name, state in layout.state.stores.items()]
         for rate in sorted({state.rate for _, state in pairs}):

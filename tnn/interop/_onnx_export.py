@@ -36,8 +36,6 @@ def export_onnx(
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
     model = model_of(net)
     keys = None if outputs is None else list(model.output_keys(outputs))
-    if keys == [] or not net.outputs:
-        raise TNNError("There is no output to export. Name one, and connect it to <output>.")
     if streaming and model.needs_whole_sequences:
         name = next(members[0] for members, direction in model.wiring.loops if direction < 0)
         raise TNNError(

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from tnn._engine import checks
-from tnn._engine.model import ModelOptions
+from tnn._engine.model import Model, ModelOptions
 from tnn._engine.state import AGE
+from tnn._errors import ConfigError
 from tnn._plan import PlannerOptions
 from tnn._runtimes.selection import BACKENDS
 from tnn.torch import _runner
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
     backend: str
     device: str | int | None
     threads: int | None
+    is_exported: bool = False  # Its inputs and outputs then lie as the tensors do, with one float for a whole number.
 
     @staticmethod
     def checked(backend: str, device: str | int | None, threads: int | None) -> "Settings":
@@ -54,11 +56,14 @@ class Builds:
 
     def find(self, graph: Interface, rows: int, steps: int, keeps_subnormals: bool) -> Compiled:
         if (key := (_key(graph), keeps_subnormals)) not in self.compiled:
-            (backend, device, threads), planner = self.settings, PlannerOptions(keeps_subnormals=keeps_subnormals)
+            (backend, device, threads, is_exported), planner = (
+                self.settings,
+                PlannerOptions(keeps_subnormals=keeps_subnormals),
+            )
             options = ModelOptions(
                 rows, max(steps, 1), None, 0, backend, device, np.dtype(np.float32), planner, threads
             )
-            self.compiled[key] = Compiled(graph, options)
+            self.compiled[key] = Compiled(graph, options, is_exported)
             if len(self.compiled) > _KEPT:
                 del self.compiled[next(iter(self.compiled))]
         return self.compiled[key]
@@ -85,12 +90,15 @@ class _Given(NamedTuple):
 class Binding:
     def __init__(self, probe: Probe, rows: int | None, steps: int, builds: Builds) -> None:
         with _apart_from_the_caller():
-            graph, sizes = _sized(probe, rows)
+            graph, sizes = _sized(probe, rows, builds.settings.is_exported)
             rows = sizes.rows.size
             self._learning = Learning(graph)
             sizes.resize()
             interface = self._interface(graph, sizes)
-            self._builds, self._compiled = builds, builds.find(interface, rows, steps, graph.keeps_subnormals)
+            try:
+                self._builds, self._compiled = builds, builds.find(interface, rows, steps, graph.keeps_subnormals)
+            except ConfigError as error:  # As for a tensor with no elements.
+                raise Refusal.of([Obstacle("a tensor is beyond TNN's sizes", str(error))]) from error
 
         def given(each: Expression) -> _Given:
             return _Given(
@@ -141,18 +149,7 @@ class Binding:
         compiled, record, rows = self._compiled, probe.record, self._rows
         self._builds.note_use(compiled)
         inputs = {f"x{number}": layout.packed(x(place), rows, steps) for number, (place, layout) in enumerate(self._xs)}
-        state = {AGE: torch.ones(1, rows, 1)} if self._state else {}
-        for number, layout in enumerate(self._state):
-            tensor = first[self._read[number]] if number in self._read else None
-            state[f"{LAYER}.state{number}"] = layout.packed(
-                torch.zeros(layout.shape, dtype=layout.dtype) if tensor is None else tensor, rows
-            )
-        contexts = {name: given.of(record, rows) for name, given in self._contexts.items()}
-        whole = {number: given.of(record, None) for number, given in self._weights.items()}
-        weights = {name: _part(whole[number], part) for name, (number, part) in compiled.weights.items()}
-        if f"{LAYER}.{NUMBERS}" in compiled.runner.model.wiring.parameters:
-            numbers = [value if place is None else record.numbers[place] for place, value in self._numbers]
-            weights[f"{LAYER}.{NUMBERS}"] = torch.tensor(numbers, dtype=torch.float64)
+        state, contexts, weights = self._arguments(record, first)
         outputs = tuple(f"y{number}" for number in range(len(self._ys)))
         settings = _runner.Settings(outputs, rows, steps, lengths, True, reverse, compiled.draws, is_flat=True)
         ys, state, _ = compiled.runner(_runner.Tensors(inputs, state, contexts, weights), settings)
@@ -180,6 +177,33 @@ class Binding:
                 new = by_row(torch.from_numpy(lengths > 0), new, old)
             last.append(new)
         return list(map(result, map(ys.__getitem__, outputs), self._ys, ys_learn)), last
+
+    def for_one_row(self, probe: Probe) -> tuple[Model, dict[str, np.ndarray], dict[str, np.ndarray], list[int]]:
+        """The model with its weights, the first row's state and contexts, and the places of the xs that it reads."""
+        model, (*by_row, weights) = self._compiled.runner.model, self._arguments(probe.record, probe.state())
+        for name, tensor in weights.items():
+            model.weights.params[name] = tensor.reshape(model.weights.params[name].shape).numpy(force=True)
+        state, contexts = (
+            {k: t.reshape(self._rows, -1)[0].numpy(force=True) for k, t in own.items()} for own in by_row
+        )
+        return model, state, contexts, [place for place, _ in self._xs]
+
+    def _arguments(self, record: Record, first: list[Tensor]) -> tuple[dict[str, Tensor], ...]:
+        """The state, the contexts and the weights, as the network takes them."""
+        compiled, rows = self._compiled, self._rows
+        state = {AGE: torch.ones(1, rows, 1)} if self._state else {}
+        for number, layout in enumerate(self._state):
+            tensor = first[self._read[number]] if number in self._read else None
+            state[f"{LAYER}.state{number}"] = layout.packed(
+                torch.zeros(layout.shape, dtype=layout.dtype) if tensor is None else tensor, rows
+            )
+        contexts = {name: given.of(record, rows) for name, given in self._contexts.items()}
+        whole = {number: given.of(record, None) for number, given in self._weights.items()}
+        weights = {name: _part(whole[number], part) for name, (number, part) in compiled.weights.items()}
+        if f"{LAYER}.{NUMBERS}" in compiled.runner.model.wiring.parameters:
+            numbers = [value if place is None else record.numbers[place] for place, value in self._numbers]
+            weights[f"{LAYER}.{NUMBERS}"] = torch.tensor(numbers, dtype=torch.float64)
+        return state, contexts, weights
 
     def _interface(self, graph: Graph, sizes: Sizes) -> Interface:
         """Slots that end with one tensor share a state, unless both are read. One that never changes needs none."""
@@ -209,7 +233,7 @@ class Binding:
         )
 
 
-def _sized(probe: Probe, rows: int | None) -> tuple[Graph, Sizes]:
+def _sized(probe: Probe, rows: int | None, is_exported: bool) -> tuple[Graph, Sizes]:
     """If the rows are not given, they are a leading axis along which nothing meets. Or else the batch is one row."""
     refs = [*(new for old, new in probe.roles.state if old), *probe.roles.ys]
     shapes = sorted((probe.record.tensors[ref.number].shape for ref in refs), key=lambda shape: -len(shape))
@@ -222,7 +246,7 @@ def _sized(probe: Probe, rows: int | None) -> tuple[Graph, Sizes]:
             )
         if graph.obstacles and not rows:
             break
-        sizes = Sizes(graph, guess, is_guessed=not rows)
+        sizes = Sizes(graph, guess, is_guessed=not rows or guess == 1, pads=not is_exported)
         if not graph.obstacles:
             return graph, sizes
     raise Refusal.of(graph.obstacles)

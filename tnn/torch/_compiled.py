@@ -20,7 +20,18 @@ from tnn._primitives.parameters import Gather, Parameter, Vector
 from tnn._primitives.slicing import concat_of, slice_of
 from tnn._primitives.time import Input, Seed
 from tnn._primitives.types import Type
-from tnn._primitives.value import WHOLE, Value, as_bool, from_limbs, is_large, limbs_in, node_of, value_of
+from tnn._primitives.value import (
+    FLOAT,
+    WHOLE,
+    Value,
+    as_bool,
+    as_whole,
+    from_limbs,
+    is_large,
+    limbs_in,
+    node_of,
+    value_of,
+)
 from tnn._primitives.whole import LIMBS
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Step
@@ -57,7 +68,8 @@ def limbs_for(dtype: torch.dtype) -> int:
 
 
 class Compiled:
-    def __init__(self, graph: Interface, options: ModelOptions) -> None:
+    def __init__(self, graph: Interface, options: ModelOptions, is_exported: bool) -> None:
+        self._is_exported = is_exported
         self.orders = [list(range(len(new.shape))) for _, new in graph.state]  # Of each state's axes in memory.
         if (best := self._lower(graph)) != self.orders:
             self.orders = best
@@ -103,7 +115,15 @@ class Compiled:
         named = {f"x{number}": x for number, x in enumerate(graph.xs)}
         named |= {f"state{number}_prev": new for number, (_, new) in enumerate(graph.state)}
         self._inputs = {
-            key: self._builder.make(Input(Type(math.prod(own.shape) * limbs_for(own.dtype)), key))
+            key: self._builder.make(
+                Input(
+                    Type(
+                        math.prod(own.shape)
+                        * (1 if self._is_exported and own in graph.xs and key[0] == "x" else limbs_for(own.dtype))
+                    ),
+                    key,
+                )
+            )
             for key, own in named.items()
         }
         lowering, best = Lowering(self._builder, partial(self._leaf, olds), self._table_for), []
@@ -118,7 +138,10 @@ class Compiled:
                 )
             self.y_orders = [lowering.places.order([lowering.table(y)]) for y in graph.ys]
             for number, (y, order) in enumerate(zip(graph.ys, self.y_orders, strict=True)):
-                self._outputs[f"y{number}"] = _joined(lowering.places.value(lowering.table(y).transpose(order)), False)
+                value = lowering.places.value(
+                    lowering.table(y).transpose(sorted(order) if self._is_exported else order)
+                )
+                self._outputs[f"y{number}"] = _joined(value.astype(FLOAT) if self._is_exported else value, False)
         except ConfigError as error:
             lowering.obstacles.append(Obstacle("a result is beyond TNN's sizes", str(error)))
         if lowering.obstacles:
@@ -207,6 +230,8 @@ class Compiled:
 
 
 def _typed(node: Node, each: Expression) -> Value:
+    if limbs_for(each.dtype) > 1 and node.width == math.prod(each.shape):
+        return as_whole(value_of(node), 2**24)
     if limbs_for(each.dtype) > 1:
         width = node.width // LIMBS
         return from_limbs(

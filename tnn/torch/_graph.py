@@ -105,7 +105,7 @@ class Graph:
             own = [name for name, value in each.args.items() if not seeded.isdisjoint(expressions_in([value]))]
             if each.name in ("mul", "mm", "bmm", "mv") or each.name.endswith("_backward"):
                 return own in (["self"], ["other"], ["mat2"], ["vec"], ["grad_output"])
-            if each.name in ("add", "sub", "cat", "stack", "where", "masked_fill", "index_put", "written", "copy"):
+            if each.name in ("add", "sub", "cat", "stack", "where", "masked_fill", "index_put", "written"):
                 terms = expressions_in(value for name, value in each.args.items() if name not in _NO_TERMS)
                 return all(term in seeded or is_zero(term) for term in terms)
             return each.name in ("seed", *_LINEAR, *FILLS) or (each.name == "div" and own == ["self"])

@@ -28,7 +28,7 @@ _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _AS_NUMBERS = {"__float__", "__int__", "__index__", "__complex__"}
 _IN_AUTOGRAD = {"register_hook", "retain_grad", "backward", "detach_", "__set__"}
 _EFFECTS = {"print", "input", "breakpoint", "write", "writelines", "readline", "urandom", "system", "send", "sendall"}
-_EFFECTS |= {"register_hook", "register_prehook", "now"}
+_EFFECTS |= {"register_hook", "register_prehook", "now", "put", "manual_seed", "set_state"}
 _REWRITING = os.path.join(os.path.dirname(__file__), "_loops", "rewriting.py")
 _BETWEEN = "__torch_function__", "handle_torch_function", "__torch_dispatch__", "Step.call"
 _NOT_THE_CELLS = "<frozen importlib._bootstrap>", warnings.formatwarning.__code__.co_filename, _REWRITING
@@ -134,7 +134,7 @@ class Inspection(TorchFunctionMode):
                 self._unless_invariant([owner] * (name in _READ_QUIETLY), problem, READS)
         elif isinstance(owner, random.Random):
             return "TNN cannot repeat Python's random numbers", "Draw with torch.rand, or before the loop."
-        elif name in _EFFECTS or module == "time":
+        elif (name in _EFFECTS and not module.startswith("numpy")) or module == "time":
             return f"TNN's kernels cannot call {name} at each step", _OUTSIDE
         elif type(owner).__name__.startswith(("PyCapsule", "pybind11")) and not module.startswith(("torch.", "None")):
             return f"TNN cannot see into {module}.{name}", "Write it in PyTorch's operators."

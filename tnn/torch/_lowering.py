@@ -159,14 +159,14 @@ class Lowering:
             shape[axis] = (each.shape or (1,))[axis] if OPERATORS[each.name].kind is Kind.ALONG else 1
         return self._new(result, shape, order).reshape(each.shape)
 
-    def _to_copy(self, x: Expression, src: Expression | None = None, **_: Any) -> np.ndarray:
-        x, shape = src or x, self._each.shape
+    def _to_copy(self, x: Expression, **_: Any) -> np.ndarray:
+        shape = self._each.shape
         if x.dtype == self._each.dtype:
             return np.broadcast_to(self.tables[x].reshape(x.shape[max(len(x.shape) - len(shape), 0) :]), shape)
         order = self.places.order([self.tables[x]])
         return np.broadcast_to(self._new(self.places.value(self.tables[x].transpose(order)), x.shape, order), shape)
 
-    _copy = _expand = _to_copy
+    _expand = _to_copy
 
     def _permute(self, x: Expression, dims: Sequence[int]) -> np.ndarray:
         return self.tables[x].transpose(dims)

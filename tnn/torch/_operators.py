@@ -286,7 +286,7 @@ _ALONG: dict[str, tuple[Callable[..., Any], float | None]] = {
     "topk": (lambda x, axes, k, largest=True, **_: _ranked(x, axes, k, largest), None),
 }
 _OWN = """
-    addmm bmm cat check convolution copy diagonal embedding expand flip gather gradient_of linalg_cholesky_ex
+    addmm bmm cat check convolution diagonal embedding expand flip gather gradient_of linalg_cholesky_ex
     _linalg_slogdet _linalg_solve_ex linalg_solve_triangular mm own_gradient permute rand randn scatter scatter_add
     slice _to_copy unfold written
 """

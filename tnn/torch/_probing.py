@@ -46,13 +46,13 @@ _NO_SEQUENCES = Sequences()
 class Probe:
     """Make it, run the step within `recording`, and `conclude`. Then `keep` the step, or `take_back`.
 
-    `slots` are those that are known to hold state, by name. The step finds stand-ins for their tensors there, which
-    tell the state apart from whatever else holds the same. With `all_learn` they require a gradient, if anything does:
-    a first state mostly wants none, while those of later steps do.
+    `slots` are those that are known to hold state, by name. In a trial the step finds stand-ins for their tensors
+    there, which tell the state apart from whatever else holds the same. They also require a gradient, if anything
+    does: a first state mostly wants none, while those of later steps do.
     """
 
     def __init__(
-        self, roots: Iterable[Any], slots: dict[Slot, object], code: Code, closely: bool, all_learn: bool = False
+        self, roots: Iterable[Any], slots: dict[Slot, object], code: Code, closely: bool, is_trial: bool = False
     ) -> None:
         self.slots, self._known = dict(slots), set(slots)
         self._values = {slot: slot.get() for slot in slots}
@@ -60,11 +60,14 @@ class Probe:
         self.watch = watch = Watch(
             [*roots, *self._values.values(), torch.is_grad_enabled(), bool(_saving_hooks())], code
         )
-        learns = all_learn and watch.has_learned and torch.is_grad_enabled()
+        learns = is_trial and watch.has_learned and torch.is_grad_enabled()
         self._zero = torch.zeros((), requires_grad=True) if learns else None
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # With its stand-in, by that one's id.
         for slot, value in self._values.items():
-            slot.put(mapped(self._stand_in, value, self._containers))
+            if is_trial:
+                slot.put(mapped(self._stand_in, value, self._containers))
+            else:
+                self._originals |= {id(tensor): (tensor, tensor) for tensor in tensors_in(value)}
         self.before = {slot: snapshot(slot.get()) for slot in slots}
         self.record = Record()
         self.inspection = Inspection(watch, self.record) if closely or watch.sight not in code.vetted else None
@@ -118,12 +121,15 @@ class Probe:
         pairs = list(zip(olds, news, strict=False))  # They match if it is steady.
         self._stay = [old is new and id(old) in self._written for old, new in pairs]
         self._lasting = self._kept()
-        self.changing = [*xs, *(old for old, new in (*pairs, *more.state) if old is not new)]
-        ys, lasts = tuple(map(record.ref, tensors_in(y))), [record.ref(new) for _, new in (*pairs, *more.state)]
-        state = tuple(zip([record.find(old) for old, _ in (*pairs, *more.state)], lasts, strict=True))
+        self.pairs = [*pairs, *more.state]
+        self.changing = [*xs, *(old for old, new in self.pairs if old is not new)]
+        ys, lasts = tuple(map(record.ref, tensors_in(y))), [record.ref(new) for _, new in self.pairs]
+        state = tuple(zip([record.find(old) for old, _ in self.pairs], lasts, strict=True))
         self.roles = Roles(tuple(map(record.find, xs)), state, ys, tuple(map(record.find, tensors_in(contexts))))
         if written and self._shares_memory(pairs, more):
             self.obstacles.append(SHARED_MEMORY)
+        if any(old is not new and type(new) is Tensor and vars(new) for old, new in self.pairs):
+            self.obstacles.append(Obstacle("TNN cannot carry a tensor's own attributes", "Keep them beside it."))
 
     @property
     def key(self) -> Hashable:
@@ -169,6 +175,8 @@ class Probe:
     def undo(self) -> None:
         """Also what `take_back` cannot."""
         self.watch.undo()
+        for slot, value in self._values.items():
+            slot.put(value)
         for tensor, old in reversed(self.changed_in_place()):
             with torch.set_grad_enabled(tensor.grad_fn is not None):
                 tensor.copy_(old)
@@ -229,12 +237,12 @@ class Probe:
         if self._zero is not None and tensor.is_floating_point() and not tensor.requires_grad:
             stand_in = tensor - self._zero
         else:
-            stand_in = alias_of(tensor)
+            stand_in = torch.ops.aten.alias.default(tensor) if torch.is_grad_enabled() else tensor.detach()
         self._originals[id(stand_in)] = stand_in, tensor
         return stand_in
 
     def _with_true_flag(self, tensor: Tensor) -> Tensor:
-        """Detached, if only `all_learn` made it require a gradient."""
+        """Detached, if only the trial made it require a gradient."""
         waiting, seen = [tensor.grad_fn] * (self._zero is not None and tensor.grad_fn is not None), set[Any]()
         while waiting:
             seen.add(node := waiting.pop())
@@ -256,7 +264,8 @@ class Probe:
         containers = {id(own): own for own in containers_in(everything)}
         mapped(self.original, list(self._containers.values()), containers)
         for slot, value in values.items():
-            slot.put(mapped(self.original, value, containers))
+            if (new := mapped(self.original, value, containers)) is not value:
+                slot.put(new)
         if hooks := _saving_hooks():  # Checkpointing counts them, and may next see this step run with no probe.
             for tensor in self._saved:
                 hooks[0](tensor)
@@ -300,11 +309,6 @@ class Probe:
         )
 
 
-def alias_of(tensor: Tensor) -> Tensor:
-    """Another object, with the same memory and history."""
-    return torch.ops.aten.alias.default(tensor) if torch.is_grad_enabled() else tensor.detach()
-
-
 def _saving_hooks() -> Any:
     """Those that pack and unpack the tensors that autograd saves."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -338,6 +342,8 @@ def difference(old: Any, new: Any, minds_flags: bool) -> str | None:
                 return f", from {tuple(first.shape)} of {first.dtype} to {tuple(second.shape)} of {second.dtype}"
             if minds_flags and first.requires_grad != second.requires_grad:
                 return " whether it requires a gradient"
+        elif isinstance(first, Tensor) or isinstance(second, Tensor):
+            return f", from {described(first)} to {described(second)}"
         elif first is not second:
             is_plain = isinstance(second, PLAIN)
             if not (is_plain and type(first) is type(second) and first == second):

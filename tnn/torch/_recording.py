@@ -185,7 +185,7 @@ class Record(TorchDispatchMode):
         self.forward_calls, self._forward_numbers = len(self.calls), len(self.numbers)
         if not self.is_learning or all(call.is_tracked for call in self.calls):
             return []
-        edges, unmet = self.edges(), {(each.grad_fn, each.output_nr): each for each in unused}
+        edges, unmet = self.edges(), {(maker_of(each), each.output_nr): each for each in unused}
 
         def version(node: Any, number: int) -> Version | None:
             tensor = getattr(node, "variable", None) if hasattr(node, "variable") else unmet.get((node, number))

@@ -50,7 +50,7 @@ class Mark(NamedTuple):
 class Sizes:
     """It changes the graph's shapes to those of one row."""
 
-    def __init__(self, graph: Graph, rows: int, is_guessed: bool) -> None:
+    def __init__(self, graph: Graph, rows: int, is_guessed: bool, pads: bool) -> None:
         self.axes: dict[Expression, list[Axis]] = {}
         self.capacities: dict[Axis, int] = {}
         self._graph, self._each = graph, graph.order[0] if graph.order else None
@@ -65,7 +65,7 @@ class Sizes:
             self._alike(*[self.axes[each] for each in (new, old) if each and each.shape == new.shape])
         self.rows = self._find_rows(rows, is_guessed)
         self._refuse_meeting_rows()
-        if not graph.obstacles:
+        if pads and not graph.obstacles:
             self._find_lengths()
 
     def has_rows(self, each: Expression) -> bool:
@@ -221,7 +221,7 @@ class Sizes:
         if kind is Kind.RESHAPE or (each.name == "slice" and each.shape == each.source.shape):
             each.name, each.args = "view", {"self": each.source}
             self._same(operands[0], result)
-        elif kind is Kind.POINTWISE or each.name in ("_to_copy", "copy", "expand", "gradient_of"):
+        elif kind is Kind.POINTWISE or each.name in ("_to_copy", "expand", "gradient_of"):
             self._alike(result, *operands)
         elif kind in (Kind.REDUCE, Kind.ALONG):
             source, dims = operands[0], axes_of(each.name, each.args, len(operands[0]))

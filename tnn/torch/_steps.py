@@ -45,7 +45,7 @@ class Steps:
         """A trial is taken back if it can be, so that the kernels start from that very step."""
         (xs, rest), generator = self._split(), torch.get_rng_state()
         xs, context = [x.clone() for x in xs], self.arguments.context
-        probe = Probe([self._cell, context, *xs], self._slots, self._code, closely, all_learn=is_trial)
+        probe = Probe([self._cell, context, *xs], self._slots, self._code, closely, is_trial)
         self._probes += [probe] * is_trial
         with probe.recording(Steps._call.__code__, xs):
             y = self._call(xs)

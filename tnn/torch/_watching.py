@@ -4,6 +4,7 @@ What it *reads* needs no watching, since that shows in the record. A watch looks
 the attributes and globals that its code names.
 """
 
+import array
 import dis
 import inspect
 import io
@@ -16,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,7 +120,8 @@ class Watch:
     Its `sight` has all in there that could send the step another way: plain values, types, code and shapes.
     """
 
-    def __init__(self, roots: Iterable[Any], code: Code) -> None:
+    def __init__(self, roots: Iterable[Any], code: Code, left_out: Iterable[int] = ()) -> None:
+        self._left_out = frozenset(left_out)  # The ids of what it does not look into.
         self.iterators: dict[object, None] = {}  # The names of those that its code could move on.
         self.scripts: dict[object, torch.jit.ScriptModule] = {}  # Their attributes are out of sight.
         self.tensors: dict[int, Tensor] = {}
@@ -147,6 +149,12 @@ class Watch:
         """Before that code runs."""
         if code not in self._code.scopes:
             self._code.add(code, scope)
+            self._look()
+
+    def add_item(self, container: Any, item: Any) -> None:
+        """Before the step uses it. A long container's items are not all followed."""
+        if len(container) > _MOST_FOLLOWED and not isinstance(item, Tensor) and _way_to_look(type(item)):
+            self._roots += (item,)
             self._look()
 
     def copy_of(self, container: Any) -> Any:
@@ -191,7 +199,7 @@ class Watch:
         self._waiting: list[tuple[object, Any]] = [("its arguments", root) for root in self._roots]
         for code, scope in self._code.scopes.items():
             self._named(scope, (name for name in code.co_names if name in scope or name in _stored_globals(code)))
-        seen, waiting, sight = set(), self._waiting, self._sight
+        seen, waiting, sight = set(self._left_out), self._waiting, self._sight
         while waiting:
             name, value = waiting.pop()
             look = _way_to_look(kind := type(value))
@@ -298,8 +306,8 @@ def _way_to_look(kind: type) -> Callable[[Watch, object, Any], None] | None:
         (type, Watch._class),
         (ModuleType, Watch._module),
         (FunctionType, Watch._function),
-        (MethodType | BuiltinMethodType | partial | staticmethod | classmethod, Watch._bound),
-        (np.ndarray | np.random.Generator | np.random.RandomState | bytearray, Watch._bytes),
+        (MethodType | BuiltinMethodType | MethodWrapperType | partial | staticmethod | classmethod, Watch._bound),
+        (np.ndarray | np.random.Generator | np.random.RandomState | bytearray | array.array, Watch._bytes),
     ]
     return next((way for kinds, way in ways if issubclass(kind, kinds)), Watch._instance)
 

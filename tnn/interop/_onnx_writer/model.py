@@ -16,7 +16,7 @@ from tnn._graph.wiring import Wiring
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import Noise
-from tnn._primitives.time import LABELLED, Found, Input, Shift
+from tnn._primitives.time import Found, Input, Shift
 from tnn._primitives.types import INDEX, PER_SEQUENCE, Key, Width, columns
 from tnn.interop._onnx_writer.cells import WholeCell, with_whole_cells
 from tnn.interop._onnx_writer.forms import Scope
@@ -25,6 +25,7 @@ from tnn.interop._onnx_writer.rates import repeated
 from tnn.interop._onnx_writer.scan import Scan
 from tnn.interop._onnx_writer.timeline import EMIT, FLAGS, Timeline
 from tnn.interop._onnx_writer.windows import without_windows
+from tnn.interop._outputs import outputs_to_export
 
 _OPSET, _IR_VERSION = 17, 8
 
@@ -32,13 +33,7 @@ _OPSET, _IR_VERSION = 17, 8
 def build_model(model: Model, keys: Sequence[Key] | None, *, flags: bool, streaming: bool) -> onnx.ModelProto:
     # ONNX's cells cannot start afresh in the middle of a row.
     dataflow = without_windows(lower(model.wiring if flags else with_whole_cells(model.wiring), training=False))
-    possible = [key for key in dataflow.outputs if not (streaming and key in model.per_sequence)]
-    keys = keys or _without_losses(dataflow, possible) or possible or list(dataflow.outputs)
-    for key in (key for key in keys if key not in possible):
-        raise TNNError(
-            f"The output {quoted(key)} has one value for each sequence, so cannot stream. Export without streaming"
-            + (f", or with outputs={quoted(possible)}." if possible else ".")
-        )
+    keys = outputs_to_export(model, dataflow, keys, streaming)
     roots = [dataflow.outputs[key] for key in keys]
     nodes = dataflow.ancestors(roots)
     _refuse_sampling(model.wiring, nodes)
@@ -85,10 +80,6 @@ def _write_nodes(dataflow: Dataflow, nodes: list[Node], roots: list[Node], full:
             scope = Scope(full.graph, timeline, timeline.column_shape, partial(timeline.found, 0))
             tensors[node] = scope.write(node, *(tensors[source] for source in dataflow.sources(node)))
     return tensors
-
-
-def _without_losses(dataflow: Dataflow, keys: list[Key]) -> list[Key]:
-    return [key for key in keys if LABELLED not in _inputs_among(dataflow.ancestors([dataflow.outputs[key]]))]
 
 
 def _inputs_among(nodes: Collection[Node]) -> set[Key]:

@@ -8,12 +8,12 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 
+from tnn._errors import TNNError
 from tnn.torch._arguments import other_mode, what_is_foreign
 from tnn.torch._binding import Settings
 from tnn.torch._loops.reporting import Report
@@ -22,6 +22,7 @@ from tnn.torch._loops.running import NOW, TOO_FEW, Site
 from tnn.torch._loops.source import codes_within
 from tnn.torch._loops.stepping import Watched
 from tnn.torch._loops.steps import FEWEST, LONG, Body, Exit
+from tnn.torch._loops.varying import Varying, pinned
 from tnn.torch._recurrent import FORWARDS, Recurrence
 from tnn.torch._refusals import Location, is_library, is_users_code, users_location
 from tnn.torch._wrapper import Wrapper
@@ -30,12 +31,11 @@ _GLOBAL_HOOKS = [
     own for name, own in vars(nn.modules.module).items() if name.endswith("_hooks") and isinstance(own, dict)
 ]
 _CALL_A_MODULE = nn.Module._wrapped_call_impl, nn.Module._call_impl
-_INDEXED = Tensor, dict, list, tuple, range, np.ndarray, nn.ModuleList, nn.Sequential, nn.ParameterList
 _NO_SOURCE = "TNN cannot read its source, or the file has changed since it was imported. Import it afresh from a file."
 
 
 class Follower:
-    """Rewritten code calls `follow`, `watch`, `run` and `pass_by`. A copy or a pickle starts afresh."""
+    """Rewritten code calls `follow`, `watch`, `pin`, `run` and `pass_by`. A copy or a pickle starts afresh."""
 
     def __init__(self, settings: Settings, strict: bool) -> None:
         self.report, self._settings = Report(strict), settings
@@ -64,7 +64,14 @@ class Follower:
         return partial(NOW.step.call, called) if NOW.step else called
 
     def watch(self, value: Any) -> Any:
-        return Watched(NOW.step, value) if NOW.step and isinstance(value, _INDEXED) else value
+        return Watched(NOW.step, value) if NOW.step else value
+
+    def pin(self, value: Any) -> Any:
+        """For where no stand-in may go, and a list is read whole."""
+        if NOW.step:
+            NOW.step.use_whole(value)
+            return pinned(value) if type(value) in (Varying, tuple) else value
+        return value
 
     def run(self, iterable: Iterable[Any], body: Body, statement: Statement) -> Exit:
         site = self._sites.get(id(statement)) or self._sites.setdefault(
@@ -116,7 +123,10 @@ class Follower:
             self._rewrite(function, is_users)
         if (new := self._codes[id(code)][1]) is None or new is code:
             return new and function
-        twin = FunctionType(new, function.__globals__, None, function.__defaults__, function.__closure__)
+        closure = function.__closure__
+        if closure and new.co_freevars != code.co_freevars:  # Only an annotation used the others.
+            closure = tuple(closure[code.co_freevars.index(name)] for name in new.co_freevars)
+        twin = FunctionType(new, function.__globals__, None, function.__defaults__, closure)
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin
 
@@ -147,8 +157,13 @@ class Follower:
             elif foreign := what_is_foreign([data]) or other_mode():
                 self.report.note(location, foreign, is_a_loss=True)
             else:
-                self.report.note(location, None)
-                return self._recurrences.setdefault(module, Recurrence(self._settings))(module, input, hx)
+                try:
+                    results = self._recurrences.setdefault(module, Recurrence(self._settings))(module, input, hx)
+                    self.report.note(location, None)
+                except TNNError as error:
+                    results = forward(module, input, hx)  # For a bad input it raises its own error.
+                    self.report.note(location, str(error), is_a_loss=True)
+                return results
         return forward(module, input, hx)
 
 

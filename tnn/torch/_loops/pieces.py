@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnn.torch._nested import mapped, tensors_in
-from tnn.torch._probing import alias_of
+from tnn.torch._nested import snapshot, tensors_in
 from tnn.torch._watching import MISSING
 
 
@@ -34,13 +33,10 @@ class Piece:
     def at(self, step: int) -> Any:
         place = int(self.places[step])
         if not self.is_slice:
-            return self.sequence[place]
+            return snapshot(self.sequence[place])
         if self.length is None:
             return self.sequence.select(self.axis, place)
         return self.sequence.narrow(self.axis, place, self.length)
-
-    def alias_at(self, step: int) -> Any:
-        return mapped(alias_of, self.at(step))
 
     def earlier(self) -> Any:
         """What the step before has put into the list, if any."""

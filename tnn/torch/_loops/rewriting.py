@@ -2,6 +2,7 @@
 
     f(x)                  follower.follow(f)(x)
     x[t]                  follower.watch(x)[t]
+    a is b, {t: y}        follower.pin(a) is follower.pin(b), {follower.pin(t): y}
     for t in steps: ...   def body(item): nonlocal t; ...
                           follower.run(steps, body, statement)
 
@@ -16,7 +17,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from tnn.torch._loops.source import Source
-from tnn.torch._loops.variables import assigned, in_scope, read, temporaries
+from tnn.torch._loops.variables import assigned, in_scope, temporaries
 from tnn.torch._refusals import Location
 
 _FOLLOWER = "\0follower"
@@ -57,6 +58,11 @@ def rewritten(code: CodeType, scope: dict[str, Any], follower: Hashable, with_lo
     return _with_constants(new, rewriter.constants | {_FOLLOWER: follower}, code)
 
 
+def is_rewritten(code: CodeType) -> bool:
+    """Or else it has no call and no subscript."""
+    return not {"follow", "watch"}.isdisjoint(code.co_names)
+
+
 def _with_constants(code: CodeType, constants: dict[str, Any], named_as: CodeType) -> CodeType:
     def new(own: Any) -> Any:
         if isinstance(own, CodeType):
@@ -78,14 +84,37 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ClassDef(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_AsyncFunctionDef = visit_arguments = visit_ClassDef
+    visit_AsyncFunctionDef = visit_ClassDef
+
+    def visit_arguments(self, node: ast.arguments) -> ast.AST:
+        node.defaults = list(map(_pinned, node.defaults))
+        return node
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        """A stand-in would outlive the step in these places, or be told from a number."""
+        match super().generic_visit(node):
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]) as own if getattr(right, "value", 0) is not None:
+                own.left, own.comparators = _pinned(left), [_pinned(right)]
+            case ast.Assign(targets) as own if any(isinstance(target, ast.Attribute) for target in targets):
+                own.value = _pinned(own.value)
+            case ast.Dict(keys) as own:
+                own.keys = [key and _pinned(key) for key in keys]
+            case ast.Set(items) as own:
+                own.elts = list(map(_pinned, items))
+            case ast.Match(subject) as own:
+                own.subject = _pinned(subject)
+            case ast.comprehension(_, iterable) as own:
+                own.iter = _pinned(iterable)
+        return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         nodes, outer = list(in_scope(node.body)), (self._globals, self._self)
         self._globals = {name for own in nodes if isinstance(own, ast.Global) for name in own.names}
         self._self = next((own.arg for own in (*node.args.posonlyargs, *node.args.args)), None)
         loops = [own for own in nodes if isinstance(own, ast.For) and self._with_loops]
-        movable = [own for own in loops if _can_move(own) and _SEE_THE_FRAME.isdisjoint(read(node.body))]
+        calls = (own for own in nodes if isinstance(own, ast.Call))
+        sees_frame = any(getattr(own.func, "id", "") in {*_SEE_THE_FRAME, *["vars"] * (not own.args)} for own in calls)
+        movable = [own for own in loops if _can_move(own) and not sees_frame]
         for loop in movable:
             self._statements[loop] = Statement(Location(self._file, loop.lineno), frozenset(temporaries(loop, node)))
         # They may be assigned nowhere but in a loop's body, which becomes a function.
@@ -153,6 +182,10 @@ def _can_move(loop: ast.For) -> bool:
 def _asking(method: str, node: ast.expr, *more: ast.expr) -> ast.expr:
     call = ast.Call(ast.Attribute(ast.Constant(_FOLLOWER), method, ast.Load()), [node, *more], [])
     return ast.copy_location(call, node)
+
+
+def _pinned(node: ast.expr) -> ast.expr:
+    return node if isinstance(node, ast.Constant | ast.Starred) else _asking("pin", node)
 
 
 def _placed(text: str, at: ast.stmt) -> list[Any]:

@@ -1,19 +1,18 @@
 """Decides for each `for` statement, each time that it runs, whether it is a loop over time, and fuses it if it can."""
 
-import copy
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from types import NoneType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tnn.torch._arguments import other_mode
 from tnn.torch._binding import Settings
 from tnn.torch._loop import Foreign, Loop
+from tnn.torch._loops.ahead import Ahead, ahead_of, first_of
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement
 from tnn.torch._loops.stepping import Step
@@ -27,7 +26,6 @@ from tnn.torch._watching import Slot
 _MOST_STAGES = 32  # A loop of up to so many can be part of each step of a far longer one.
 _KEPT = 64
 _SWITCHES = bool, str, NoneType
-_OF_SEQUENCES = {type(own) for each in ([0], (0,), range(1), np.zeros(1)) for own in (iter(each), reversed(each))}
 TOO_FEW = "it has too few steps to gain"
 
 
@@ -64,24 +62,28 @@ class Site:
         self._in_python: dict[Hashable, bool] = {}  # Whether it is a loop over time.
 
     def run(self, iterable: Iterable[Any], body: Body) -> Exit:
-        items = iter(iterable)
-        if (ahead := iterable if type(iterable) is range else _ahead(items)) is None:
+        if NOW.step:
+            NOW.step.use_whole(iterable)
+        if (ahead := ahead_of(items := iter(iterable))) is None:
             return self._run_unseen(items, body)
         is_over_time = False
-        if ahead and _may_be_a_step(ahead[0]) and NOW.claims(len(ahead)):
+        if ahead.steps and all(map(_may_be_a_step, first_of(ahead.columns))) and NOW.claims(ahead.steps):
             try:
                 is_over_time = self._try(ahead, items, body)
             except Left as ending:
                 return ending.args[0]
-        with NOW.having(steps=len(ahead) if is_over_time else NOW.steps):
-            return next((ending for ending in map(body, items) if ending is not None), None)
+        with NOW.having(steps=ahead.steps if is_over_time else NOW.steps):
+            for item in items:
+                if (result := body(item)) is not None:
+                    return result
+        return None
 
-    def _try(self, ahead: Sequence[Any], items: Iterator[Any], body: Body) -> bool:
+    def _try(self, ahead: Ahead, items: Iterator[Any], body: Body) -> bool:
         location, report = self._statement.location, self._report
-        if len(ahead) < FEWEST:
+        if ahead.steps < FEWEST:
             report.note(location, TOO_FEW, unless_known=True)
             return False
-        if (switches := _switches(body, len(ahead), self._statement.temporaries)) in self._in_python:
+        if (switches := _switches(body, ahead.steps, self._statement.temporaries)) in self._in_python:
             return self._in_python[switches]
         steps = ForSteps(
             self._loop, body, items, ahead, self._statement.temporaries, lambda step: NOW.having(step=step)
@@ -89,7 +91,7 @@ class Site:
         try:
             if mode := other_mode():
                 raise Foreign(mode)
-            with NOW.having(steps=len(ahead)):
+            with NOW.having(steps=ahead.steps):
                 steps.fuse()
         except NotOverTime as why:
             report.note(location, f"it is no loop over time: {why}")
@@ -121,23 +123,6 @@ class Site:
             reason = f"TNN cannot look ahead in a {type(items).__name__}. Loop over a range, a tensor or a list."
             self._report.note(self._statement.location, reason, is_a_loss=True)
         return None
-
-
-def _ahead(items: Iterator[Any]) -> list[Any] | None:
-    """What it is going to give, if a copy can tell."""
-    try:
-        return list(_twin(items))
-    except TypeError:
-        return None
-
-
-def _twin(items: Any) -> Iterator[Any]:
-    if type(items) in (zip, enumerate):
-        kind, parts = items.__reduce__()[:2]
-        return kind(*(part if type(part) is int else _twin(part) for part in parts))
-    if type(items) not in _OF_SEQUENCES:
-        raise TypeError
-    return copy.copy(items)
 
 
 def _may_be_a_step(item: Any) -> bool:

@@ -77,5 +77,6 @@ def codes_within(code: CodeType) -> Iterator[CodeType]:
 
 
 def _essence(code: CodeType) -> object:
-    constants = [_essence(own) if isinstance(own, CodeType) else (type(own), own) for own in code.co_consts]
+    plain = (own.rpartition("<locals>.")[2] if type(own) is str else own for own in code.co_consts)  # A class's name.
+    constants = [_essence(own) if isinstance(own, CodeType) else (type(own), own) for own in plain]
     return code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars, constants

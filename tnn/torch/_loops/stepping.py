@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tnn.torch._loops.ahead import Column
 from tnn.torch._loops.pieces import Piece
-from tnn.torch._loops.varying import NUMBERS, Varying, at_each_step, pinned, varying_in
-from tnn.torch._nested import containers_in, leaves, mapped, refilled, tensors_in
+from tnn.torch._loops.varying import AS_A_NUMBER, NUMBERS, Varying, at_each_step, pinned, varying_in
+from tnn.torch._nested import leaves, mapped, tensors_in
 from tnn.torch._probing import Probe
 from tnn.torch._refusals import Location
 from tnn.torch._watching import MISSING
@@ -23,6 +24,9 @@ _ARITHMETIC = "add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide",
 _TAKE_A_TENSOR_FOR_A_NUMBER = {prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i")}
 _TAKE_A_TENSOR_FOR_A_NUMBER |= {"eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "fill"}
 _FILL = "full", "full_like", "new_full", "tensor", "as_tensor", "new_tensor"
+_WIDEST = torch.float32, torch.float64, torch.int64
+_LAYERS = "it goes through layers"
+_BY_PLACE = list, tuple, range, nn.ModuleList, nn.Sequential, nn.ParameterList
 _unrecorded = torch._C._DisableTorchDispatch
 
 
@@ -40,7 +44,6 @@ class Step:
         self._probe, self._growth = probe, growth
         # For each list, the places that it reads at every step. None stands for a slice.
         self.fixed: dict[int, set[int | None]] = defaultdict(set)
-        self._lent: list[tuple[Any, dict[int, Tensor]]] = []  # Items that hold aliases, with those ones' originals.
 
     def holds_while(self, values: Iterable[object], cause: str) -> None:
         if self.is_running:
@@ -52,41 +55,47 @@ class Step:
             self.not_over_time, self.is_running = reason, False
             self._probe.stop()
 
-    def end(self) -> None:
-        for item, originals in self._lent:
-            mapped(lambda own, known=originals: known.get(id(own), own), item, {*map(id, containers_in(item))})  # type: ignore[misc]
-        if any(own.places[0] in self.fixed[id(own.sequence)] for own in self.pieces.values()):
-            self._holds_for(1, "takes two places that are the same only at first")
+    def item(self, real: Any, columns: Any, done: int) -> Any:
+        """What the body gets for the iterator's item, once so many steps are done."""
+        if not isinstance(columns, Column):
+            return tuple(self.item(own, column, done) for own, column in zip(real, columns, strict=True))
+        sequence, places = columns.sequence, columns.places[done : done + self.alike]
+        if type(sequence) is range:
+            return Varying(sequence[places[0] :: places.step][: self.alike], self)
+        found = self.read(sequence, Varying(places, self))
+        return found if type(found) is Varying else real
 
-    def item(self, ahead: Sequence[Any]) -> Any:
-        """The first, as the body gets it."""
-        if type(ahead) is range:
-            return Varying(ahead, self)
-        if {*map(type, ahead)} == {tuple} and len({*map(len, ahead)}) == 1:
-            return tuple(self.item(column) for column in zip(*ahead, strict=True))
-        return self.read(ahead, Varying(range(len(ahead)), self))
+    def use_whole(self, *values: Any) -> None:
+        """Something other than a subscript reads them."""
+        for value in (own for each in values for own in (each, *(each if type(each) is tuple else ()))):
+            if type(value) is list:
+                self.fixed[id(value)].add(None)
 
     def read(self, sequence: Any, index: Any) -> Any:
         if isinstance(sequence, Tensor):
             return operator.getitem(*self._of_tensor(sequence, index))
-        if (places := self._places_in(sequence, index)) is None:
-            item = sequence[index := _plain(index)]
+        places = self._places_in(sequence, index)
+        item = sequence[index := _plain(index) if places is None else int(places[0])]
+        if isinstance(sequence, list | tuple | dict):
+            self._probe.watch.add_item(sequence, item)
+        if places is None:
             if isinstance(sequence, list | tuple):
                 self.fixed[id(sequence)].add(None if type(index) is slice else operator.index(index) % len(sequence))
-            return item
-        item = sequence[int(places[0])]
+            return self._unless_a_layer(item)
         if any(isinstance(own, nn.Module | nn.Parameter) for own in leaves(item)):
-            self.give_up("it goes through layers")
+            self.give_up(_LAYERS)
             return item
         piece = self._piece(sequence, places)
         if piece.after is not MISSING or places[0] >= self._probe.length_of(sequence):  # This step has put it there.
             return item
         if isinstance(item, NUMBERS):
             self.of_numbers.add(id(sequence))
-            return at_each_step(
-                lambda own: own, Varying([sequence[own] for own in places if own < len(sequence)], self)
-            )
-        return self._lend(piece, item)
+            numbers = [sequence[own] for own in places[: self.alike] if own < len(sequence)]
+            return at_each_step(lambda own: own, Varying(numbers, self))
+        if piece.before is MISSING:
+            piece.before = piece.at(0)
+            self.handed += tensors_in(item)
+        return item
 
     def write(self, sequence: Any, index: Any, value: Any) -> None:
         if isinstance(sequence, Tensor):
@@ -95,16 +104,18 @@ class Step:
         elif type(sequence) is list and (places := self._places_in(sequence, index)) is not None:
             sequence[int(places[0])] = self._piece(sequence, places).after = value
         else:
-            sequence[_plain(index)] = value if type(sequence) is list else pinned(value)
+            sequence[_plain(index)] = value if type(sequence) is list and type(index) is int else pinned(value)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Of code that is not followed, and so must not get a stand-in unless it only keeps it."""
         name, owner = str(getattr(function, "__name__", "")), getattr(function, "__self__", None)
         if function is len and self.is_running and (gain := self._growth.get(id(args[0]))):
             return Varying(range(len(args[0]), len(args[0]) + gain * self.alike, gain), self)
-        keeps_it = function is isinstance or (type(owner) is list and name in ("append", "extend"))
-        if keeps_it or not varying_in((args, kwargs)):
+        if function is isinstance or function is slice or (type(owner) is list and name in ("append", "extend")):
             return function(*args, **kwargs)
+        self.use_whole(*[owner, *args, *kwargs.values()] * (function is not len))
+        if not varying_in((args, kwargs)):
+            return self._unless_a_layer(function(*args, **kwargs))
         if (function in _ON_NUMBERS or owner is math or isinstance(function, np.ufunc)) and not kwargs:
             return at_each_step(function, *args)
         tensors = tensors_in((owner, args))
@@ -112,7 +123,13 @@ class Step:
             args = mapped(lambda own: self._as_tensor(own, tensors[-1]), args, kind=Varying)
         elif name in ("select", "narrow") and tensors and not kwargs:
             return self._sliced(tensors[0], *args[tensors[0] is not owner :])
-        elif name in _FILL and args and len(leaves(args[-1])) == 1 and self._is_mine(number := leaves(args[-1])[0]):
+        elif (
+            name in _FILL
+            and not kwargs.get("requires_grad")
+            and args
+            and len(leaves(args[-1])) == 1
+            and self._is_mine(number := leaves(args[-1])[0])
+        ):
             zero = mapped(lambda own: type(own.values[0])(), args[-1], kind=Varying)
             if isinstance(zeros := function(*pinned(args[:-1]), zero, **pinned(kwargs)), Tensor):
                 return zeros + self._as_tensor(number, zeros).to(zeros.dtype)
@@ -126,7 +143,7 @@ class Step:
             self.alike, self.cause, self.location = steps, cause, self._probe.location()
 
     def _as_tensor(self, number: Varying, beside: Tensor) -> Any:
-        if not self._is_mine(number):
+        if not self._is_mine(number) or not (beside.ndim or beside.dtype in _WIDEST):  # It would widen the result.
             return number.pinned()
         dtype = torch.float64 if beside.dtype is torch.float64 and isinstance(number, float) else None
         with _unrecorded():
@@ -142,19 +159,16 @@ class Step:
 
     def _slice(self, piece: Piece) -> Tensor:
         if piece.before is MISSING:
-            with _unrecorded():
+            with _unrecorded(), torch.set_grad_enabled(self._probe.record.is_learning):
                 piece.before = piece.at(0)
             self.handed.append(piece.before)
         return piece.before
 
-    def _lend(self, piece: Piece, item: Any) -> Any:
-        """With aliases of its tensors. A list or dict gets them put in, since the step may change it."""
-        if piece.before is MISSING:
-            with _unrecorded():
-                piece.before = piece.alias_at(0)
-            self.handed += (aliases := tensors_in(piece.before))
-            self._lent.append((item, dict(zip(map(id, aliases), tensors_in(item), strict=True))))
-        return refilled(item, iter(tensors_in(piece.before)), {*map(id, containers_in(item))})
+    def _unless_a_layer(self, found: Any) -> Any:
+        """It may have been found by a name that was made from the step's number."""
+        if self.alike == 1 and self.cause == AS_A_NUMBER and isinstance(found, nn.Module):
+            self.give_up(_LAYERS)
+        return found
 
     def _places(self, index: Varying, size: Any) -> np.ndarray | None:
         """None if even the first is out of range."""
@@ -165,14 +179,12 @@ class Step:
         return places.astype(int) + size * (places < 0)
 
     def _places_in(self, sequence: Any, index: Any) -> np.ndarray | None:
+        if not (isinstance(sequence, _BY_PLACE) or (type(sequence) is np.ndarray and sequence.ndim == 1)):
+            return None
         gain = self._growth.get(id(sequence), 0)
         if gain and type(index) is int:
             index = Varying([index] * self.alike, self)
-        return (
-            self._places(index, len(sequence) + gain * np.arange(self.alike))
-            if self._is_mine(index) and not isinstance(sequence, dict)
-            else None
-        )
+        return self._places(index, len(sequence) + gain * np.arange(self.alike)) if self._is_mine(index) else None
 
     def _sliced(self, x: Tensor, axis: int, place: Any, length: Any = None) -> Tensor:
         """What `select` or `narrow` gives."""
@@ -205,7 +217,7 @@ class Step:
 
 
 class Watched:
-    """A tensor or a list, for one subscript within a step."""
+    """What is subscripted, for one subscript within a step."""
 
     def __init__(self, step: Step, sequence: Any) -> None:
         self._step, self._sequence = step, sequence

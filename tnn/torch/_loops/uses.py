@@ -3,7 +3,7 @@
 What it writes is an output. What it reads is an input or, if an earlier step wrote that, state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnn.torch._loops.outputs import by_step
+from tnn.torch._loops.outputs import StepOutput, by_step
 from tnn.torch._loops.pieces import Piece
 from tnn.torch._loops.stepping import Step
 from tnn.torch._loops.varying import Varying
@@ -28,16 +28,23 @@ class Uses:
 
     def __init__(self, pieces: list[Piece], step: Step, probe: Probe) -> None:
         self.inputs: list[Piece] = []
+        self.constants: set[int] = set()  # The ids of the tensors that every step finds at one place.
         self.state: list[tuple[Any, Any]] = []  # Before the step, and after.
         self._outputs = [own for own in pieces if own.after is not MISSING]
         self._first: list[tuple[Piece, int]] = []  # Where the next step finds each part of the state.
         self._steps, self._probe, self._step = step.alike, probe, step
         self._wholes = {id(own.before): own.sequence for own in pieces if own.is_slice}
-        self.ys = list({id(y): y for own in self._outputs for y in tensors_in(own.after)}.values())
+        changing = {*map(id, (*step.handed, *tensors_in(tuple(probe.before.values()))))}
+        written = {id(y): y for own in self._outputs for y in tensors_in(own.after)}
+        self.ys = [y for key, y in written.items() if key in changing or not probe.was_there(y)]
         for key in dict.fromkeys(id(own.sequence) for own in pieces):
             self._sort([own for own in pieces if id(own.sequence) == key])
+        self.sequences = {id(own.sequence) for own in pieces if not own.is_slice}
+
+    def check(self, elsewhere: Container[int]) -> None:
+        """Once the probe is concluded. `elsewhere` has the ids of the tensors that the step can reach in other ways."""
         for piece in self._outputs:
-            self._check_output(piece)
+            self._check_output(piece, elsewhere)
 
     @property
     def xs(self) -> list[Tensor]:
@@ -60,15 +67,19 @@ class Uses:
         """Put the kernels' outputs where the steps would have."""
         steps, wholes = slice(1, 1 + count), dict(zip(map(id, self.ys), ys, strict=True))
         listed = tensors_in([own.after for own in self._outputs if not own.is_slice])
-        items = {key: by_step(wholes[key]) for key in {*map(id, listed)}}
+        own = list({id(y): y for y in listed}.values())
+        shares = len(_memories(own)) < len(own) or any(
+            _memories(old) & _memories(own) and _memories(new) & _memories(own) for old, new in self._probe.pairs
+        )
+        items = {key: by_step(wholes[key], shares) for key in wholes.keys() & map(id, listed)}
         for piece in self._outputs:
             if piece.is_slice:
                 piece.scatter(steps, wholes[id(piece.after)])
             else:
-                piece.fill(steps, [_item(piece.after, items, step) for step in range(count)])
+                piece.fill(steps, [self._item(piece.after, items, step) for step in range(count)])
 
-    def _refuse(self, way: str) -> None:
-        self._probe.obstacles.append(Obstacle(f"TNN cannot follow a loop that {way}", "Keep that in a variable."))
+    def _refuse(self, way: str, remedy: str = "Keep that in a variable.") -> None:
+        self._probe.obstacles.append(Obstacle(f"TNN cannot follow a loop that {way}", remedy))
 
     def _sort(self, pieces: list[Piece]) -> None:
         """Those of one sequence."""
@@ -80,6 +91,9 @@ class Uses:
             when[own.covered(span)] = np.arange(steps)[:, None]
         if np.count_nonzero(when < steps) < sum(own.covered(span).size for own in written):
             return self._refuse("writes to one place more than once")
+        sequence = pieces[0].sequence
+        for place in self._step.fixed[id(sequence)] - {None}:
+            self.constants.update(map(id, tensors_in(sequence[place])))
         for own in (own for own in pieces if own.before is not MISSING):
             lag = int((np.arange(steps)[:, None] - when[own.covered(span)]).max())
             if lag > 0:
@@ -88,6 +102,8 @@ class Uses:
                 self._refuse("reads and writes one place in two ways")
             elif np.ptp(own.places[span]):
                 self.inputs.append(own)
+            else:
+                self.constants.update(map(id, tensors_in(own.before)))
 
     def _add_lag(self, read: Piece, lag: int, written: list[Piece]) -> None:
         """A chain of states, through which what was written passes until it is read."""
@@ -95,29 +111,45 @@ class Uses:
         if not sources or lag > _LONGEST_LAG or not read.has(lag - 1):
             return self._refuse(f"reads what it wrote, but not at one distance of up to {_LONGEST_LAG} steps")
         with torch._C._DisableTorchDispatch():
-            between = [read.alias_at(step) for step in range(1, lag)]
+            between = [read.at(step) for step in range(1, lag)]
         self._wholes |= {id(own): read.sequence for own in between if read.is_slice}
         self.state += pairwise([read.before, *between, sources[0].after])
         self._first += [(read, step + 1) for step in range(lag)]
 
-    def _check_output(self, piece: Piece) -> None:
-        probe, fixed, ys = self._probe, self._step.fixed[id(piece.sequence)], {*map(id, self.ys)}
+    def _check_output(self, piece: Piece, elsewhere: Container[int]) -> None:
+        probe, fixed = self._probe, self._step.fixed[id(piece.sequence)]
         if piece.is_slice:
             if probe.is_new(piece.sequence):
                 self._refuse("writes at its step's place in a tensor that the step has made")
-        elif None in fixed or any(probe.record.find(old) for old in tensors_in(piece.earlier()) if id(old) not in ys):
-            self._refuse("reads a list as a whole while it fills it")
-        elif not fixed.isdisjoint(piece.places[: self._steps].tolist()):
+            return
+        known = {*map(id, (*self.ys, *self._step.handed, *(old for old, _ in probe.pairs)))}
+        read = (old for old in tensors_in(piece.sequence) if probe.record.find(old))
+        if not fixed.isdisjoint(piece.places[: self._steps].tolist()):
             self._refuse("reads one place of a list that it also fills")
+        elif None in fixed or any(id(old) not in known and id(old) not in elsewhere for old in read):
+            self._refuse("reads a list as a whole while it fills it")
+        elif _memories(piece.after) & _memories(list(self._wholes.values())):
+            self._refuse("lists views of a tensor that it slices", "Clone each, or slice it after the loop.")
         elif id(piece.sequence) in self._step.of_numbers:
             self._refuse("reads numbers from a list that it fills")
-        elif not all(leaf is None or isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves(piece.after)):
-            self._refuse("lists objects that are neither tensors nor numbers")
+        elif not all(_is_plain(leaf) for leaf in leaves(piece.after)):
+            self._refuse("lists objects that are neither plain tensors nor numbers")
         elif any(not isinstance(own, tuple) and probe.may_change(own) for own in containers_in(piece.after)):
             self._refuse("lists a container that it goes on to change")
 
+    def _item(self, like: Any, items: dict[int, Sequence[Tensor]], step: int) -> Any:
+        """What the kernels' step of this number lists. A tensor that is older than the loop stays itself."""
+        if isinstance(like, Tensor):
+            return items[id(like)][step] if id(like) in items else like
+        with_tensors = mapped(lambda own: self._item(own, items, step), like)
+        return mapped(lambda own: own.values[(step + 1) * (own.step is self._step)], with_tensors, kind=Varying)
 
-def _item(like: Any, items: dict[int, Sequence[Tensor]], step: int) -> Any:
-    if isinstance(like, Tensor):
-        return items[id(like)][step]
-    return mapped(lambda own: own.values[step + 1], mapped(lambda own: items[id(own)][step], like), kind=Varying)
+
+def _memories(value: Any) -> set[int]:
+    return {own.untyped_storage().data_ptr() for own in tensors_in(value) if own.layout == torch.strided} - {0}
+
+
+def _is_plain(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return isinstance(leaf, StepOutput) or not vars(leaf)
+    return leaf is None or isinstance(leaf, PLAIN)

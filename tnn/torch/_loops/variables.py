@@ -29,9 +29,19 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
 
 def read(nodes: Iterable[ast.AST]) -> set[str]:
     """Within nested functions too."""
-    found = [own for node in nodes for own in ast.walk(node)]
-    names = {own.id for own in found if isinstance(own, ast.Name) and not isinstance(own.ctx, ast.Store)}
-    return names | assigned(own.target for own in found if isinstance(own, ast.AugAssign))
+    names = set()
+    for node in nodes:
+        own = read(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif isinstance(node, ast.AugAssign):
+            own |= assigned([node.target])
+        elif isinstance(node, ast.FunctionDef | ast.Lambda):
+            own -= {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)} - read([node.args])
+        elif loops := getattr(node, "generators", None):
+            own -= assigned(loop.target for loop in loops) - read([loops[0].iter])
+        names |= own
+    return names
 
 
 def temporaries(loop: ast.For, function: ast.FunctionDef) -> set[str]:
@@ -54,6 +64,8 @@ def temporaries(loop: ast.For, function: ast.FunctionDef) -> set[str]:
                 read_first.update(read([statement]) - known)
                 if isinstance(statement, ast.Assign):
                     known = known | assigned(statement.targets)
+                elif isinstance(statement, ast.AnnAssign) and statement.value:
+                    known = known | assigned([statement.target])
                 elif isinstance(statement, ast.FunctionDef):
                     known = known | {statement.name}
         return known

@@ -3,7 +3,7 @@
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,10 +13,13 @@ from tnn.torch._nested import leaves, mapped
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _OTHER_OPERATORS = "eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"
+AS_A_NUMBER = "takes the step's number as a plain number"
 NUMBERS = int, float, np.number, np.bool_
 
 
 class Step(Protocol):
+    alike: int
+
     def holds_while(self, values: Iterable[object], cause: str) -> None:
         """The step is like this one only as long as the values are like the first."""
 
@@ -35,7 +38,7 @@ class Varying:
         self.values, self.step = values, step
 
     def pinned(self) -> Any:
-        self.step.holds_while(self.values, "takes the step's number as a plain number")
+        self.step.holds_while(self.values, AS_A_NUMBER)
         return self.values[0]
 
     def __bool__(self) -> bool:
@@ -81,7 +84,11 @@ def at_each_step(function: Callable[..., Any], *args: Any) -> Any:
     values: list[Any] = []
     try:
         with np.errstate(all="ignore"):
-            values.extend(map(function, *(own.values if type(own) is Varying else repeat(own) for own in args)))
+            values.extend(
+                islice(
+                    map(function, *(own.values if type(own) is Varying else repeat(own) for own in args)), step.alike
+                )
+            )
     except (ArithmeticError, ValueError):
         if not values:
             raise
