@@ -10,7 +10,7 @@ import sys
 from benchmarks import overheads, peak
 from benchmarks.blocks import BLOCKS, LONG
 from benchmarks.race import check_agreement, race
-from benchmarks.workloads import APPLIED_CELLS, CELLS, INFERENCE, MODELS, SWEEP, TRAINING
+from benchmarks.workloads import APPLIED_CELLS, CELLS, INFERENCE, LARGE, MODELS, SWEEP, TRAINING
 
 ENGINES = {"tnn": "TNN", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "onnxruntime"}
 
@@ -72,6 +72,19 @@ def sweep(args):
 
 def inference(args):
     compare(args, "Inference with two layers", "infer", INFERENCE, ["tnn", "onnxruntime"], seconds=0.2)
+
+
+def small(args):
+    heading("Small weights", "Rows", "Engine", "Weights", "ms", "Our float32 / it", "Largest difference")
+    forms = {"tnn": ["float32", "bfloat16", "int8"], "onnxruntime": ["float32", "int8"]}
+    for work in (work for name, work in LARGE.items() if name in (args.only or LARGE)):
+        entries = {f"{own} {call}": (own, work._replace(call=call)) for own in forms for call in forms[own]}
+        results = race("infer", entries, rounds=args.rounds, seconds=args.seconds or 0.4)
+        whole = results["tnn float32"]
+        for label, result in results.items():
+            error = abs(result.first_results - whole.first_results).max() / abs(whole.first_results).max()
+            ratio = whole.seconds / result.seconds
+            row(work.rows, *label.split(), milliseconds(result), f"{ratio:.2f}", f"{error:.1e}")
 
 
 def blocks(args):
@@ -175,12 +188,12 @@ def planning(args):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (train, sweep, inference, blocks, fuse, loops, long, length, crowded, startup, planning)
+    for suite in (train, sweep, inference, small, blocks, fuse, loops, long, length, crowded, startup, planning)
 }
 
 
 def main():
-    workloads = list(TRAINING | SWEEP | INFERENCE | BLOCKS | CELLS | APPLIED_CELLS | MODELS)
+    workloads = list(TRAINING | SWEEP | INFERENCE | LARGE | BLOCKS | CELLS | APPLIED_CELLS | MODELS)
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,

@@ -22,12 +22,13 @@ import numpy as np
 
 import tnn
 
-OPTIONS = "-O3", "-march=native", "-shared", "-fPIC"
+# The last two make a library's inner calls as direct as a program's.
+OPTIONS = "-O3", "-march=native", "-shared", "-fPIC", "-fno-semantic-interposition", "-Wl,-Bsymbolic"
 BACKENDS = {
     "Eigen": ("-DRTNEURAL_USE_EIGEN=1", "modules/Eigen"),
     "xsimd": ("-DRTNEURAL_USE_XSIMD=1", "modules/xsimd/include"),
+    "STL": ("-DRTNEURAL_USE_STL=1", "."),
 }
-BACKENDS["STL"] = "-DRTNEURAL_USE_STL=1", "."
 
 OURS = """
 #include "model.h"
@@ -42,6 +43,10 @@ void in_blocks(int frames, const float *x, float *y) {
 }
 """
 THEIRS = """
+#define EIGEN_STACK_ALLOCATION_LIMIT 0
+#define NDEBUG
+#define RTNEURAL_AVX_ENABLED 1
+#define RTNEURAL_NAMESPACE RTNeural
 #include <RTNeural/RTNeural.h>
 using Rows = std::vector<std::vector<float>>;
 static RTNeural::ModelT<float, 1, 1, RTNeural::CELL<float, 1, UNITS>, RTNeural::DenseT<float, UNITS, 1>> model;
@@ -80,14 +85,8 @@ def built(folder, source, *command):
 def exported(net, folder, compiler):
     with contextlib.redirect_stdout(io.StringIO()):
         tnn.export_c(net, folder / "model")
-    return built(
-        folder,
-        OURS.replace("_X_", f"_{next(iter(net.inputs)).upper()}_"),
-        compiler,
-        f"-I{folder}",
-        folder / "model.c",
-        "-xc",
-    )
+    source = OURS.replace("_X_", f"_{next(iter(net.inputs)).upper()}_")
+    return built(folder, source, compiler, f"-I{folder}", folder / "model.c", "-xc")
 
 
 def over(function, x):
@@ -134,25 +133,10 @@ def cells(args, folder):
         }
         net = tnn.Network(config, backend="numpy")
         runs = {"TNN": over(exported(net, folder, args.cc).stream, x)}
-        defines = f"-DCELL={kind}LayerT", f"-DUNITS={units}", f"-DGATES={3 + (kind == 'LSTM')}", "-DNDEBUG"
-        defines += (
-            f"-DRTNEURAL_DEFAULT_ALIGNMENT={alignment}",
-            "-DRTNEURAL_AVX_ENABLED=1",
-            "-DRTNEURAL_NAMESPACE=RTNeural",
-        )
+        defines = f"-DCELL={kind}LayerT", f"-DUNITS={units}", f"-DGATES={3 + (kind == 'LSTM')}"
+        options = "-std=c++17", "-w", *defines, f"-DRTNEURAL_DEFAULT_ALIGNMENT={alignment}", f"-I{args.path}"
         for name, (option, headers) in backends.items():
-            library = built(
-                folder,
-                THEIRS,
-                args.cxx,
-                "-std=c++17",
-                option,
-                *defines,
-                f"-I{args.path}",
-                f"-I{headers}",
-                "-w",
-                "-xc++",
-            )
+            library = built(folder, THEIRS, args.cxx, *options, option, f"-I{headers}", "-xc++")
             library.set(weights_for_rtneural(net, kind, units).ctypes)
             runs[name] = over(library.stream, x)
         ours, *theirs = times = nanoseconds(runs, len(x), args.rounds, 1e-4).values()

@@ -1,10 +1,11 @@
 """The examples' training runs on real data, beside PyTorch. The two runs take turns of a second each.
 
-    python -m benchmarks.whole_runs digits|phones|attention [PATH]
+    python -m benchmarks.whole_runs digits|phones|attention|liquid [PATH]
 
 `digits` and `phones` are examples/speech.py, against the same weights, batches and recipe with packed sequences.
-`attention` is examples/attention_decoder.py, with `fuse` and without. Times include checking the data, and compiling
-as on a machine that has run TNN but not this network.
+`attention` is examples/attention_decoder.py, with `fuse` and without. `liquid` classifies the spoken digits by the
+`CfC` of the package ncps, with `fuse_loops` and without. Times include checking the data, and compiling as on a machine
+that has run TNN but not this network.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from tnn._fit.settings import FitSettings
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import speech
-from data_sets import error_rate
+from data_sets import error_rate, spoken_digits
 
 
 def with_tnn(name, path):
@@ -101,14 +102,46 @@ def with_attention(fuse, path):
     yield attention_decoder.phone_error(model, held_out)
 
 
+def with_a_liquid_network(fuse, path, epochs=30):
+    import torch
+    from ncps.torch import CfC
+    from torch import nn
+
+    import tnn.torch
+
+    def logits_of(pairs):
+        lengths = torch.tensor([[len(frames)] for frames, _ in pairs])
+        x = nn.utils.rnn.pad_sequence([torch.from_numpy(frames) for frames, _ in pairs], batch_first=True)
+        shares = (torch.arange(x.shape[1]) < lengths) / lengths
+        return out((liquid(x)[0] * shares[..., None]).sum(1)), torch.tensor([digit for _, digit in pairs])
+
+    torch.set_flush_denormal(True)
+    torch.manual_seed(0)
+    (training, held_out, _), liquid, out = spoken_digits(path), CfC(13, 64), nn.Linear(64, 10)
+    steps = [own.tolist() for _ in range(epochs) for own in torch.randperm(len(training)).split(32)]
+    optimizer = torch.optim.AdamW([*liquid.parameters(), *out.parameters()], lr=3e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
+    yield
+    liquid = tnn.torch.fuse_loops(liquid, strict=True) if fuse else liquid
+    for numbers in steps:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(*logits_of([training[number] for number in numbers])).backward()
+        optimizer.step()
+        schedule.step()
+    yield
+    with torch.no_grad():
+        logits, digits = logits_of(held_out)
+    yield (logits.argmax(1) != digits).float().mean().item()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=["digits", "phones", "attention"])
+    parser.add_argument("task", choices=["digits", "phones", "attention", "liquid"])
     parser.add_argument("path", nargs="?")
     args = parser.parse_args()
     runs = {"TNN": (with_tnn, args.task, args.path), "PyTorch": (with_pytorch, args.task, args.path)}
-    if args.task == "attention":
-        runs = {"Fused": (with_attention, True, args.path), "Plain loop": (with_attention, False, args.path)}
+    if run := {"attention": with_attention, "liquid": with_a_liquid_network}.get(args.task):
+        runs = {"Fused": (run, True, args.path), "Plain loop": (run, False, args.path)}
     with tempfile.TemporaryDirectory() as os.environ["TNN_CACHE_DIR"]:
         subprocess.run([sys.executable, "-m", "tnn", "devices"], capture_output=True, check=True)
         results = race_to_the_end(runs)

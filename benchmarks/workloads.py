@@ -75,6 +75,7 @@ INFERENCE = {
     "wired1x1": Inference("peephole", 128, 1, 1),
     "gru1x200": Inference("gru", 256, 1, 200),
 }
+LARGE = {"large": Inference("lstm", 2048, 1, 1), "large16": Inference("lstm", 2048, 16, 1)}  # 268 MB of weights.
 
 
 def initial_weights(work: Workload) -> tuple[dict[str, np.ndarray], list[dict[str, np.ndarray]]]:

@@ -16,6 +16,10 @@ def infer(work, gpu):
         raise ImportError("it is timed on the CPU only")
     with tempfile.TemporaryDirectory() as folder:
         tnn.export_onnx(recurrent_layers(work, gpu, "numpy"), path := Path(folder, "model.onnx"), streaming=True)
+        if work.call == "int8":
+            from onnxruntime.quantization import quantize_dynamic
+
+            quantize_dynamic(path, path := path.with_stem("small"), per_channel=True)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     feed = {
         port.name: np.zeros((port.shape[0], work.rows, *port.shape[2:]), np.int32 if "int" in port.type else np.float32)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 
 import numpy as np
 
@@ -137,6 +138,10 @@ def recurrent_layers(work, gpu, backend="auto"):
 
 def infer(work, gpu):
     net, feed = recurrent_layers(work, gpu), {"x": float_input(work)}
+    if work.call in ("bfloat16", "int8"):
+        with tempfile.TemporaryDirectory() as folder:
+            net.save(path := os.path.join(folder, "model.safetensors"))
+            net = tnn.load(path, weights=work.call)
     if work.call == "push":
         stream = net.stream()
         return lambda: stream.push(feed)["y"], net.device

@@ -37,7 +37,7 @@ INLINE void multiply_tile(
     const floats zeros = {0.0f};
     floats sums[16];
     UNROLLED
-    for (int i = 0; i < ways * rows * vectors; i++) sums[i] = zeros;
+    for (int i = 0; i < ways * rows * vectors; i++) sums[i] = -zeros;  // Only adding -0 is sure to change nothing.
     for (int k = 0; k < depth / 4; k++, x += 4, panel += bits / 2 * panel_width)
         add_terms(sums, rows, vectors, ways, bits, 4, x, x_pitch, panel, panel_width);
     add_terms(sums, rows, vectors, ways, bits, depth % 4, x, x_pitch, panel, panel_width);

@@ -1,6 +1,11 @@
 // GCC vectorises no choice between floats while it minds traps, and fuses no multiply-add in strict C.
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-unsafe-math-optimizations", "no-trapping-math", "fp-contract=fast")
+// On x86 it also leaves independent chains of operations one after another, and prefers narrow vectors.
+#if defined(__x86_64__) && defined(__AVX__) && __GNUC__ >= 9
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#pragma GCC target("prefer-vector-width=512")
+#endif
 #endif
 
 #include <stdbool.h>
@@ -8,6 +13,7 @@
 
 #if defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed"
+#pragma clang fp contract(fast)
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #define UNROLLED _Pragma("unroll")
 #elif defined(__GNUC__) && __GNUC__ >= 9

@@ -1,11 +1,14 @@
 """The examples on whole sequences learn, from made-up files in the formats of their data sets."""
 
 import importlib
+import subprocess
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from compare import assert_close
+from compiled_c import GCC, STRICT
 
 import tnn
 import tnn.torch
@@ -84,3 +87,16 @@ def test_the_attention_decoder_learns_the_same_when_it_is_fused(example, diction
     training, held_out, phones = decoder.pronunciations(dictionary)
     plain, fused = (decoder.phone_error(decoder.train(training, phones, fuse, 5), held_out) for fuse in (False, True))
     assert fused == plain < 0.2
+
+
+def test_the_audio_effect_from_recordings_to_a_c_program(example, tmp_path, monkeypatch):
+    monkeypatch.setattr(tnn, "fit", partial(tnn.fit, backend="native"))
+    effect = example("audio_effect")
+    assert effect.train(tmp_path, epochs=12, notes=8) < 0.1
+    sources = Path(effect.__file__).with_suffix(".c"), "effect.c"
+    subprocess.run([*GCC, *STRICT, "-I.", *sources, "-o", "effect"], cwd=tmp_path, check=True)
+    subprocess.run(["./effect", "dry.wav", "found.wav"], cwd=tmp_path, check=True)
+    dry, found = (effect.read(tmp_path / name)[1][:3000] for name in ("dry.wav", "found.wav"))
+    assert_close(found, tnn.load(tmp_path / "last.safetensors").run([{"dry": dry}], outputs=["wet"])[0]["wet"])
+    refused = subprocess.run(["./effect", "effect.h", "found.wav"], cwd=tmp_path, capture_output=True)
+    assert refused.returncode == 2 and b"no WAV file" in refused.stderr

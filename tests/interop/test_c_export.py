@@ -83,10 +83,8 @@ def test_built_in_layers(spec, tmp_path):
 @tnn.layer("EveryFunction")
 def every_function(step, x):
     size, masked = ops.abs(x) + 0.1, ops.where(np.arange(x.width) < 2, -np.inf, x)
-    parts = [f(x) for f in (ops.sin, ops.cos, ops.erf, ops.expm1, ops.softplus)] + [
-        ops.sigmoid(200 * x),
-        ops.tanh(99 * x),
-    ]
+    parts = [f(x) for f in (ops.sin, ops.cos, ops.erf, ops.expm1, ops.softplus)]
+    parts += [ops.sigmoid(200 * x), ops.tanh(99 * x)]
     parts += [ops.sqrt(size), ops.log(size), ops.log1p(size), size**x / 9, ops.softmax(masked), ops.sin(1000 * x) / 99]
     return ops.concat(*parts)
 
@@ -118,8 +116,7 @@ def everything():
     }
     names = ["<input>.tokens", *list(layers)[:-2], "<output>.y"]
     others = ("<input>.x", "routines", -1), ("routines", "<output>.z"), ("mamba", "best"), ("best", "<output>.best")
-    net = made(table({"tokens": "index", "x": 4}, layers, *pairwise(names), *others))
-    return net
+    return made(table({"tokens": "index", "x": 4}, layers, *pairwise(names), *others))
 
 
 def clang(*options):
@@ -143,6 +140,20 @@ COMPILERS = {
 @pytest.mark.parametrize("name", COMPILERS)
 def test_compilers_and_processors(name, tmp_path):
     assert_like_the_stream(everything(), tmp_path, None, *COMPILERS[name])
+
+
+@pytest.mark.parametrize("name", ["gcc", "clang", "no vectors"])
+def test_the_gates_functions_over_all_floats(name, tmp_path):
+    sizes = np.r_[0, np.geomspace(1e-30, 1e38, 500), np.linspace(0, 79, 20_000), np.inf, np.nan].astype("f4")
+    x = np.r_[sizes, -sizes].astype(float)[:, None]
+    for kind, expected, least in ("Tanh", np.tanh(x), 0), ("Sigmoid", np.exp(-np.logaddexp(0, -x)), 1e-34):
+        tnn.export_c(made(one_layer({"type": kind})), tmp_path / "model")
+        (y,) = Compiled(tmp_path / "model", *COMPILERS[name])([x], [len(x)])
+        numbers = ~np.isnan(x)
+        assert np.isnan(y[~numbers]).all() and np.abs(y[numbers]).max() == 1 and (np.abs(y[x > 20]) == 1).all()
+        # Without a fused multiply-add, the sigmoid is that of a neighbouring float.
+        allowed = least + np.abs(expected) * (4e-7 + 6e-8 * np.abs(x.clip(-80, 0)) * (kind == "Sigmoid"))
+        assert (np.abs(y - expected) <= allowed)[numbers].all()
 
 
 def test_it_builds_freestanding_with_no_library_no_variable_and_the_stack_that_it_states(tmp_path, capsys):

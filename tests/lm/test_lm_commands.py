@@ -153,3 +153,16 @@ def test_the_demo(cli):
     first, second, third = (line["valid_perplexity"] for line in records(Path("demo")))
     assert first > second > third
     assert third < 20  # character frequencies alone give about 25
+
+
+def test_small_weights(cli, model):
+    losses = [
+        json.loads(cli("eval", "model.safetensors", "valid.txt", "--json", "--weights", weights, *NUMPY)[1])["loss"]
+        for weights in ("float32", "bfloat16", "int8")
+    ]
+    assert len(set(losses)) == 3 and losses == pytest.approx([losses[0]] * 3, rel=1e-3)
+    for command, *files in ["sample"], ["score", "valid.txt"], ["export", "out/model.c"]:
+        assert cli(command, "model.safetensors", *files, "--weights", "int8")[0] == 0
+    assert "const int8_t" in Path("out/model.c").read_text()
+    status, _, err = cli("export", "model.safetensors", "model.onnx", "--weights", "int8")
+    assert status == 2 and "is for C" in err

@@ -56,13 +56,8 @@ class Export:
         self, stem: str, plan: FramePlan, inputs: list[Port], outputs: list[Port], constants: Constants, period: int
     ) -> None:
         self._stem, self._name = stem, re.sub(r"\W", "_", stem)
-        self._plan, self._inputs, self._outputs, self._constants, self._period = (
-            plan,
-            inputs,
-            outputs,
-            constants,
-            period,
-        )
+        self._plan, self._inputs, self._outputs = plan, inputs, outputs
+        self._constants, self._period = constants, period
         fed = [port.view.store for port in inputs]
         memory = self._memory = Memory(plan, fed, 1)
         self._step = Ticks(plan, inputs, outputs, memory, constants, 1)  # Now the size of the weights is known.
@@ -210,11 +205,11 @@ _HEADER = """\
 
 // One stream. Copy it to park or fork that.
 typedef struct {{
+{arrays}
     int32_t failed;  // Not 0 once an index was out of range or a check failed, up to the next reset.
     uint32_t seed;  // Of any random draws. Set it after a reset for others.
     uint32_t drawn;
     int32_t now;
-{arrays}
 }} {name}_state;
 
 #ifdef __cplusplus
