@@ -56,7 +56,7 @@ class Inference(NamedTuple):
     width: int
     rows: int
     steps: int
-    call: str = "propagate"  # Or "push", on a stream; "server", for one of SERVER_ROWS; or "varied", unlike the last.
+    call: str = "propagate"  # Or "push" on a stream, "server" for one row, "varied", or a kind of small weights.
 
     @property
     def vocab(self) -> int:

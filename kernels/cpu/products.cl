@@ -1,18 +1,5 @@
 // Products with weights, over many rows.
 
-// y (rows, columns) = x (rows, depth) @ panels, or += with `adds`, fetching `pace` floats a turn from `ahead` on.
-OUT_OF_LINE void multiply_block(
-    long rows, int columns, int depth, __global const float *x, long x_pitch, __global const float *panels,
-    long panel_size, __global float *y, long y_pitch, bool adds, __global const float *ahead, long pace
-) {
-    for (long m = 0, height; m < rows; m += height, ahead += pace * depth) {
-        height = tile_rows(rows - m);
-        for (int n = 0, p = 0; n < columns; n += PANEL, p++)
-            any_tile(min((columns - n + V - 1) / V, TILE_VECTORS), height, depth, x + m * x_pitch, x_pitch, 1,
-                     panels + p * panel_size, y + m * y_pitch + n, y_pitch, adds, ahead, pace);
-    }
-}
-
 // y (rows, first to last) = x (rows, depth) @ w.
 INLINE void multiply_part(
     long rows, int first, int last, long depth, __global const float *x, long x_pitch, __global const float *w,

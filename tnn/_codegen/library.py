@@ -9,7 +9,7 @@ _SMALL = "jobs.cl", "feed.cl", "stores.cl", "optimizer.cl"
 _RUNS = "runs.cl", "ctc.cl"
 _GPU = "jobs.cl", "gpu/products.cl"
 _CPU_PRODUCTS = "jobs.cl", "cpu/blocks.cl", "cpu/packing.cl", "cpu/products.cl"
-_CPU_SMALL = "jobs.cl", "cpu/small.cl"
+_CPU_SMALL = "jobs.cl", "cpu/blocks.cl", "cpu/small.cl"
 _CPU_GRADIENTS = "jobs.cl", "cpu/blocks.cl", "cpu/gradients.cl"
 
 LIBRARY: list[Kernel] = []
@@ -128,7 +128,7 @@ CPU_MULTIPLY = _kernel(
 )
 CPU_MULTIPLY_TRANSPOSED = _kernel("multiply_transposed", _CPU_GRADIENTS, *_MULTIPLY_TRANSPOSED, {"scratch": WRITTEN})
 PACK_SMALL = _kernel("pack_small", _CPU_SMALL, _PACK, _numbers("bits"))
-MULTIPLY_SMALL = _kernel("multiply_small", _CPU_SMALL, *_MULTIPLY, _numbers("bits"))
+MULTIPLY_SMALL = _kernel("multiply_small", _CPU_SMALL, *_MULTIPLY, _numbers("bits") | {"scratch": WRITTEN})
 
 _SPLITS = {"splits": LONG, "split_sums": WRITTEN}  # (splits, groups, height, width)
 GPU_PACK = _kernel("pack", _GPU, _PACK)

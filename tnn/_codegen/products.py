@@ -87,7 +87,7 @@ class Products:
             work = depth * width * parts.number // 16
             return Call(
                 MULTIPLY_SMALL,
-                args | {"bits": bits},
+                args | {"bits": bits, "scratch": TEMPORARY},
                 lambda rows, steps: family.work_groups(panels, (rows * steps + 8) * work),
                 divisible=True,
             )
