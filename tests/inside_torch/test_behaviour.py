@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 import tnn.torch
 from tnn._engine import Frame
 from tnn._plan import Planner
-from tnn.torch._compiled import Compiled
+from tnn.torch._translation.compiled import Compiled
 
 TAU = 0.5
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import tnn.torch
-from tnn.torch._expressions import RESHAPES
-from tnn.torch._lowering import Lowering
-from tnn.torch._operators import OPERATORS
+from tnn.torch._translation.expressions import RESHAPES
+from tnn.torch._translation.lowering import Lowering
+from tnn.torch._translation.operators import OPERATORS
 
 KINKS = torch.tensor([-6.0, -3, -1, -0.5, 0, 0.5, 1, 3, 6])
 

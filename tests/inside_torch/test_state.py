@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import tnn.torch
 from benchmarks import applied_cells
-from tnn.torch._compiled import Compiled
+from tnn.torch._translation.compiled import Compiled
 
 STEPS, ROWS = 9, 3
 

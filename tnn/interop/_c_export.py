@@ -18,7 +18,7 @@ from tnn._model_file.atomic import as_path, write_together
 from tnn._plan.commands import Plan
 from tnn._plan.frames import FramePlan, plan_frames
 from tnn._plan.layout import Capacity, Control, Extent
-from tnn._plan.stores import CONTEXTS, PARAMETERS, Store, feed_at
+from tnn._plan.stores import CONTEXTS, PARAMETERS, Store, View, feed_at
 from tnn._primitives.node import Builder
 from tnn._primitives.small_weights import BITS, matrices_among
 from tnn._primitives.time import LABELLED
@@ -72,13 +72,12 @@ def write_c(
     buffers = _constant_spaces(model, plan, matrices_among(dataflow.builder.nodes), bits, given)
 
     def values(store: Store) -> np.ndarray:
-        is_a_label = store.space not in buffers
-        return (
-            np.ones(1, np.float32) if is_a_label else buffers[store.space][store.offset :][: store.rows * store.width]
-        )
+        if store.space not in buffers:  # It says that a step has a label.
+            return np.ones(1, np.float32)
+        return buffers[store.space][store.offset :][: store.rows * store.width]
 
-    def port(key: Key, view: object, is_index: bool, limits: tuple[int, int] | None = None) -> Port:
-        return Port(given.names.get(key, str(key)), view, is_index or key in given.whole, limits)  # type: ignore[arg-type]
+    def port(key: Key, view: View, is_index: bool, limits: tuple[int, int] | None = None) -> Port:
+        return Port(given.names.get(key, str(key)), view, is_index or key in given.whole, limits)
 
     limits = {
         key: (-1, own.labelled.size if LABELLED in plan.inputs else own.always.size)

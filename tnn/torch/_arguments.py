@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tnn._errors import TNNError, quoted
 from tnn.torch._nested import leaves, mapped, tensors_in
-from tnn.torch._watching import MISSING
+from tnn.torch._probe.watching import MISSING
 
 WHOLE = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 HELD_EXACTLY = torch.float32, torch.bool, *WHOLE

@@ -16,17 +16,17 @@ from tnn._errors import ConfigError
 from tnn._plan import PlannerOptions
 from tnn._runtimes.selection import BACKENDS
 from tnn.torch import _runner
-from tnn.torch._compiled import LAYER, NUMBERS, Compiled, Interface
-from tnn.torch._expressions import Expression, with_inputs
-from tnn.torch._graph import Graph, counts
 from tnn.torch._layouts import Layout
-from tnn.torch._learning import Learning
 from tnn.torch._nested import leaves
-from tnn.torch._probing import Probe
-from tnn.torch._recording import Record
+from tnn.torch._probe.probing import Probe
+from tnn.torch._probe.recording import Record
 from tnn.torch._refusals import Obstacle, Refusal
-from tnn.torch._sizes import Sizes
 from tnn.torch._steps import by_row
+from tnn.torch._translation.compiled import LAYER, NUMBERS, Compiled, Interface
+from tnn.torch._translation.expressions import Expression, with_inputs
+from tnn.torch._translation.graph import Graph, counts
+from tnn.torch._translation.learning import Learning
+from tnn.torch._translation.sizes import Sizes
 
 _KEPT = 64
 _LOADED_AT_ONCE = 4
@@ -56,13 +56,9 @@ class Builds:
 
     def find(self, graph: Interface, rows: int, steps: int, keeps_subnormals: bool) -> Compiled:
         if (key := (_key(graph), keeps_subnormals)) not in self.compiled:
-            (backend, device, threads, is_exported), planner = (
-                self.settings,
-                PlannerOptions(keeps_subnormals=keeps_subnormals),
-            )
-            options = ModelOptions(
-                rows, max(steps, 1), None, 0, backend, device, np.dtype(np.float32), planner, threads
-            )
+            backend, device, threads, is_exported = self.settings
+            planner, dtype = PlannerOptions(keeps_subnormals=keeps_subnormals), np.dtype(np.float32)
+            options = ModelOptions(rows, max(steps, 1), None, 0, backend, device, dtype, planner, threads)
             self.compiled[key] = Compiled(graph, options, is_exported)
             if len(self.compiled) > _KEPT:
                 del self.compiled[next(iter(self.compiled))]

@@ -13,9 +13,9 @@ from tnn.torch._arguments import Arguments, dense
 from tnn.torch._binding import Settings
 from tnn.torch._loop import Foreign, Loop
 from tnn.torch._nested import leaves, leaves_by_path, mapped, tensors_in
-from tnn.torch._probing import difference
+from tnn.torch._probe.probing import difference
+from tnn.torch._probe.watching import MISSING
 from tnn.torch._steps import Steps
-from tnn.torch._watching import MISSING
 
 _ENOUGH_STEPS = 8
 

@@ -12,8 +12,8 @@ from tnn.torch._binding import Settings
 from tnn.torch._calling import run
 from tnn.torch._loop import Loop
 from tnn.torch._nested import mapped
+from tnn.torch._probe.watching import MISSING
 from tnn.torch._recurrent import FusedRecurrent
-from tnn.torch._watching import MISSING
 from tnn.torch._wrapper import SHARED, Wrapper
 
 

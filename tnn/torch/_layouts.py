@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tnn._primitives.whole import LIMBS, joined, limbs_of
-from tnn.torch._expressions import Expression
-from tnn.torch._sizes import Sizes, factors_of
+from tnn.torch._translation.expressions import Expression
+from tnn.torch._translation.sizes import Sizes, factors_of
 
 
 class Layout(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Protocol
 
 from tnn.torch._arguments import what_is_foreign
 from tnn.torch._binding import Binding, Builds, Settings
-from tnn.torch._probing import Probe
-from tnn.torch._watching import Code
+from tnn.torch._probe.probing import Probe
+from tnn.torch._probe.watching import Code
 
 _MOST_PROBES = 5  # A step that is not steady by then never will be.
 _KEPT = 256

@@ -10,8 +10,8 @@ from torch import Tensor
 from tnn._errors import TNNError
 from tnn.torch._arguments import Arguments
 from tnn.torch._nested import described, leaves, leaves_by_path, mapped, refilled, snapshot, tensors_in
-from tnn.torch._probing import Probe
-from tnn.torch._watching import Code, Slot
+from tnn.torch._probe.probing import Probe
+from tnn.torch._probe.watching import Code, Slot
 
 _A_FIRST_STATE = "Give it a first state, such as torch.zeros(rows, width), or () if it has none."
 

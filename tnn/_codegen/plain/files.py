@@ -119,18 +119,11 @@ class Export:
         if self._block > 1:
             functions += self._ticking("some_frames", self._run, "int count", [f"const int frames = {_NO_END};"])
         body = in_plain_c("\n".join(functions)) + "\n" + self._entries(names, beginning)
-        parts = [
-            f"// Written by TNN. {self._stem}.h says how to use it.\n",
-            "#define KEEPS_SUBNORMALS\n" * self._plan.keeps_subnormals,
-        ]
-        parts += [
-            read_source("preludes/plain.c"),
-            f'#include "{self._stem}.h"\n',
-            used_by(body),
-            self._constants.source(),
-            body,
-        ]
-        return "\n".join(filter(None, parts))
+        title = f"// Written by TNN. {self._stem}.h says how to use it.\n"
+        prelude = "#define KEEPS_SUBNORMALS\n" * self._plan.keeps_subnormals + read_source("preludes/plain.c")
+        return "\n".join(
+            [title, prelude, f'#include "{self._stem}.h"\n', used_by(body), self._constants.source(), body]
+        )
 
     def _ticking(self, function: str, ticks: Ticks, argument: str, opening: list[str]) -> list[str]:
         is_shared = ticks.work > _MOST_ON_THE_STACK
@@ -178,10 +171,8 @@ class Export:
         """Of letters, digits and single underscores, and apart even in capitals."""
         found: dict[str, str] = {}
         for number, port in enumerate([*self._inputs, *self._outputs]):
-            way, own = (
-                "in" if number < len(self._inputs) else "out",
-                "_".join(re.findall("[A-Za-z0-9]+", port.name))[:40],
-            )
+            way = "in" if number < len(self._inputs) else "out"
+            own = "_".join(re.findall("[A-Za-z0-9]+", port.name))[:40]
             own = own if own[:1].isalpha() else f"{way}{own}"
             while own.upper() in found:
                 own += f"_{way}"

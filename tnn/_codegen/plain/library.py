@@ -6,16 +6,8 @@ from functools import cache
 from tnn._codegen.sources import read_source
 from tnn._primitives.whole import LIMB_BITS, Operation
 
-_FILES = (
-    "plain/scalars.c",
-    "plain/products.c",
-    "vectors.cl",
-    "math.cl",
-    "random.cl",
-    "axes.cl",
-    "whole.cl",
-    "routines.cl",
-)
+_OWN = "plain/scalars.c", "plain/products.c"  # Their definitions take the place of the others.
+_SHARED = "vectors.cl", "math.cl", "random.cl", "axes.cl", "whole.cl", "routines.cl"
 _DEFINITION = re.compile(
     r"(?:^//.*\n)*^(?:#define (\w+)(?:.*\\\n)*.*\n|typedef union .* (\w+);\n"
     r"|(?:INLINE|OUT_OF_LINE) [^(]*?(\w+)\((?:.*\}\n|(?s:.*?)^\}\n))",
@@ -51,17 +43,15 @@ def used_by(source: str) -> str:
                 found[name] = definitions[name]
 
     add(source, set(_IN_THE_PRELUDE))
-    return "".join(text if text.count("\n") == 1 else f"\n{text}\n" for text in found.values()).replace(
-        "\n\n\n", "\n\n"
-    )
+    spaced = (text if text.count("\n") == 1 else f"\n{text}\n" for text in found.values())
+    return "".join(spaced).replace("\n\n\n", "\n\n")
 
 
 @cache
 def _definitions() -> dict[str, str]:
     found: dict[str, str] = {}
-    for file in _FILES:
-        for match in _DEFINITION.finditer(
-            in_plain_c(read_source(file), "int64_t" if file == "whole.cl" else "int32_t")
-        ):
+    for file in _OWN + _SHARED:
+        source = in_plain_c(read_source(file), "int64_t" if file == "whole.cl" else "int32_t")
+        for match in _DEFINITION.finditer(source):
             found.setdefault(match[1] or match[2] or match[3], match[0])
     return found

@@ -31,6 +31,8 @@ _GLOBAL_HOOKS = [
     own for name, own in vars(nn.modules.module).items() if name.endswith("_hooks") and isinstance(own, dict)
 ]
 _CALL_A_MODULE = nn.Module._wrapped_call_impl, nn.Module._call_impl
+_SCRIPTED = "it is TorchScript, whose loops TNN cannot reach. Leave the module unscripted, or set PYTORCH_JIT=0."
+_OFF_LIMITS = "tnn.", "torch._dynamo", "torch.jit"
 _NO_SOURCE = "TNN cannot read its source, or the file has changed since it was imported. Import it afresh from a file."
 
 
@@ -74,10 +76,9 @@ class Follower:
         return value
 
     def run(self, iterable: Iterable[Any], body: Body, statement: Statement) -> Exit:
-        site = self._sites.get(id(statement)) or self._sites.setdefault(
-            id(statement), Site(statement, self._settings, self.report)
-        )
-        return site.run(iterable, body)
+        if id(statement) not in self._sites:
+            self._sites.setdefault(id(statement), Site(statement, self._settings, self.report))
+        return self._sites[id(statement)].run(iterable, body)
 
     def pass_by(self, iterable: Any, location: Location) -> Any:
         """A loop whose body cannot be made a function."""
@@ -89,19 +90,11 @@ class Follower:
     def _module(self, module: nn.Module) -> Any:
         if isinstance(module, Wrapper):
             return None
-        has_hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-        if (
-            type(module).__call__ is not _CALL_A_MODULE[0]
-            or has_hooks
-            or module._backward_pre_hooks
-            or any(_GLOBAL_HOOKS)
-        ):
+        hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+        if type(module).__call__ is not _CALL_A_MODULE[0] or any(hooks) or any(_GLOBAL_HOOKS):
             return self._method(type(module).__call__, module)
         if isinstance(module, torch.jit.ScriptModule):
-            reason = (
-                "it is TorchScript, whose loops TNN cannot reach. Leave the module unscripted, or set PYTORCH_JIT=0."
-            )
-            self.report.note(Location(getattr(module, "original_name", "ScriptModule"), 0), reason, is_a_loss=True)
+            self.report.note(Location(getattr(module, "original_name", "ScriptModule"), 0), _SCRIPTED, is_a_loss=True)
         return self.follow(module.forward) if module._compiled_call_impl is None else None
 
     def _method(self, function: Any, owner: Any) -> Any:
@@ -132,9 +125,7 @@ class Follower:
 
     def _rewrite(self, function: FunctionType, is_users: bool) -> None:
         code, module = function.__code__, str(function.__globals__.get("__name__"))
-        is_off_limits = module.startswith(("tnn.", "torch._dynamo", "torch.jit")) or inspect.iscoroutinefunction(
-            function
-        )
+        is_off_limits = module.startswith(_OFF_LIMITS) or inspect.iscoroutinefunction(function)
         new = None if is_off_limits else rewritten(code, function.__globals__, self, is_users)
         self._codes.setdefault(id(code), (code, new))
         self._codes |= {id(own): (own, own) for own in (new, *codes_within(new))} if new else {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tnn.torch._nested import snapshot, tensors_in
-from tnn.torch._watching import MISSING
+from tnn.torch._probe.watching import MISSING
 
 
 @dataclass(eq=False)

@@ -14,9 +14,8 @@ class LoopRecord(NamedTuple):
     reason: str  # Why not. It is empty for one that is fused.
 
     def __str__(self) -> str:
-        return f"{printable(self.file)}, line {self.line}: " + (
-            "fused" if self.fused else f"in Python, as {self.reason}"
-        )
+        outcome = "fused" if self.fused else f"in Python, as {self.reason}"
+        return f"{printable(self.file)}, line {self.line}: {outcome}"
 
 
 class LoopRecords(tuple[LoopRecord, ...]):

@@ -19,9 +19,9 @@ from tnn.torch._loops.stepping import Step
 from tnn.torch._loops.steps import FEWEST, LONG, Body, Exit, ForSteps, Left, NotOverTime, variables_of
 from tnn.torch._loops.varying import NUMBERS
 from tnn.torch._nested import leaves, tensors_in
-from tnn.torch._recording import is_recording
+from tnn.torch._probe.recording import is_recording
+from tnn.torch._probe.watching import Slot
 from tnn.torch._refusals import Refusal
-from tnn.torch._watching import Slot
 
 _MOST_STAGES = 32  # A loop of up to so many can be part of each step of a far longer one.
 _KEPT = 64

@@ -61,10 +61,8 @@ def _parsed(text: str) -> tuple[dict[tuple[str, int], list[tuple[Definition, str
             definitions.setdefault((getattr(node, "name", "<lambda>"), line), []).append((node, owner))
         elif isinstance(node, ast.alias) and is_global and node.name != "*":
             imported.add(node.asname or node.name.partition(".")[0])
-        owner, is_global = (
-            node.name if isinstance(node, ast.ClassDef) else owner,
-            is_global and type(node) not in SCOPES,
-        )
+        owner = node.name if isinstance(node, ast.ClassDef) else owner
+        is_global &= type(node) not in SCOPES
         waiting += [(child, owner, is_global) for child in ast.iter_child_nodes(node)]
     return definitions, tuple(imported)
 

@@ -15,9 +15,9 @@ from tnn.torch._loops.ahead import Column
 from tnn.torch._loops.pieces import Piece
 from tnn.torch._loops.varying import AS_A_NUMBER, NUMBERS, Varying, at_each_step, pinned, varying_in
 from tnn.torch._nested import leaves, mapped, tensors_in
-from tnn.torch._probing import Probe
+from tnn.torch._probe.probing import Probe
+from tnn.torch._probe.watching import MISSING
 from tnn.torch._refusals import Location
-from tnn.torch._watching import MISSING
 
 _ON_NUMBERS = int, float, bool, abs, min, max, round, pow
 _ARITHMETIC = "add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "remainder", "mod", "pow"

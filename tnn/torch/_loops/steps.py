@@ -21,9 +21,9 @@ from tnn.torch._loops.stepping import Step
 from tnn.torch._loops.uses import Uses
 from tnn.torch._loops.varying import pinned, present, varying_in
 from tnn.torch._nested import containers_in, tensors_in
-from tnn.torch._probing import Probe, difference
+from tnn.torch._probe.probing import Probe, difference
+from tnn.torch._probe.watching import MISSING, Change, Slot, Watch
 from tnn.torch._refusals import Obstacle
-from tnn.torch._watching import MISSING, Change, Slot, Watch
 
 FEWEST = 4  # Two probes, a step in the kernels and the last.
 LONG = 16  # A loop of fewer steps may well be over layers, heads or a solver's stages.

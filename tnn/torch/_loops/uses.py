@@ -16,9 +16,9 @@ from tnn.torch._loops.pieces import Piece
 from tnn.torch._loops.stepping import Step
 from tnn.torch._loops.varying import Varying
 from tnn.torch._nested import containers_in, leaves, mapped, tensors_in
-from tnn.torch._probing import PLAIN, Probe, Sequences
+from tnn.torch._probe.probing import PLAIN, Probe, Sequences
+from tnn.torch._probe.watching import MISSING
 from tnn.torch._refusals import Obstacle
-from tnn.torch._watching import MISSING
 
 _LONGEST_LAG = 64
 

@@ -82,13 +82,10 @@ def at_each_step(function: Callable[..., Any], *args: Any) -> Any:
     if not all(isinstance(own, NUMBERS) and (type(own) is not Varying or own.step is step) for own in args):
         return function(*map(pinned, args))
     values: list[Any] = []
+    columns = (own.values if type(own) is Varying else repeat(own) for own in args)
     try:
         with np.errstate(all="ignore"):
-            values.extend(
-                islice(
-                    map(function, *(own.values if type(own) is Varying else repeat(own) for own in args)), step.alike
-                )
-            )
+            values.extend(islice(map(function, *columns), step.alike))
     except (ArithmeticError, ValueError):
         if not values:
             raise

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tnn.torch._recording import AT_THE_END, Call, Number, Record, Ref, Version, backward_of, maker_of, schema_of
+from tnn.torch._probe.recording import AT_THE_END, Call, Number, Record, Ref, Version, backward_of, maker_of, schema_of
 from tnn.torch._refusals import OTHERWISE, Location, Obstacle
 
 aten = torch.ops.aten

@@ -14,9 +14,9 @@ from tnn._primitives.checks import refuse_where
 from tnn._primitives.value import BOOL, FLOAT, Value, apply, arithmetic, as_values, as_whole, promoted
 from tnn._primitives.whole import Operation
 from tnn.ops._indexing import picked, ranked
-from tnn.torch._expressions import RESHAPES
-from tnn.torch._kinks import is_above, limited, slopes
 from tnn.torch._refusals import Lacking
+from tnn.torch._translation.expressions import RESHAPES
+from tnn.torch._translation.kinks import is_above, limited, slopes
 
 
 class Kind(Enum):

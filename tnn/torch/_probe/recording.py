@@ -141,12 +141,8 @@ class Record(TorchDispatchMode):
     def ref(self, tensor: Tensor) -> Ref:
         if (ref := self._refs.get(id(tensor))) is None:
             ref = self._new(tensor)
-            self.outside[ref] = (
-                torch.Size() if is_lazy(tensor) else tensor.shape,
-                tensor.dtype,
-                tensor.requires_grad,
-                tensor.is_cpu,
-            )
+            shape = torch.Size() if is_lazy(tensor) else tensor.shape
+            self.outside[ref] = shape, tensor.dtype, tensor.requires_grad, tensor.is_cpu
         return ref
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

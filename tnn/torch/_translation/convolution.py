@@ -11,7 +11,7 @@ from tnn import ops
 from tnn._primitives.arithmetic import compute
 from tnn._primitives.axes import Take
 from tnn._primitives.value import Value, node_of, value_of
-from tnn.torch._places import Places
+from tnn.torch._translation.places import Places
 
 
 def convolved(

@@ -34,12 +34,12 @@ from tnn._primitives.value import (
 )
 from tnn.ops._indexing import picked, put_sum
 from tnn.ops._linear_algebra import sign_and_logdet, solved_by_triangle
-from tnn.torch._convolution import convolved
-from tnn.torch._expressions import Expression, in_order, with_inputs
-from tnn.torch._operators import OPERATORS, Kind, axes_of, scaled
-from tnn.torch._places import Places, Source
 from tnn.torch._refusals import Lacking, Obstacle
-from tnn.torch._replaying import Replayed
+from tnn.torch._translation.convolution import convolved
+from tnn.torch._translation.expressions import Expression, in_order, with_inputs
+from tnn.torch._translation.operators import OPERATORS, Kind, axes_of, scaled
+from tnn.torch._translation.places import Places, Source
+from tnn.torch._translation.replaying import Replayed
 
 _MOST_SPLITS = 4
 _NAMES = {"self": "x", "other": "y"}

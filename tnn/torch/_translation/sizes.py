@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tnn.torch._expressions import Expression, in_order
-from tnn.torch._graph import Graph
-from tnn.torch._operators import OPERATORS, Kind, axes_of
 from tnn.torch._refusals import Obstacle
+from tnn.torch._translation.expressions import Expression, in_order
+from tnn.torch._translation.graph import Graph
+from tnn.torch._translation.operators import OPERATORS, Kind, axes_of
 
 _SHORTEST = 16
 _APART = "Keep the rows apart in the cell, and do that before or after the loop."

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tnn.torch._expressions import Expression
-from tnn.torch._graph import Graph
+from tnn.torch._translation.expressions import Expression
+from tnn.torch._translation.graph import Graph
 
 _ALWAYS = -1
 

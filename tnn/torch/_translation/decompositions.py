@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from tnn.torch._expressions import Expression
-from tnn.torch._operators import OPERATORS
 from tnn.torch._refusals import Lacking
+from tnn.torch._translation.expressions import Expression
+from tnn.torch._translation.operators import OPERATORS
 
 aten = torch.ops.aten
 

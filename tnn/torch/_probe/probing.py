@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tnn._errors import quoted
-from tnn.torch._inspecting import Inspection
 from tnn.torch._nested import containers_in, described, leaves, mapped, outline, refilled, snapshot, tensors_in
-from tnn.torch._recording import Record, Ref
+from tnn.torch._probe.inspecting import Inspection
+from tnn.torch._probe.recording import Record, Ref
+from tnn.torch._probe.watching import Change, Code, Slot, Watch
 from tnn.torch._refusals import Location, Obstacle, users_location
-from tnn.torch._watching import Change, Code, Slot, Watch
 
 PLAIN = bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device
 SHARED_MEMORY = Obstacle("TNN cannot follow two of its tensors that share memory", "Clone one of them.")

@@ -11,31 +11,19 @@ from torch import Tensor
 
 from tnn._primitives.arithmetic import is_subnormal
 from tnn.torch._arguments import HELD_EXACTLY
-from tnn.torch._decompositions import FILLS, TAKE_TENSORS, decomposition_for
-from tnn.torch._expressions import RESHAPES, Expression, Expressions, expressions_in, in_order, with_inputs
-from tnn.torch._inspecting import READS
 from tnn.torch._nested import leaves
-from tnn.torch._operators import OPERATORS, Kind, wants_as_it_is
-from tnn.torch._probing import SHARED_MEMORY, Probe
-from tnn.torch._recording import Call, Number, Record, Ref, schema_of
+from tnn.torch._probe.inspecting import READS
+from tnn.torch._probe.probing import SHARED_MEMORY, Probe
+from tnn.torch._probe.recording import Call, Number, Record, Ref, schema_of
 from tnn.torch._refusals import Lacking, Obstacle
+from tnn.torch._translation.decompositions import FILLS, TAKE_TENSORS, decomposition_for
+from tnn.torch._translation.expressions import RESHAPES, Expression, Expressions, expressions_in, in_order, with_inputs
+from tnn.torch._translation.operators import OPERATORS, Kind, wants_as_it_is
 
 _VIEWS_OF_WEIGHTS = RESHAPES | {"expand", "permute", "repeat", "t", "transpose"}  # Kernels need no copy for these.
 _CHOOSE_ONE = {"all", "any", "amax", "amin", "max", "min", "_is_all_true", "_is_any_true"}
-_LINEAR = RESHAPES | {
-    "detach",
-    "diagonal",
-    "expand",
-    "flip",
-    "mean",
-    "neg",
-    "permute",
-    "select",
-    "slice",
-    "split",
-    "sum",
-}
-_LINEAR |= {"t", "transpose", "_to_copy", "unbind"}
+_LINEAR = RESHAPES | {"detach", "diagonal", "expand", "flip", "mean", "neg", "permute", "select", "slice", "split"}
+_LINEAR |= {"sum", "t", "transpose", "_to_copy", "unbind"}
 _NEED_AN_AXIS = {"gather", "index_fill", "index_select", "scatter", "scatter_add", "unfold"}
 _NO_TERMS = "condition", "mask", "indices", "alpha"
 _DTYPES = {float: torch.float32, int: torch.int64, bool: torch.bool}
@@ -58,18 +46,11 @@ class Graph:
 
         roles, seeds = probe.roles, {seed for function in record.functions for seed in function.seeds}
         changing = {*roles.xs, *seeds, *(old for old, new in roles.state if old != new or old in record.overwritten)}
-        inputs = {
-            ref: Expression(
-                "seed" if ref in seeds else "input" if ref in changing else "given", {}, tuple(shape), dtype
-            )
-            for ref, (shape, dtype, _, _) in record.outside.items()
-        }
-        for ref, value in inputs.items():
-            value.tensor, value.of_step, value.learns = (
-                ref,
-                ref in changing,
-                record.outside[ref][2] and record.is_learning,
-            )
+        inputs = {}
+        for ref, (shape, dtype, requires_grad, _) in record.outside.items():
+            kind = "seed" if ref in seeds else "input" if ref in changing else "given"
+            own = inputs[ref] = Expression(kind, {}, tuple(shape), dtype)
+            own.tensor, own.of_step, own.learns = ref, ref in changing, requires_grad and record.is_learning
         found = Expressions(record, inputs, self._number, self._inspection.locations.__getitem__)
         self.xs, self.contexts = ([inputs[ref] if ref else None for ref in refs] for refs in (roles.xs, roles.contexts))
         self.state = [(inputs[old] if old else None, found.values[new]) for old, new in roles.state]
@@ -171,9 +152,8 @@ class Graph:
         """What is true of each row's least, largest, `any` or `all` is true of the batch's, which is one of those."""
         changing = [each for each in tested.inputs if each.of_step]
         if tested.name in _CHOOSE_ONE and math.prod(tested.shape) == 1:
-            self.within_rows.add(
-                tested := replace(tested, name=tested.name.strip("_").removeprefix("is_").removesuffix("_true"))
-            )
+            tested = replace(tested, name=tested.name.strip("_").removeprefix("is_").removesuffix("_true"))
+            self.within_rows.add(tested)
         elif len(changing) == 1 and math.prod(changing[0].shape) == 1:
             tested = replace(
                 tested, args=with_inputs(tested.args, lambda each: self._by_row(each) if each.of_step else each)

@@ -36,12 +36,12 @@ from tnn._primitives.whole import LIMBS
 from tnn.layers._registry import LayerType
 from tnn.layers._step import Step
 from tnn.ops._indexing import MOST_LOOKUPS, unchecked
-from tnn.torch._expressions import Expression
-from tnn.torch._lowering import Lowering
-from tnn.torch._places import Source
 from tnn.torch._refusals import Obstacle, Refusal
-from tnn.torch._replaying import remade
 from tnn.torch._runner import Runner
+from tnn.torch._translation.expressions import Expression
+from tnn.torch._translation.lowering import Lowering
+from tnn.torch._translation.places import Source
+from tnn.torch._translation.replaying import remade
 
 LAYER, NUMBERS = "cell", "numbers"
 
@@ -65,6 +65,10 @@ class Weight(NamedTuple):
 
 def limbs_for(dtype: torch.dtype) -> int:
     return 1 if dtype.is_floating_point or dtype is torch.bool else LIMBS
+
+
+def _floats_in(each: Expression) -> int:
+    return math.prod(each.shape) * limbs_for(each.dtype)
 
 
 class Compiled:
@@ -112,35 +116,19 @@ class Compiled:
         self._parameters: dict[Parameter, None] = {}
         self._contexts: list[Context] = []
         olds = {old: number for number, (old, _) in enumerate(graph.state) if old}
-        named = {f"x{number}": x for number, x in enumerate(graph.xs)}
-        named |= {f"state{number}_prev": new for number, (_, new) in enumerate(graph.state)}
-        self._inputs = {
-            key: self._builder.make(
-                Input(
-                    Type(
-                        math.prod(own.shape)
-                        * (1 if self._is_exported and own in graph.xs and key[0] == "x" else limbs_for(own.dtype))
-                    ),
-                    key,
-                )
-            )
-            for key, own in named.items()
-        }
+        widths = {f"x{n}": math.prod(x.shape) if self._is_exported else _floats_in(x) for n, x in enumerate(graph.xs)}
+        widths |= {f"state{number}_prev": _floats_in(new) for number, (_, new) in enumerate(graph.state)}
+        self._inputs = {key: self._builder.make(Input(Type(width), key)) for key, width in widths.items()}
         lowering, best = Lowering(self._builder, partial(self._leaf, olds), self._table_for), []
         lowering.run(graph.order, list(olds))
         try:
-            self._outputs = {}
+            self._outputs, places = {}, lowering.places
             for number, (_, new) in enumerate(graph.state):
-                table = lowering.table(new)
-                best.append(lowering.places.order([table]))
-                self._outputs[f"state{number}"] = _joined(
-                    lowering.places.value(table.transpose(self.orders[number])), True
-                )
-            self.y_orders = [lowering.places.order([lowering.table(y)]) for y in graph.ys]
+                best.append(places.order([table := lowering.table(new)]))
+                self._outputs[f"state{number}"] = _joined(places.value(table.transpose(self.orders[number])), True)
+            self.y_orders = [places.order([lowering.table(y)]) for y in graph.ys]
             for number, (y, order) in enumerate(zip(graph.ys, self.y_orders, strict=True)):
-                value = lowering.places.value(
-                    lowering.table(y).transpose(sorted(order) if self._is_exported else order)
-                )
+                value = places.value(lowering.table(y).transpose(sorted(order) if self._is_exported else order))
                 self._outputs[f"y{number}"] = _joined(value.astype(FLOAT) if self._is_exported else value, False)
         except ConfigError as error:
             lowering.obstacles.append(Obstacle("a result is beyond TNN's sizes", str(error)))
@@ -153,21 +141,16 @@ class Compiled:
         if each.name == "number":
             place = graph.numbers.index(each)
             return Source(lambda: self._vector(NUMBERS, len(graph.numbers), False)[place], 1), ()
+        if each in olds:
+            return Source(lambda: _typed(self._inputs[f"state{olds[each]}_prev"], each), width), self.orders[olds[each]]
         if each.name == "input":
-            key = f"state{olds[each]}_prev" if each in olds else f"x{graph.xs.index(each)}"
-            return Source(lambda: _typed(self._inputs[key], each), width), self.orders[
-                olds[each]
-            ] if each in olds else order
+            return Source(lambda: _typed(self._inputs[f"x{graph.xs.index(each)}"], each), width), order
+        floats = _floats_in(each)
         if each in graph.contexts:
-            return Source(
-                lambda: _typed(self._context(graph.contexts.index(each), width * limbs_for(each.dtype)), each), width
-            ), order
+            return Source(lambda: _typed(self._context(graph.contexts.index(each), floats), each), width), order
         number, part = graph.weights.index(each), partial(self._part, each) if each.dtype.is_floating_point else None
-        return Source(
-            lambda: _typed(node_of(self._weight(f"w{number}", Weight(number), width * limbs_for(each.dtype))), each),
-            width,
-            part=part,
-        ), order
+        weight = partial(self._weight, f"w{number}", Weight(number), floats)
+        return Source(lambda: _typed(node_of(weight()), each), width, part=part), order
 
     def _context(self, number: int, width: int) -> Node:
         self.contexts[f"c{number}"] = number
@@ -234,11 +217,8 @@ def _typed(node: Node, each: Expression) -> Value:
         return as_whole(value_of(node), 2**24)
     if limbs_for(each.dtype) > 1:
         width = node.width // LIMBS
-        return from_limbs(
-            [slice_of(node, start, width) for start in range(0, node.width, width)],
-            (width,),
-            2 ** torch.iinfo(each.dtype).bits // 2 if each.dtype.is_signed else 255,
-        )
+        bound = 2 ** torch.iinfo(each.dtype).bits // 2 if each.dtype.is_signed else 255
+        return from_limbs([slice_of(node, start, width) for start in range(0, node.width, width)], (width,), bound)
     value = value_of(node) if each.learns or each.name == "given" else ops.stop_gradient(value_of(node))
     return as_bool(value) if each.dtype is torch.bool else value
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tnn.torch._nested import tensors_in
-from tnn.torch._recording import Record
+from tnn.torch._probe.recording import Record
+from tnn.torch._probe.watching import Watch
 from tnn.torch._refusals import Lacking, Location, Obstacle, is_users, users_location
-from tnn.torch._watching import Watch
 
 READS = "Keep it as a tensor, and use torch.where in place of a branch."
 _OUTSIDE = "Do that outside the loop."
@@ -26,10 +26,11 @@ _AS_INPUTS = "Pass its items as part of xs."
 _READ_QUIETLY = {"tolist", "numpy", "__array__", "__dlpack__"}
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _AS_NUMBERS = {"__float__", "__int__", "__index__", "__complex__"}
+_MAY_TEST = {"__bool__", "item", "equal", "allclose", "is_nonzero", ""}
 _IN_AUTOGRAD = {"register_hook", "retain_grad", "backward", "detach_", "__set__"}
 _EFFECTS = {"print", "input", "breakpoint", "write", "writelines", "readline", "urandom", "system", "send", "sendall"}
 _EFFECTS |= {"register_hook", "register_prehook", "now", "put", "manual_seed", "set_state"}
-_REWRITING = os.path.join(os.path.dirname(__file__), "_loops", "rewriting.py")
+_REWRITING = os.path.join("torch", "_loops", "rewriting.py")
 _BETWEEN = "__torch_function__", "handle_torch_function", "__torch_dispatch__", "Step.call"
 _NOT_THE_CELLS = "<frozen importlib._bootstrap>", warnings.formatwarning.__code__.co_filename, _REWRITING
 
@@ -55,13 +56,7 @@ class Inspection(TorchFunctionMode):
         frame: FrameType | None = sys._getframe(2)
         while frame and frame.f_code.co_qualname.endswith(_BETWEEN):
             frame = frame.f_back
-        if (
-            self._function in ("__bool__", "item", "equal", "allclose", "is_nonzero", "")
-            and frame
-            and _raises_next(frame)
-        ):
-            self.only_raise.add(len(self.locations))
-        if self._checks_range:
+        if self._checks_range or (self._function in _MAY_TEST and frame and _raises_next(frame)):
             self.only_raise.add(len(self.locations))
         self.locations.append(self._location())
 

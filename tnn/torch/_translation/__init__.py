@@ -1,0 +1,1 @@
+"""From a probed step to a network of one layer."""
