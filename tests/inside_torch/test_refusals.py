@@ -214,7 +214,7 @@ def raises(self, x, h):
     [
         (asserts, AssertionError),
         (raises, ValueError),
-        (lambda s, x, h: h + torch.distributions.Normal(h, x).log_prob(h), ValueError),
+        (lambda s, x, h: h + torch.distributions.Normal(h, x, validate_args=True).log_prob(h), ValueError),
         (lambda s, x, h: h + h.gather(1, x.long()), IndexError),
         (lambda s, x, h: h + x[:, :1] * torch.multinomial(x, 1), RuntimeError),
         (lambda s, x, h: h + torch.linalg.cholesky(x.diag_embed())[:, 0], torch.linalg.LinAlgError),

@@ -144,7 +144,7 @@ def test_what_cannot_be_exported_is_left_out_or_refused_by_name(tmp_path):
     for config, options, message in [
         (recogniser(), {"outputs": ["loss"]}, '"ctc" is a CTC loss'),
         (classifier("max"), {"streaming": True, "outputs": ["logits"]}, r'"logits" has one value.*=\[.frames.\]'),
-        (chain(pool=pool("max")), {"streaming": True}, r'"y" has one value.*without streaming\.'),
+        (chain(pool=pool("max")), {"streaming": True}, r'"y" has one value.*without streaming, to ONNX\.'),
     ]:
         with pytest.raises(tnn.TNNError, match=message):
             outputs(config, **options)

@@ -83,6 +83,17 @@ def test_nothing_expanded_is_stored_for_every_step(name, train):
     assert widest_history(plan_of({"type": "Mine"}, train=train)) <= 4 * 32  # A partial sum from each part.
 
 
+@pytest.mark.parametrize("name", ["state read by weights", "state read by computed weights"])
+def test_a_state_read_by_weights_has_the_gradients_of_single_steps(name, kernels):
+    tnn.layer("Mine")(NEVER_STORED[name])
+    config, results = one_layer({"type": "Mine"}, 8), []
+    x = np.random.default_rng(0).normal(size=(40, 2, 8))
+    for net in tnn.Network(config, 2, 40, backend=kernels), exact(config, 2, 40, schedule="dfs"):
+        y = net.propagate({"x": x}, train=True)
+        results.append(y | net.backpropagate({"y": np.cos(y["y"])}, wrt_inputs=True) | {**net.grads})
+    assert_close(*results, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("spec", "width", "state"),
     [

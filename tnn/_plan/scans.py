@@ -160,7 +160,10 @@ def _backward_scans(graph: _Graph, forward: list[Scan]) -> list[Scan]:
         shifts = [node for node in scan.large if node.primitive.work is Work.SHIFT]
         readers = [reader for node in scan.large for reader in graph.readers[node]]
         large = graph.large_from(readers, min(shift.width for shift in shifts), -scan.direction)
-        large = large.union(*(graph.large_round(mirrored[shift]) for shift in shifts if shift in mirrored))
+        for shift in (mirrored[shift] for shift in shifts if shift in mirrored):
+            if own := graph.large_round(shift):
+                ingredients = set(_wide_ingredients(graph.dataflow, shift)).intersection(graph.nodes)
+                large |= own | graph.large_from(ingredients, shift.width, -scan.direction)
         if large or readers:
             scans.append(Scan(-scan.direction, large, set(readers), replays=scan.large))
     joined = _joined(graph, scans)

@@ -315,7 +315,10 @@ with torch.no_grad():
     until(lambda: len(os.listdir("/proc/self/task")) <= before)
     assert (torch.full((10**6,), 1e-39) * 2).min() > 0  # No thread of PyTorch's is left flushing subnormal numbers.
     if not os.fork():
-        os._exit(int(not abs(fused(xs)[0].numpy() - expected).max() < 1e-6 or len(os.listdir("/proc/self/task")) != 3))
+        torch.set_num_threads(1)  # PyTorch's own threads did not come along, and it would wait for them.
+        torch.get_num_threads, before = lambda: 3, len(os.listdir("/proc/self/task"))
+        is_right = abs(fused(xs)[0].numpy() - expected).max() < 1e-6
+        os._exit(int(not is_right or len(os.listdir("/proc/self/task")) != before + 2))
 print(os.wait()[1])
 """
     assert in_a_new_process(script, TNN_THREADS="") == "0\n"
