@@ -98,7 +98,8 @@ class NeuralComputer(nn.Module):
     def arguments(self, steps, rows):
         (slots, size, heads), width = self.sizes, self.controller.hidden_size
         shapes = [width], [width], [slots, slots], [slots], [slots], [heads, slots], [heads, size]
-        memory, usage = torch.randn(rows, slots, size) / 4, torch.rand(rows, slots)
+        memory = torch.randn(rows, slots, size) / 4
+        usage = torch.rand(rows, slots).argsort(1) / slots  # Far apart, since rounding decides how a near tie sorts.
         return torch.randn(steps, rows, 8), (memory, usage, *(torch.zeros(rows, *shape) for shape in shapes))
 
     def forward(self, x, state):

@@ -84,6 +84,31 @@ def runs_since_1_1(backend, steps, resume):
     return groups
 
 
+def save_modules(backend):
+    import torch
+
+    from tnn.torch import Module, fuse
+
+    torch.manual_seed(0)
+    modules = {
+        "cell": fuse(torch.nn.GRUCell(3, 4), reverse=True, backend=backend),
+        "stack": fuse(torch.nn.LSTM(3, 4, 2, bidirectional=True), backend=backend),
+        "network": Module(POOLED, backend=backend),
+    }
+    torch.save(torch.nn.ModuleDict(modules), "modules.pt")
+
+
+def saved_modules():
+    import torch
+
+    modules, x = torch.load("modules.pt", weights_only=False), torch.linspace(-2, 2, 54).reshape(9, 2, 3)
+    outputs = {name: modules[name](x)[0] for name in ("cell", "stack")}
+    outputs["network"] = modules["network"]({"x": x, "label": torch.ones(9, 2, dtype=int)})[0]["loss"]
+    sum(y.square().sum() for y in outputs.values()).backward()
+    outputs |= {name: own.grad for name, own in modules.named_parameters()}
+    return {name: y.detach().numpy() for name, y in outputs.items()}
+
+
 def start(backend, release):
     net = tnn.Network(CONFIG, 4, 5, seed=3, backend=backend)
     optimizer = tnn.Adam(net, 0.02, **SETTINGS)
@@ -97,6 +122,7 @@ def start(backend, release):
     if release != "1.0":
         Path("accents.txt").write_text("\n".join(ACCENTS * 9), encoding="utf-8")
         runs_since_1_1(backend, 3, resume=False)
+        save_modules(backend)
 
 
 def go_on(backend, release):
@@ -113,6 +139,8 @@ def go_on(backend, release):
     groups["best"] = {"loss": lm.load("run/best.safetensors", backend=backend).evaluate("valid.txt").loss}
     for steps in (5, 7) if release != "1.0" else ():  # The second time, the checkpoint is in today's format.
         groups |= runs_since_1_1(backend, steps, resume=True)
+    if release != "1.0":
+        groups["torch.save"] = saved_modules()
     np.savez("results.npz", **{f"{group} {key}": arrays[key] for group, arrays in groups.items() for key in arrays})
 
 

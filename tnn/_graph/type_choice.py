@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tnn._config.migration import VERSION, as_version_1_meant
 from tnn._errors import ConfigError, quoted
 from tnn._graph.foreign_words import suggest_type
 from tnn.layers._registry import BUILT_IN, TYPES, LayerType
@@ -23,6 +24,12 @@ class PinnedTable(dict[str, Any]):
         super().__init__(table)
         self.built_in, self.is_saved = frozenset(built_in), is_saved
         self.own = {kind.name: kind for kind in own}
+        self.version = VERSION
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if "version" not in attributes and "DeltaNet" in self.built_in:  # Release 1.1 pickled it.
+            self.update(as_version_1_meant(self))
 
 
 def pins_of(config: object) -> PinnedTable | None:

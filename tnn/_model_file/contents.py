@@ -11,7 +11,6 @@ from tnn._engine import Extras
 
 Arrays = dict[str, np.ndarray]
 
-VERSION = 2
 # One metadata key only: safetensors writes several in random order, and equal models should be equal files.
 DESCRIPTION_KEY = "tnn"
 CHECKSUM_KEY = "checksum"

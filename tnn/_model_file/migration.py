@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tnn._config.migration import as_version_1_meant
+
 # Release 1.0 did not list the built-in types that a file uses. These were all that it had.
 _TYPES_OF_1_0 = """
     Abs Add Affine BatchNorm Bias Combiner Concat Constant Divide Dropout Embedding Exp GRU Identity LSTM LayerNorm Log
@@ -18,17 +20,3 @@ def migrated(description: dict[str, Any]) -> dict[str, Any]:
     if isinstance(built_in := description["built_in_types"], list) and "DeltaNet" in built_in:
         description["config"] = as_version_1_meant(description.get("config"))
     return description
-
-
-def as_version_1_meant(table: Any) -> Any:
-    """There DeltaNet did not scale its query."""
-    if not (isinstance(table, dict) and isinstance(table.get("layers"), dict)):
-        return table
-    return table | {
-        "layers": {
-            name: {"scale": 1} | layer
-            if isinstance(layer, dict) and layer.get("type") == "DeltaNet"
-            else as_version_1_meant(layer)
-            for name, layer in table["layers"].items()
-        }
-    }

@@ -9,13 +9,13 @@ from typing import Any, TypeGuard
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from tnn._config.migration import VERSION
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import as_path
 from tnn._model_file.contents import (
     CHECKSUM_KEY,
     DESCRIPTION_KEY,
     GROUPS,
-    VERSION,
     Arrays,
     Extras,
     ModelFile,

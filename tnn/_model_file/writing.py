@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 import safetensors.numpy
 
+from tnn._config.migration import VERSION
 from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, printable, quoted
 from tnn._model_file.atomic import write_atomically
-from tnn._model_file.contents import CHECKSUM_KEY, DESCRIPTION_KEY, VERSION, Arrays, Extras, checksum
+from tnn._model_file.contents import CHECKSUM_KEY, DESCRIPTION_KEY, Arrays, Extras, checksum
 from tnn._model_file.user_metadata import USER_KEY, plain_metadata
 
 

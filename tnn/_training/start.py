@@ -10,6 +10,7 @@ import numpy as np
 
 from tnn import _model_file
 from tnn._config.lua import is_shipped
+from tnn._config.migration import as_version_1_meant
 from tnn._config.plain import plain_table
 from tnn._config.vars import load_with_vars
 from tnn._engine import Extras, model_of
@@ -18,7 +19,6 @@ from tnn._graph import wire
 from tnn._load import build, load
 from tnn._model_file import ModelFile
 from tnn._model_file.atomic import PathLike
-from tnn._model_file.migration import as_version_1_meant
 from tnn._mpi import Job
 from tnn._network import Network
 from tnn._runtimes.selection import FLOAT32_ONLY

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 from tnn.torch._arguments import what_is_foreign
 from tnn.torch._binding import Binding, Builds, Settings
@@ -33,7 +33,9 @@ class RealSteps(Protocol):
 class Loop:
     """A copy or a pickle builds again."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *from_1_1: Any) -> None:
+        if from_1_1:  # Its pickles give the cell, the backend and the device.
+            settings = Settings(from_1_1[0], from_1_1[1], None)
         self.builds, self.code = Builds(settings), Code()
         self._bindings: dict[Hashable, Binding] = {}  # By last use.
         self._warned: set[str] = set()

@@ -69,6 +69,11 @@ class FusedRecurrent(Wrapper):
         super().__init__(module)
         self._recurrence = Recurrence(settings)
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if loops := attributes.pop("_loops", None):  # Release 1.1 pickled it.
+            attributes["_recurrence"] = Recurrence(loops[0][0].builds.settings)
+        super().__setstate__(attributes)
+
     @torch.compiler.disable
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         for hook in self._wrapped._forward_pre_hooks.values():  # Those that work weights out, as weight_norm's does.
