@@ -1,4 +1,4 @@
-"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about a quarter of an hour."""
+"""Time TNN beside its peers, and print Markdown tables. With no suite named, all run, in about an hour."""
 
 import argparse
 import itertools
