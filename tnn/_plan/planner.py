@@ -34,7 +34,7 @@ PASSES = {
     "share_stores": "one place for stores whose lifetimes do not overlap",
     "loop_kernels": "one launch for a whole loop",
     "chain": "on the native runtime, run a small call in the caller's thread alone",
-    "wavefront": "on the native runtime, with more threads than rows, run commands side by side",
+    "wavefront": "on the native runtime, with two threads or more for each row, run commands side by side",
     "recompute": "work cheap values out again, and store only the dear ones",
     "scan": "keep only the last steps of a large state, and replay it for the backward pass",
 }

@@ -9,6 +9,7 @@ from tables import table
 
 import tnn
 from tnn import ops
+from tnn._primitives.functions import Function
 
 pytestmark = pytest.mark.each_processor
 
@@ -22,6 +23,7 @@ EXACT = {
     "log1p": np.log1p,
     "sin": np.sin,
     "cos": np.cos,
+    "arctan": np.arctan,
     "erf": np.vectorize(math.erf),
 }
 WIDTH = 200_003
@@ -30,13 +32,18 @@ SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e4, -1e4, 3e38, -3e38, 
 
 @pytest.fixture
 def apply(kernels):
-    for name in "expm1", "log1p", "sin", "cos", "erf":
+    for name in filter(str.islower, EXACT):
         tnn.layer(name)(lambda step, x, *, function=name: getattr(ops, function)(x))
     wires = [wire for name in EXACT for wire in [("<input>.x", name), (name, f"<output>.{name}")]]
     net = tnn.Network(table({"x": WIDTH}, {name: {"type": name} for name in EXACT}, *wires), 1, 1, backend=kernels)
     return lambda x: {
         name: y.ravel()[: len(x)] for name, y in net.propagate({"x": np.resize(x, (1, 1, WIDTH))}).items()
     }
+
+
+def test_every_function_that_is_no_instruction_is_here():
+    names = {kind.__name__ for kind in Function.__subclasses__()}
+    assert names - set(map(str.capitalize, EXACT)) == {"Sqrt", "Abs"}
 
 
 @np.errstate(all="ignore")
