@@ -78,6 +78,13 @@ INLINE void add_shares(
     BARRIER;
 }
 
+// None is the blank, and none follows a -1.
+INLINE bool are_labels(__global const float *ids, int count, long pitch, int blank) {
+    for (int i = 0; i < count; i++)
+        if (ids[i * pitch] == blank || (i > 0 && ids[i * pitch] >= 0.0f && ids[(i - 1) * pitch] < 0.0f)) return false;
+    return true;
+}
+
 // y = each sequence's loss or, with `goes_back`, the gradient of x. That keeps a row for each `segment` frames, and
 // works a segment's rows out again when it gets back to them.
 KERNEL(ctc) {
@@ -136,7 +143,9 @@ KERNEL(ctc) {
             }
         }
         if (loss <= 0.0f) loss = 0.0f;  // Rounding can take the paths' total just past 1.
-        if (!goes_back && THREAD == 0) y[y_origin + site * y_pitch] = zero_infinity && loss == INFINITY ? 0.0f : loss;
+        if (zero_infinity && loss == INFINITY) loss = 0.0f;
+        if (!goes_back && THREAD == 0)
+            y[y_origin + site * y_pitch] = are_labels(given, fed.count, rows * ids_pitch, blank) ? loss : -1.0f;
         BARRIER;
     }
 }

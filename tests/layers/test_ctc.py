@@ -135,3 +135,26 @@ def test_bad_labels_are_refused_with_their_place(labels, message):
 def test_a_blank_outside_the_logits_is_refused():
     with pytest.raises(tnn.ConfigError, match="its blank is 6, but its logits have 6 columns"):
         exact(config(blank=6))
+
+
+@pytest.mark.parametrize(
+    ("offset", "picked", "expected"),
+    [(0, [2, 3, 3, 1], [2, 3, 3, 1]), (-1, [0, 3, 4, 1], [3, 4, 1]), (0, [2, 3, 0, 1], None), (1, [2, 3, 4, 1], None)],
+)
+def test_labels_that_the_network_computes_or_shifts(way, offset, picked, expected):
+    layers = {"pick": {"type": "Argmax"}, "ctc": {"type": "CTC"}}
+    wires = ("<input>.z", "pick"), ("pick", "ctc.labels", offset), ("<input>.x", "ctc"), ("ctc", "<output>.loss")
+    net = tnn.Network(table({"x": CLASSES, "z": CLASSES}, layers, *wires), 2, 8, **way[0])
+    z = np.full((8, 2, CLASSES), -np.inf)  # It picks -1 there.
+    z[:4] = np.eye(CLASSES)[picked, None]
+    feed = {"x": np.random.default_rng(0).normal(size=z.shape), "z": z}
+    flags = np.full((8, 2), int(LIVE))
+    flags[0] |= START
+    flags[-1] |= END
+    flags[-1, 0] &= ~int(tnn.Flag.HAS_LABEL)  # What does not count is not checked.
+    if expected is None:
+        with pytest.raises(tnn.TNNError, match=r'sequence 0 of row 1, in the layer "ctc", a label is the blank'):
+            net.propagate(feed, flags)
+    else:
+        loss, _ = pytorch({"x": feed["x"][:, 1], "labels": expected}, 1, {})
+        assert_close(net.propagate(feed, flags)["loss"][-1, :, 0], [0, loss], way[1])

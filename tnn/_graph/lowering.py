@@ -8,6 +8,7 @@ from tnn._config.connections import INPUT, OUTPUT
 from tnn._errors import ConfigError
 from tnn._graph.wiring import Connection, Layer, Port, Wiring
 from tnn._primitives.arithmetic import Constant, Greater, Maximum, Multiply, Where, Widen, at_every_step, compute
+from tnn._primitives.checks import refuse_where
 from tnn._primitives.dataflow import Dataflow
 from tnn._primitives.node import Builder, Node
 from tnn._primitives.parameters import Parameter
@@ -15,7 +16,13 @@ from tnn._primitives.rates import at_rate
 from tnn._primitives.slicing import concat_of, slice_of
 from tnn._primitives.time import COUNTED, LABELLED, Found, Input, PortCopy, Shift, labelled_tap
 from tnn._primitives.types import INDEX, PER_SEQUENCE, columns, port_type
+from tnn._primitives.value import value_of
 from tnn.layers._step import Declaration
+
+_NO_CTC_LABELS = (
+    "a label is the blank, or comes after a -1, as it does behind a delay. "
+    "Give CTC its labels from the sequence's first step on, and -1 after them."
+)
 
 
 def lower(wiring: Wiring, training: bool, builder: Builder | None = None, counted: bool = False) -> Dataflow:
@@ -84,6 +91,8 @@ class _Lowering:
                 is_ctc = layer.is_a("CTC")
                 self.counts.append(self.labelled[PER_SEQUENCE] if is_ctc else self._counts(feeding, inputs[-1]))
                 node = compute(Where(), self.counts[-1], node, 0.0)
+                if is_ctc and (feeding[-1].offset or feeding[-1].source.layer != INPUT):  # A feed is checked before.
+                    refuse_where(value_of(node) < 0, _NO_CTC_LABELS, value_of(node))
             elif node.type.is_index and width != INDEX:
                 node = compute(Widen(1), node)
             self._publish(Port(layer.name, key), node)

@@ -48,7 +48,10 @@ class Unpooled(Retiming):
 
 
 class CtcLoss(Primitive):
-    """From log probabilities and a sequence's labels, minus the log of the probability of all their alignments."""
+    """From log probabilities and a sequence's labels, minus the log of the probability of all their alignments.
+
+    It is -1 if a label is the blank, or follows a -1.
+    """
 
     blank: int
     zero_infinity: bool

@@ -33,6 +33,9 @@ def align(stage: Align, chunk: ChunkMemory) -> None:
     y[:] = 0
     for (step, row, run), (_, _, fed) in runs:
         given = ids[fed, row, 0]
+        if stage.seed is None and ((given == stage.loss.blank).any() or ((given[1:] >= 0) & (given[:-1] < 0)).any()):
+            y[step, row] = -1
+            continue
         labels = given[np.logical_and.accumulate((given >= 0) & (given < stage.x.width))]
         classes = np.full(2 * len(labels) + 1, stage.loss.blank)
         classes[1::2] = labels
