@@ -412,6 +412,37 @@ def listed_views_of_the_input(x, h, w):
     return copy, h
 
 
+@in_python("while loop")
+def a_while_loop(x, h, w):
+    t = 0
+    while t < len(x):
+        h, t = (h @ w).tanh() + x[t], t + 1
+    else:
+        h = 2 * h
+    return h
+
+
+@fused
+def while_loops_round_a_loop_over_time_and_within_it(x, h, w):
+    passes = 0
+    while (passes := passes + 1) < 18:
+        for row in x:
+            stages = 2
+            while stages:
+                h, stages = (h @ w).tanh() / 4 + row, stages - 1
+    return h
+
+
+@no_loop_over_time
+def while_loops_that_are_short_or_carry_no_tensor(x, h, w):
+    turns = 0
+    while turns < 3:
+        h, turns = h @ w, turns + 1
+    while turns < 30:
+        y, turns = h * turns, turns + 1
+    return y
+
+
 @no_loop_over_time
 def layers(x, h, w):
     stack = nn.ModuleList(nn.Linear(4, 4) for _ in range(20))
@@ -447,7 +478,7 @@ def test_it_stays_in_python_and_says_so_once(function, cause):
     assert not counts and not assert_like_the_plain(function, *arguments(), fused=model)[2]
     (record,) = tnn.torch.report(model)
     assert not record.fused and cause in record.reason and record.reason in warning
-    assert re.search(rf"test_loop_spellings.py, line {record.line}: for ", warning)
+    assert re.search(rf"test_loop_spellings.py, line {record.line}: (for|while) ", warning)
     with pytest.raises(tnn.TNNError, match=re.escape(cause)):
         tnn.torch.fuse_loops(function, strict=True, backend="numpy")(*arguments())
 

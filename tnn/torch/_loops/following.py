@@ -3,7 +3,7 @@
 import dis
 import inspect
 import weakref
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -18,7 +18,7 @@ from tnn.torch._arguments import other_mode, what_is_foreign
 from tnn.torch._binding import Settings
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement, rewritten
-from tnn.torch._loops.running import NOW, TOO_FEW, Site
+from tnn.torch._loops.running import NOW, TOO_FEW, Site, WhileTurns
 from tnn.torch._loops.source import codes_within
 from tnn.torch._loops.stepping import Watched
 from tnn.torch._loops.steps import FEWEST, LONG, Body, Exit
@@ -37,7 +37,7 @@ _NO_SOURCE = "TNN cannot read its source, or the file has changed since it was i
 
 
 class Follower:
-    """Rewritten code calls `follow`, `watch`, `pin`, `run` and `pass_by`. A copy or a pickle starts afresh."""
+    """Rewritten code calls `follow`, `watch`, `pin`, `run`, `pass_by` and `count`. A copy or a pickle starts afresh."""
 
     def __init__(self, settings: Settings, strict: bool) -> None:
         self.report, self._settings = Report(strict), settings
@@ -86,6 +86,9 @@ class Follower:
             reason = "it yields, or its function reads its own frame. Append to a list, and leave locals and eval out."
             self.report.note(location, reason, is_a_loss=True)
         return iterable
+
+    def count(self, location: Location, variables: Body) -> Callable[[], None]:
+        return WhileTurns(location, variables, self.report)
 
     def _module(self, module: nn.Module) -> Any:
         if isinstance(module, Wrapper):

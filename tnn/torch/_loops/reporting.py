@@ -27,10 +27,12 @@ class Report:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.records: dict[Location, LoopRecord] = {}
+        self.fusions = 0  # How often any loop has run in kernels.
         self._warned: set[Location] = set()
 
     def note(self, location: Location, reason: str | None, is_a_loss: bool = False, unless_known: bool = False) -> None:
         """With no reason, it is fused. A loss is a loop over time that stays in Python."""
+        self.fusions += reason is None
         if not (unless_known and location in self.records):
             self.records[location] = LoopRecord(location.file, location.line, not reason, reason or "")
         if is_a_loss and (self.strict or location not in self._warned):

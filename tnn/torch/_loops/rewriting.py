@@ -5,6 +5,8 @@
     a is b, {t: y}        follower.pin(a) is follower.pin(b), {follower.pin(t): y}
     for t in steps: ...   def body(item): nonlocal t; ...
                           follower.run(steps, body, statement)
+    while test: ...       turn = follower.count(location, lambda: variables)
+                          while test: turn(); ...
 
 Each node keeps its line, so tracebacks point at the user's own. The follower is a constant of the new code, which so
 keeps the globals and the closure of the old, and follows wherever it is called from.
@@ -78,6 +80,7 @@ class _Rewriter(ast.NodeTransformer):
         self.constants: dict[str, Any] = {}
         self._file, self._with_loops, self._has_class = code.co_filename, with_loops, "__class__" in code.co_freevars
         self._statements: dict[ast.For, Statement] = {}
+        self._carried: dict[ast.While, set[str]] = {}
         self._globals: set[str] = set()
         self._self: str | None = None
 
@@ -117,6 +120,9 @@ class _Rewriter(ast.NodeTransformer):
         movable = [own for own in loops if _can_move(own) and not sees_frame]
         for loop in movable:
             self._statements[loop] = Statement(Location(self._file, loop.lineno), frozenset(temporaries(loop, node)))
+        if self._with_loops and not sees_frame:
+            whiles = (own for own in nodes if isinstance(own, ast.While))
+            self._carried |= {own: assigned(own.body) - temporaries(own, node) for own in whiles}
         # They may be assigned nowhere but in a loop's body, which becomes a function.
         names = assigned(movable) - self._globals
         declarations = [own for own in nodes if isinstance(own, ast.Global | ast.Nonlocal)]
@@ -169,6 +175,17 @@ class _Rewriter(ast.NodeTransformer):
         run.value.args[::2] = node.iter, self._constant(self._statements[node])
         ending.body = node.orelse or ending.body
         return template
+
+    def visit_While(self, node: ast.While) -> Any:
+        self.generic_visit(node)
+        if not (names := self._carried.get(node)):
+            return node
+        turn, variables = f"__tnn_turn{node.lineno}__", ", ".join(sorted(names))
+        start, count = _placed(f"{turn} = FOLLOWER.count(LOCATION, lambda: [{variables}])\n{turn}()", node)
+        start.value.func.value = ast.Constant(_FOLLOWER)
+        start.value.args[0] = self._constant(Location(self._file, node.lineno))
+        node.body.insert(0, count)
+        return [start, node]
 
     def _constant(self, value: Any) -> ast.Constant:
         self.constants[name := f"\0{len(self.constants)}"] = value

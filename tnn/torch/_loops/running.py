@@ -21,7 +21,7 @@ from tnn.torch._loops.varying import NUMBERS
 from tnn.torch._nested import leaves, tensors_in
 from tnn.torch._probe.recording import is_recording
 from tnn.torch._probe.watching import Slot
-from tnn.torch._refusals import Refusal
+from tnn.torch._refusals import Location, Refusal
 
 _MOST_STAGES = 32  # A loop of up to so many can be part of each step of a far longer one.
 _KEPT = 64
@@ -116,13 +116,33 @@ class Site:
         for steps, item in enumerate(items, 1):  # noqa: B007
             if (ending := body(item)) is not None:
                 return ending
-        is_long = steps >= LONG and _may_be_a_step(item) and not is_recording()
-        if is_long and any(
-            slot.get() is not old and tensors_in(slot.get()) for slot, old in zip(carried, before, strict=True)
-        ):
+        if steps >= LONG and _may_be_a_step(item) and not is_recording() and _has_new_tensors(carried, before):
             reason = f"TNN cannot look ahead in a {type(items).__name__}. Loop over a range, a tensor or a list."
             self._report.note(self._statement.location, reason, is_a_loss=True)
         return None
+
+
+class WhileTurns:
+    """Called at each turn of a `while` loop. None is fused, so this tells of one that looks to be over time."""
+
+    def __init__(self, location: Location, variables: Body, report: Report) -> None:
+        self._location, self._carried, self._report = location, list(variables_of(variables).values()), report
+        self._turns, self._fusions = 0, report.fusions
+        self._before: list[Any] = []
+
+    def __call__(self) -> None:
+        self._turns += 1
+        if self._turns == LONG - 1:
+            self._before = [slot.get() for slot in self._carried]
+        elif self._turns == LONG:
+            before, self._before = self._before, []
+            is_alone = not NOW.steps and not is_recording() and self._report.fusions == self._fusions
+            if is_alone and _has_new_tensors(self._carried, before):
+                self._report.note(self._location, "it is a while loop. Write it as a for loop.", is_a_loss=True)
+
+
+def _has_new_tensors(slots: list[Slot], before: list[Any]) -> bool:
+    return any(slot.get() is not old and tensors_in(slot.get()) for slot, old in zip(slots, before, strict=True))
 
 
 def _may_be_a_step(item: Any) -> bool:

@@ -44,7 +44,7 @@ def read(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
-def temporaries(loop: ast.For, function: ast.FunctionDef) -> set[str]:
+def temporaries(loop: ast.For | ast.While, function: ast.FunctionDef) -> set[str]:
     """Those that the body always assigns before it reads them, and that no other function can read meanwhile."""
     read_first: set[str] = set()
 
@@ -70,8 +70,9 @@ def temporaries(loop: ast.For, function: ast.FunctionDef) -> set[str]:
                     known = known | {statement.name}
         return known
 
-    after(loop.body, assigned([loop.target]))
+    target = [loop.target] if isinstance(loop, ast.For) else []
+    after(loop.body, assigned(target))
     inside = set(ast.walk(loop))
     others = [own for own in ast.walk(function) if isinstance(own, (*SCOPES, ast.GeneratorExp)) and own not in inside]
     shared = {name for own in ast.walk(function) if isinstance(own, ast.Global | ast.Nonlocal) for name in own.names}
-    return assigned([loop.target, *loop.body]) - read_first - shared - read(others[1:])
+    return assigned([*target, *loop.body]) - read_first - shared - read(others[1:])
