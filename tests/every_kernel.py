@@ -8,7 +8,7 @@ from tables import END, LIVE, START, random_feed, table
 
 import tnn
 from tnn import ops
-from tnn._engine import Frame, feeds, model_of
+from tnn._engine import Frame, feeding, model_of
 from tnn._engine.state import AGE
 from tnn._plan import Request
 from tnn._plan.commands import ScanLoop, StepSums
@@ -166,7 +166,7 @@ def call_as_pytorch_does(model, rows, steps):
     state.set(first | {AGE: np.ones((1, rows, 1))}, slice(None))
     contexts = {key: random(rows, width) for key, width in model.wiring.contexts.items()}
     lengths = np.array([steps, 0, 2])
-    feed = feeds.prepare(model, {"x": random(steps, rows, 3)}, None, sizes, state, lengths=lengths, contexts=contexts)
+    feed = feeding.prepare(model, {"x": random(steps, rows, 3)}, None, sizes, state, lengths=lengths, contexts=contexts)
     request = Request(True, ("loss",), ("loss",), through_state=True, wrt_inputs=True, wrt_contexts=True)
     frame = Frame(model, model.programs.load(request, sizes), feed, state)
     outputs = frame.forward()

@@ -11,7 +11,7 @@ from reference.cases import FLOOR
 from tables import exact, one_layer, random_feed, randomise, table
 
 import tnn
-from tnn._engine import Frame, feeds, frame_of, model_of
+from tnn._engine import Frame, feeding, frame_of, model_of
 from tnn._engine.feed import Draws
 from tnn._plan import Request
 from tnn._primitives.time import Carried
@@ -22,7 +22,7 @@ CELL = one_layer({"type": "GRU", "dim": 5, "drop_connect": 0.3}, width=3)
 def start(model, feed, flags, state, request, counter=0):
     rows, steps = next(iter(feed.values())).shape[1::-1]
     sizes = model.sizes(rows, steps)
-    prepared = feeds.prepare(model, feed, flags, sizes, state, draws=Draws(counter, 0, model.noise_key))
+    prepared = feeding.prepare(model, feed, flags, sizes, state, draws=Draws(counter, 0, model.noise_key))
     frame = Frame(model, model.programs.load(request, sizes), prepared, state)
     return frame, frame.forward()
 

@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
     is_noted = chosen is not None and probe.note_self_test(findings[chosen], fault, may_pass)
     if not passed:
         remedy = "Networks will not use it." if is_noted else "Choose another with TNN_DEVICE."
-        update = "Reinstall the package ziglang." if chosen is None else "Update its driver."
-        raise DeviceError(f"{called} failed the self-test. {report}\n{remedy} {update}")
+        update = "" if chosen is None else " Update its driver."
+        raise DeviceError(f"{called} failed the self-test. {report}\n{remedy}{update}")
     print(f"Self-test passed: {report}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tnn._config.plain import Config, plain_table
-from tnn._engine import checks, feeds, noise
+from tnn._engine import checks, feeding, noise
 from tnn._engine.feed import Draws
 from tnn._engine.frame import Frame
 from tnn._engine.memory import Sizes
@@ -214,13 +214,13 @@ class BaseNetwork:
                 f"The feed is a {type(feed).__name__}. Give a dict with the keys {quoted(list(self.inputs))}."
             )
         request = self._requests.get((train, keys, *feed)) or self._request(train, keys, feed)
-        draws = self._draws(train) if train or model.draws_noise else feeds.NO_DRAWS
-        prepared = feeds.prepare(model, feed, flags, sizes, self._carried, chosen, draws, keys)
+        draws = self._draws(train) if train or model.draws_noise else feeding.NO_DRAWS
+        prepared = feeding.prepare(model, feed, flags, sizes, self._carried, chosen, draws, keys)
         program = model.programs.load(request, self._sizes)
         self._frame = None  # The new one can then take over its memory.
         frame = Frame(model, program, prepared, self._carried)
         results = frame.forward()
-        if draws is not feeds.NO_DRAWS:
+        if draws is not feeding.NO_DRAWS:
             self._count_draws(train, prepared.emitted)
         self._frame = frame
         return results

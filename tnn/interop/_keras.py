@@ -8,7 +8,7 @@ from tnn._errors import TNNError, quoted
 from tnn.interop._foreign import ForeignLayer, adopt_hard_sigmoid
 from tnn.interop._keras_layers import HARD_SIGMOID_SLOPES, read_layers
 from tnn.interop._keras_weights import cell_from_list, dense_from_list, embedding_from_list
-from tnn.interop._native import LayerNames, NativeLayer, assign, at_one_rate, find, native_layers, pair
+from tnn.interop._network_layers import LayerNames, NetworkLayer, assign, at_one_rate, find, network_layers, pair
 
 
 def from_keras(net: BaseNetwork, source: Any, layers: LayerNames, *, keras_version: int | None = None) -> None:
@@ -20,7 +20,7 @@ def from_keras(net: BaseNetwork, source: Any, layers: LayerNames, *, keras_versi
 
         from_keras(net, gru.get_weights(), "gru")
     """
-    ours, is_layer = at_one_rate(find(native_layers(net), layers)), hasattr(source, "get_weights")
+    ours, is_layer = at_one_rate(find(network_layers(net), layers)), hasattr(source, "get_weights")
     if keras_version not in (None, *HARD_SIGMOID_SLOPES):
         raise TNNError(f"keras_version must be 2 or 3, not {quoted(keras_version)}.")
     if keras_version and is_layer:
@@ -50,7 +50,7 @@ def _read_list(weights: Any, kind: str) -> list[ForeignLayer]:
     return [forward, backward]
 
 
-def _settle_hard_sigmoids(cell: ForeignLayer, layer: NativeLayer, version: int | None) -> None:
+def _settle_hard_sigmoids(cell: ForeignLayer, layer: NetworkLayer, version: int | None) -> None:
     for option in ("activation", "recurrent_activation"):
         if layer.options.get(option) != "hard_sigmoid":
             continue

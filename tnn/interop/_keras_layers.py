@@ -6,7 +6,7 @@ from typing import Any
 from tnn._errors import TNNError, printable, quoted
 from tnn.interop._foreign import HARD_SIGMOID_SLOPE, ForeignLayer, adopt_hard_sigmoid, unrepresentable
 from tnn.interop._keras_weights import cell_from_list, dense_from_list, embedding_from_list
-from tnn.interop._native import ACTIVATION_LAYERS
+from tnn.interop._network_layers import ACTIVATION_LAYERS
 from tnn.interop._subclasses import check_not_overridden, library_class
 
 HARD_SIGMOID_SLOPES = {2: 0.2, 3: HARD_SIGMOID_SLOPE}  # By version of Keras.

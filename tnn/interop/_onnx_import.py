@@ -8,7 +8,7 @@ import numpy as np
 from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, quoted, suggest
 from tnn.interop._foreign import GATES, ForeignLayer
-from tnn.interop._native import LayerNames, NativeLayer, assign, find, native_layers, pair
+from tnn.interop._network_layers import LayerNames, NetworkLayer, assign, find, network_layers, pair
 from tnn.interop._onnx_reader.cells import node_label, read_cells
 from tnn.interop._onnx_reader.graph import Graph, Node, read_model
 from tnn.interop._onnx_reader.initial_state import check_initial_states
@@ -22,7 +22,7 @@ def from_onnx(net: BaseNetwork, source: Any, layers: Mapping[str, LayerNames] | 
 
         from_onnx(net, "tagger.onnx", ["forward", "backward"])
     """
-    known, main = native_layers(net), read_model(source)
+    known, main = network_layers(net), read_model(source)
     nodes = [node for node in main.walk() if node.op in GATES]
     if not nodes:
         raise TNNError(
@@ -51,7 +51,7 @@ def from_onnx(net: BaseNetwork, source: Any, layers: Mapping[str, LayerNames] | 
     assign(net, pairs)
 
 
-def _checked_pairs(groups: list[list[Node]], layers: list[NativeLayer]) -> list[tuple[ForeignLayer, NativeLayer]]:
+def _checked_pairs(groups: list[list[Node]], layers: list[NetworkLayer]) -> list[tuple[ForeignLayer, NetworkLayer]]:
     """The nodes of a group hold the same cells, and each of them must start as the layers do."""
     cells = [(group, cell) for group in groups for cell in read_cells(group[0])]
     pairs = pair([cell for _, cell in cells], layers)

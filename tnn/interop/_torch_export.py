@@ -12,7 +12,7 @@ from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, quoted
 from tnn._model_file.atomic import write_atomically
 from tnn.interop._foreign import GATES
-from tnn.interop._native import NativeLayer, arrays_holding
+from tnn.interop._network_layers import NetworkLayer, arrays_holding
 from tnn.interop._torch_mapping import Modules, checked_pairs, layers_by_module
 from tnn.interop._torch_reader.checkpoint import Checkpoint, SavedModule
 from tnn.interop._torch_reader.layers import NORMS, is_single_step
@@ -51,7 +51,7 @@ def to_torch(net: BaseNetwork, layers: Modules = "", *, into: Any = None) -> dic
     return state
 
 
-def _module_weights(net: BaseNetwork, layers: list[NativeLayer], single_step: bool) -> dict[str, np.ndarray]:
+def _module_weights(net: BaseNetwork, layers: list[NetworkLayer], single_step: bool) -> dict[str, np.ndarray]:
     first = layers[0]
     if first.type not in _TYPES:
         raise TNNError(
@@ -78,7 +78,7 @@ def _module_weights(net: BaseNetwork, layers: list[NativeLayer], single_step: bo
     return {f"{name}_{place}": value for place, layer in places for name, value in _cell_weights(net, layer).items()}
 
 
-def _cell_weights(net: BaseNetwork, layer: NativeLayer) -> dict[str, np.ndarray]:
+def _cell_weights(net: BaseNetwork, layer: NetworkLayer) -> dict[str, np.ndarray]:
     values = {name: net.params[key] for name, key in layer.params.items()}
     if "bias" in values:
         values |= {"bias_ih": values["bias"], "bias_hh": np.zeros_like(values["bias"])}

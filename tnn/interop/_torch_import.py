@@ -5,7 +5,7 @@ from typing import Any
 from tnn._engine import BaseNetwork
 from tnn._errors import TNNError
 from tnn.interop._foreign import GATES
-from tnn.interop._native import assign
+from tnn.interop._network_layers import assign
 from tnn.interop._torch_mapping import Modules, checked_pairs, layers_by_module
 from tnn.interop._torch_reader.checkpoint import Checkpoint
 from tnn.interop._torch_reader.layers import read_layers

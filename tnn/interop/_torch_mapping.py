@@ -6,7 +6,7 @@ from itertools import count
 from tnn._engine import BaseNetwork
 from tnn._errors import TNNError, quoted
 from tnn.interop._foreign import ForeignLayer
-from tnn.interop._native import LayerNames, NativeLayer, at_one_rate, check_options, find, native_layers, pair
+from tnn.interop._network_layers import LayerNames, NetworkLayer, at_one_rate, check_options, find, network_layers, pair
 from tnn.interop._torch_reader.checkpoint import SavedModule
 from tnn.interop._torch_reader.layers import read_layers
 from tnn.interop._torch_reader.names import cell_names
@@ -14,8 +14,8 @@ from tnn.interop._torch_reader.names import cell_names
 Modules = Mapping[str, LayerNames] | LayerNames
 
 
-def layers_by_module(net: BaseNetwork, layers: Modules) -> dict[str, list[NativeLayer]]:
-    known = native_layers(net)
+def layers_by_module(net: BaseNetwork, layers: Modules) -> dict[str, list[NetworkLayer]]:
+    known = network_layers(net)
     mapping = layers if isinstance(layers, Mapping) else {"": layers}
     if not mapping or not all(isinstance(name, str) for name in mapping):
         raise TNNError(f'layers must map names of modules to layers, like {{"rnn": "lstm"}}, not {quoted(layers)}.')
@@ -31,7 +31,7 @@ def layers_by_module(net: BaseNetwork, layers: Modules) -> dict[str, list[Native
     return modules
 
 
-def checked_pairs(saved: SavedModule, layers: list[NativeLayer]) -> list[tuple[ForeignLayer, NativeLayer]]:
+def checked_pairs(saved: SavedModule, layers: list[NetworkLayer]) -> list[tuple[ForeignLayer, NetworkLayer]]:
     """Each part of the module with its layer, which must compute the same."""
     pairs = pair(read_layers(saved, layers[0].type), layers)
     for source, layer in pairs:
@@ -40,7 +40,7 @@ def checked_pairs(saved: SavedModule, layers: list[NativeLayer]) -> list[tuple[F
     return pairs
 
 
-def _check_activations(layer: NativeLayer) -> None:
+def _check_activations(layer: NetworkLayer) -> None:
     gated = {"activation": ["tanh"], "recurrent_activation": ["sigmoid"]}
     choices = {"RNN": {"activation": ["tanh", "relu"]}, "GRU": gated, "LSTM": gated}
     for option, allowed in choices.get(layer.type, {}).items():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tnn._engine import Frame, Model, feeds
+from tnn._engine import Frame, Model, feeding
 from tnn._engine.checks import viewable
 from tnn._engine.feed import Draws
 from tnn._engine.frame import Views
@@ -131,7 +131,7 @@ class _Call:
             program, state = model.programs.load(self._request, sizes), runner.state_for(sizes.rows)
             first = state.restart(given)
             inputs = {key: self._turned(array) for key, array in inputs.items()}
-            feed = feeds.prepare(
+            feed = feeding.prepare(
                 model,
                 inputs,
                 None,

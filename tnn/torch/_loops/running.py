@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tnn.torch._arguments import other_mode
 from tnn.torch._binding import Settings
-from tnn.torch._loop import Foreign, Loop
+from tnn.torch._loop_kernels import Foreign, Loop
 from tnn.torch._loops.ahead import Ahead, ahead_of, first_of
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement

@@ -27,7 +27,7 @@ ACTIVATION_LAYERS = {
 
 
 @dataclass
-class NativeLayer:
+class NetworkLayer:
     """One layer of a network."""
 
     name: str
@@ -39,7 +39,7 @@ class NativeLayer:
     rate: int
 
 
-def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
+def network_layers(net: BaseNetwork) -> dict[str, NetworkLayer]:
     """Every layer by its full name, nested ones too."""
     if not isinstance(net, BaseNetwork):
         raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}.")
@@ -55,7 +55,7 @@ def native_layers(net: BaseNetwork) -> dict[str, NativeLayer]:
         started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
         # A user's type may have the name of a newer built-in one, and compute anything.
         kind = layer.type.name + " (your own)" * (layer.type.name in BUILT_IN and not layer.type.built_in)
-        layers[name] = NativeLayer(name, kind, options, params, reader_types[name], started, layer.rate)
+        layers[name] = NetworkLayer(name, kind, options, params, reader_types[name], started, layer.rate)
     return layers
 
 
@@ -73,7 +73,7 @@ def arrays_holding(net: BaseNetwork, key: str) -> MutableMapping[str, np.ndarray
     return net.statistics if key in net.statistics else net.params
 
 
-def find(layers: Mapping[str, NativeLayer], names: LayerNames) -> list[NativeLayer]:
+def find(layers: Mapping[str, NetworkLayer], names: LayerNames) -> list[NetworkLayer]:
     """The layers that the user named."""
     listed = [names] if isinstance(names, str) else names
     if not isinstance(listed, Sequence) or not listed or not all(isinstance(name, str) for name in listed):
@@ -86,7 +86,7 @@ def find(layers: Mapping[str, NativeLayer], names: LayerNames) -> list[NativeLay
     return [layers[name] for name in listed]
 
 
-def at_one_rate(layers: list[NativeLayer]) -> list[NativeLayer]:
+def at_one_rate(layers: list[NetworkLayer]) -> list[NetworkLayer]:
     """For the layers that stand for one foreign module."""
     for other in (layer for layer in layers if layer.rate != layers[0].rate):
         raise TNNError(
@@ -96,7 +96,7 @@ def at_one_rate(layers: list[NativeLayer]) -> list[NativeLayer]:
     return layers
 
 
-def pair(foreign: Sequence[ForeignLayer], layers: Sequence[NativeLayer]) -> list[tuple[ForeignLayer, NativeLayer]]:
+def pair(foreign: Sequence[ForeignLayer], layers: Sequence[NetworkLayer]) -> list[tuple[ForeignLayer, NetworkLayer]]:
     """Each foreign layer with the one it goes into."""
     if len(foreign) != len(layers):
         raise TNNError(
@@ -107,7 +107,7 @@ def pair(foreign: Sequence[ForeignLayer], layers: Sequence[NativeLayer]) -> list
     return list(zip(foreign, layers, strict=True))
 
 
-def assign(net: BaseNetwork, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) -> None:
+def assign(net: BaseNetwork, pairs: Iterable[tuple[ForeignLayer, NetworkLayer]]) -> None:
     """Copy the weights in. Nothing changes unless all of them fit."""
     values: dict[str, tuple[np.ndarray, str]] = {}
     for source, layer in pairs:
@@ -129,7 +129,7 @@ def assign(net: BaseNetwork, pairs: Iterable[tuple[ForeignLayer, NativeLayer]]) 
         arrays_holding(net, key)[key] = value
 
 
-def check_options(source: ForeignLayer, layer: NativeLayer) -> None:
+def check_options(source: ForeignLayer, layer: NetworkLayer) -> None:
     """Refuse a layer that would compute something else from the same weights."""
     if layer.type != source.type:
         raise TNNError(
@@ -152,7 +152,7 @@ def check_options(source: ForeignLayer, layer: NativeLayer) -> None:
         )
 
 
-def _restated(source: ForeignLayer, layer: NativeLayer) -> dict[str, np.ndarray]:
+def _restated(source: ForeignLayer, layer: NetworkLayer) -> dict[str, np.ndarray]:
     """The source's weights under the layer's own names, with its number of biases."""
     values = dict(source.params)
     if layer.options.get("transpose"):
