@@ -264,6 +264,18 @@ def pythons_draws(x, h, w):
     return h
 
 
+@in_python("outs = torch.cat([outs, h[None]])")
+def a_result_that_grows_by_cat(x, h, w):
+    outs = None
+    for row in x:
+        h = (h @ w).tanh() + row
+        if outs is None:
+            outs = h[None]
+            continue
+        outs = torch.cat([outs, h[None]])
+    return outs
+
+
 @in_python("keeps changing")
 def a_dict_by_step(x, h, w):
     states = {-1: h}

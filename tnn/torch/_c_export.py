@@ -11,7 +11,7 @@ from tnn._errors import TNNError, quoted
 from tnn.interop._c_export import Given, write_c
 from tnn.torch._arguments import Arguments, dense
 from tnn.torch._binding import Settings
-from tnn.torch._loop_kernels import Foreign, Loop
+from tnn.torch._loop import Foreign, Loop
 from tnn.torch._nested import leaves, leaves_by_path, mapped, tensors_in
 from tnn.torch._probe.probing import difference
 from tnn.torch._probe.watching import MISSING

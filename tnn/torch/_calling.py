@@ -10,7 +10,7 @@ from torch import Tensor
 from tnn._engine.frame import Fault
 from tnn._errors import TNNError
 from tnn.torch._arguments import Arguments, check_mode, what_is_foreign
-from tnn.torch._loop_kernels import Foreign, Loop
+from tnn.torch._loop import Foreign, Loop
 from tnn.torch._nested import mapped, refilled, tensors_in
 from tnn.torch._probe.recording import is_recording
 from tnn.torch._refusals import Obstacle, Refusal

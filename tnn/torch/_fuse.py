@@ -10,7 +10,7 @@ from tnn._errors import TNNError, quoted
 from tnn.torch._arguments import Arguments, checked_lengths
 from tnn.torch._binding import Settings
 from tnn.torch._calling import run
-from tnn.torch._loop_kernels import Loop
+from tnn.torch._loop import Loop
 from tnn.torch._nested import mapped
 from tnn.torch._probe.watching import MISSING
 from tnn.torch._recurrent import FusedRecurrent

@@ -12,7 +12,7 @@ from tnn._errors import TNNError
 from tnn.torch._arguments import Arguments, dense
 from tnn.torch._binding import Settings
 from tnn.torch._calling import run
-from tnn.torch._loop_kernels import Loop
+from tnn.torch._loop import Loop
 from tnn.torch._wrapper import Wrapper
 
 FORWARDS = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward

@@ -64,7 +64,7 @@ def report(model: Any) -> LoopRecords:
     ]
     followers = {own: None for part in parts if isinstance(own := getattr(part, "_follower", None), Follower)}
     if not followers:
-        raise TNNError(f"tnn.torch.report takes what fuse_loops returned, not {quoted(model)}.")
+        raise TNNError(f"tnn.torch.report takes what fuse_loops returned, not a {type(model).__name__}.")
     return LoopRecords(record for follower in followers for record in follower.report.records.values())
 
 

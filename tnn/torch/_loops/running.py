@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tnn.torch._arguments import other_mode
 from tnn.torch._binding import Settings
-from tnn.torch._loop_kernels import Foreign, Loop
+from tnn.torch._loop import Foreign, Loop
 from tnn.torch._loops.ahead import Ahead, ahead_of, first_of
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement
@@ -26,7 +26,7 @@ from tnn.torch._refusals import Location, Refusal
 _MOST_STAGES = 32  # A loop of up to so many can be part of each step of a far longer one.
 _KEPT = 64
 _SWITCHES = bool, str, NoneType
-TOO_FEW = "it has too few steps to gain"
+TOO_FEW = "it has too few steps to be taken for a loop over time"
 
 
 class _Now(threading.local):
@@ -47,7 +47,7 @@ class _Now(threading.local):
         if self.steps and steps <= max(LONG - 1, min(self.steps // 4, _MOST_STAGES)):
             return False
         if self.step and steps >= FEWEST:
-            self.step.give_up("it holds a loop over time")
+            self.step.give_up("the loop over time is one within it")
         return not is_recording()
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tnn._engine.frame import Fault
-from tnn.torch._loop_kernels import Loop
+from tnn.torch._loop import Loop
 from tnn.torch._loops.ahead import Ahead
 from tnn.torch._loops.pieces import Piece
 from tnn.torch._loops.rewriting import is_rewritten

@@ -151,7 +151,7 @@ class Probe:
         return not (self._unsteady or self._written or has_changed_what_it_drops or has_effects)
 
     def all_obstacles(self) -> list[Obstacle]:
-        remedy = "Keep what changes in a tensor of one shape, or return it as an output."
+        remedy = "Keep what changes in a tensor of one shape, or collect each step's part and join them after the loop."
         found = {name: " its place" for slot, name in self.slots.items() if slot not in self._known}
         return [
             Obstacle(

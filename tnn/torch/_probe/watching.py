@@ -138,9 +138,9 @@ class Watch:
         return any(tensor.requires_grad for tensor in self.tensors.values())
 
     def location_of(self, name: object) -> Location | None:
-        """A line that assigns to this name, or else one that reads it."""
+        """A line that assigns to this name, or else one that reads it: the last, as a first may only start it off."""
         scopes = self._code.scopes
-        uses = [(code, each) for code in scopes for each in dis.get_instructions(code) if each.argval == name]
+        uses = [(code, each) for code in scopes for each in [*dis.get_instructions(code)][::-1] if each.argval == name]
         for code, use in sorted(uses, key=lambda use: not use[1].opname.startswith("STORE")):
             return Location(code.co_filename, (use.positions and use.positions.lineno) or code.co_firstlineno)
         return None

@@ -31,7 +31,7 @@ class RealSteps(Protocol):
 
 
 class Loop:
-    """A copy or a pickle builds again."""
+    """A copy or a pickle builds again. Saved modules name this class, so it cannot move."""
 
     def __init__(self, settings: Settings, *from_1_1: Any) -> None:
         if from_1_1:  # Its pickles give the cell, the backend and the device.
@@ -78,7 +78,8 @@ class Loop:
             if len(self.builds.compiled) == _TOO_MANY:
                 self.warn(
                     f"has built this cell {_TOO_MANY} times, and each build takes seconds. Some size or index that is "
-                    "a Python int keeps changing. Pad to a few sizes, and keep an index in a tensor.",
+                    "a Python int keeps changing, such as the batch size of a step that sums over the batch. Pad to a "
+                    "few sizes, keep an index in a tensor, and sum over the batch after the loop.",
                     "builds",
                 )
         self._bindings[key] = binding
