@@ -41,7 +41,8 @@ def python(source, folder, *arguments):
 def test_its_names_and_flags_are_all_there(release):
     then, now = ((folder / "tests/data/public_surface.txt").read_text().splitlines() for folder in (release, ROOT))
     optional = r"(, (\*|\w+=.+))*"  # A function may have gained arguments that have defaults.
-    patterns = {line: re.escape(line[:-1]) + optional + r"\)" for line in then if line not in now and line[-1] == ")"}
+    parts = (re.fullmatch(r"(.*?)((?:, \*\*\w+)?\))", line) for line in then if line not in now)
+    patterns = {own[0]: re.escape(own[1]) + optional + re.escape(own[2]) for own in parts if own}
     kept = {line for line, pattern in patterns.items() if any(re.fullmatch(pattern, new) for new in now)}
     options = next(set(line.split()) for line in now if line.startswith("layer options "))
     kept |= {line for line in then if set(line.split()) <= options}
