@@ -1,7 +1,6 @@
 """Dtypes, computed indices and linear algebra in a layer's definition, against NumPy on every runtime and in ONNX."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from compare import assert_close
 from own_types import forget_own_types  # noqa: F401
@@ -111,6 +110,8 @@ def test_on_kernels(kernels):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_in_onnx(name, tmp_path):
+    import onnxruntime  # Not at the top, where the emulated ARM64 would meet it.
+
     step, expected = all_of([name])
     if name in NOT_IN_ONNX:
         with pytest.raises(tnn.TNNError, match="of whole numbers, which ONNX lacks"):
