@@ -123,7 +123,7 @@ class Record(TorchDispatchMode):
         self._refs: dict[int, Ref] = {}
         self._bases: dict[Ref, Ref] = {}
         self._edges: dict[tuple[Any, int], Version] = {}
-        self._backwards: list[tuple[Any, list[Tensor]]] = []  # The node and the seeds of each function.
+        self._backwards: list[tuple[Any, list[Tensor], list[Tensor]]] = []  # Each function's node, seeds and outputs.
         self._forward_numbers = 0
 
     @classmethod
@@ -206,7 +206,7 @@ class Record(TorchDispatchMode):
 
         def check(*_: Any) -> None:
             with torch.no_grad(), Record() as again:
-                for node, seeds in backwards:
+                for node, seeds, _ in backwards:
                     node.apply(*seeds)
             if not np.array_equal(again.numbers, numbers, equal_nan=True):
                 raise TNNError(
@@ -228,7 +228,8 @@ class Record(TorchDispatchMode):
         outputs = tuple(version(node, number) for number in range(len(node._input_metadata)))
         seeds = [torch.zeros_like(self.tensors[own.tensor.number]) if own else torch.zeros(()) for own in outputs]
         seed_refs = tuple(self.ref(seed) for seed, own in zip(seeds, outputs, strict=True) if own)
-        self._backwards.append((node, seeds))
+        # In PyTorch 2.8 a node's saved tensors go with its outputs.
+        self._backwards.append((node, seeds, [self.tensors[own.tensor.number] for own in outputs if own]))
         inputs = tuple(version(*edge) for edge in node.next_functions if edge[0] is not None)
         with torch.no_grad(), self:
             found = node.apply(*seeds)
