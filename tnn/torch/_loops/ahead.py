@@ -44,7 +44,7 @@ def _columns_of(items: Any, leaves: dict[int, Column]) -> Any:
         way, (sequence,), *place = parts()
         if not isinstance(sequence, list | tuple | range | np.ndarray):
             return None
-        start = place[0] if place else 0
+        start = (place and place[0]) or 0  # From Python 3.12 a range gives what is left of it, and None.
         leaves[id(items)] = Column(
             sequence, range(start, len(sequence)) if way is iter else range(start, -1, -1)[: len(sequence)]
         )

@@ -206,7 +206,7 @@ class Record(TorchDispatchMode):
 
         def check(*_: Any) -> None:
             with torch.no_grad(), Record() as again:
-                for node, seeds, _ in backwards:
+                for node, seeds, _outputs in backwards:
                     node.apply(*seeds)
             if not np.array_equal(again.numbers, numbers, equal_nan=True):
                 raise TNNError(
