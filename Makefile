@@ -15,7 +15,7 @@ ON_EACH_PROCESSOR := -m 'each_processor and not opencl'
 # An emulator cannot even collect the other files, which may import PyTorch.
 EMULATED = $(shell grep -rl --include='test_*.py' mark.each_processor tests)
 
-.PHONY: demo test test-all lint bench processors intel gpu
+.PHONY: demo test test-all lint bench processors intel versions gpu
 
 demo: $(VENV)/installed
 	"$(BIN)/tnn" demo $(ARGS)
@@ -45,6 +45,10 @@ intel: export TNN_DEVICE = Intel(R) OpenCL
 intel: $(VENV)/installed-test $(VENV)/intel/installed
 	$(PYTEST) -m 'opencl and not slow' -k 'not test_drivers' $(ARGS)
 
+# tnn.torch leans on the insides of Python and of PyTorch. Each name is a version of both, from conda-forge.
+versions: $(foreach pair,3.11-2.8 3.13-2.14 3.14-2.10,$(VENV)/versions/$(pair)/installed)
+	for own in $(^D); do $(subst $(BIN),$$own/bin,$(PYTEST)) tests/inside_torch -m 'not slow and not opencl' $(ARGS) || exit; done
+
 gpu: export TNN_DEVICE ?= gpu
 gpu: $(VENV)/installed-test
 	"$(BIN)/tnn" devices --tune
@@ -65,6 +69,11 @@ $(VENV)/arm/python: | $(VENV)/installed-test
 # Apart from the rest, where TNN does not look for drivers.
 $(VENV)/intel/installed: | $(VENV)/bin/pip
 	"$(BIN)/python" -m pip install --quiet --prefix "$(VENV)/intel" "intel-opencl-rt>=2026.2" intel-cmplr-lib-rt
+	@touch $@
+
+$(VENV)/versions/%/installed: pyproject.toml | $(VENV)/bin/pip
+	micromamba create -qy -p "$(abspath $(@D))" -c conda-forge pip $(join python= pytorch-cpu=,$(subst -, ,$*))
+	"$(@D)/bin/python" -m pip install --quiet --editable . pytest-xdist ncps snntorch pytorch-crf transformers
 	@touch $@
 
 $(VENV)/installed-nvidia: | $(VENV)/bin/pip

@@ -42,7 +42,7 @@ def apply(kernels):
 
 
 def test_every_function_that_is_no_instruction_is_here():
-    names = {kind.__name__ for kind in Function.__subclasses__()}
+    names = {kind.__name__ for kind in Function.__subclasses__() if kind.__module__.startswith("tnn.")}
     assert names - set(map(str.capitalize, EXACT)) == {"Sqrt", "Abs"}
 
 
