@@ -123,7 +123,7 @@ def cells(args, folder):
     print(f"| Cell | Units | TNN ns | {' | '.join(f'{name} ns' for name in backends)} | Fastest / TNN |")
     print("|---" * (4 + len(backends)) + "|")
     ratios, x = [], np.sin(np.arange(4000, dtype=np.float32) / 9)
-    alignment = 64 if "avx512f" in Path("/proc/cpuinfo").read_text() else 32
+    widest = 64 if "avx512f" in Path("/proc/cpuinfo").read_text() else 32
     for kind, units in ((kind, units) for kind in ("LSTM", "GRU") for units in (16, 40, 128)):
         layers = {"cell": {"type": kind, "dim": units}, "out": {"type": "Affine", "dim": 1}}
         config = {
@@ -134,9 +134,10 @@ def cells(args, folder):
         net = tnn.Network(config, backend="numpy")
         runs = {"TNN": over(exported(net, folder, args.cc).stream, x)}
         defines = f"-DCELL={kind}LayerT", f"-DUNITS={units}", f"-DGATES={3 + (kind == 'LSTM')}"
-        options = "-std=c++17", "-w", *defines, f"-DRTNEURAL_DEFAULT_ALIGNMENT={alignment}", f"-I{args.path}"
+        options = "-std=c++17", "-w", *defines, f"-I{args.path}"
         for name, (option, headers) in backends.items():
-            library = built(folder, THEIRS, args.cxx, *options, option, f"-I{headers}", "-xc++")
+            alignment = f"-DRTNEURAL_DEFAULT_ALIGNMENT={32 if name == 'Eigen' else widest}"  # That one takes no more.
+            library = built(folder, THEIRS, args.cxx, *options, option, alignment, f"-I{headers}", "-xc++")
             library.set(weights_for_rtneural(net, kind, units).ctypes)
             runs[name] = over(library.stream, x)
         ours, *theirs = times = nanoseconds(runs, len(x), args.rounds, 1e-4).values()
