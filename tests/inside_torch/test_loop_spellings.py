@@ -490,7 +490,8 @@ def test_it_stays_in_python_and_says_so_once(function, cause):
     assert not counts and not assert_like_the_plain(function, *arguments(), fused=model)[2]
     (record,) = tnn.torch.report(model)
     assert not record.fused and cause in record.reason and record.reason in warning
-    assert re.search(rf"test_loop_spellings.py, line {record.line}: (for|while) ", warning)
+    statement = "while" if function is a_while_loop else "for"
+    assert re.search(rf"test_loop_spellings.py, line {record.line}: {statement} ", warning)
     with pytest.raises(tnn.TNNError, match=re.escape(cause)):
         tnn.torch.fuse_loops(function, strict=True, backend="numpy")(*arguments())
 
