@@ -7,7 +7,9 @@ import pytest
 import torch
 from compare import assert_close
 from converting import X, assert_refused, cell, chain, output
+from own_types import forget_own_types  # noqa: F401
 
+import tnn
 from tnn.interop import from_keras
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:keras")
@@ -57,6 +59,13 @@ def test_the_activation_of_a_dense_is_never_dropped(keras):
         net = chain(cell("Affine"), *after)
         assert_refused("applies relu.*ReLU", from_keras, net, randomised(keras.Dense(7, activation="relu")), "a")
     assert_refused("gelu", from_keras, net, randomised(keras.Dense(7, activation="gelu")), "a")
+
+
+@pytest.mark.parametrize("name", ["Identity", "ReLU"])
+def test_a_users_type_with_a_built_in_name_does_not_pass_for_the_activation(keras, name):
+    tnn.layer(name)(lambda step, x: -x)
+    net = chain(cell("Affine"), {"type": "Identity"}, {"type": "ReLU"})
+    assert_refused("applies relu", from_keras, net, randomised(keras.Dense(7, activation="relu")), "a")
 
 
 @pytest.mark.parametrize("as_list", [False, True])

@@ -14,6 +14,7 @@ import pytest
 import torch
 from compare import assert_close, relative_error
 from from_outside import description, main
+from own_types import forget_own_types  # noqa: F401
 from reference import Reference
 from reference.graphs import VOCAB, random_table
 
@@ -215,6 +216,24 @@ def test_a_layer_of_the_user(tmp_path):
     tnn.export_onnx(net, tmp_path / "model.onnx")
     feed, _ = random_data(net, rng, flagged=False)
     assert_close(Exported(tmp_path / "model.onnx", 2)(feed), net.propagate(feed))
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+def test_a_users_cell_with_a_built_in_name_is_not_taken_for_that(name, tmp_path):
+    @tnn.layer(name, outputs=["h"])
+    def leaky(step, x, h_prev, *, activation: str = "tanh"):
+        total = step.linear(x, "weight_ih", step.dim) + step.linear(h_prev, "weight_hh", step.dim)
+        return 0.9 * h_prev + 0.1 * tnn.ops.tanh(total)
+
+    rng = np.random.default_rng(0)
+    net = randomised(one_cell({"type": name}), rng, batch_size=2, chunk_size=STEPS)
+    tnn.export_onnx(net, tmp_path / "model.onnx")
+    feed, _ = random_data(net, rng, flagged=False)
+    h, expected = np.zeros((2, 3)), []
+    for x in feed["x"]:
+        h = 0.9 * h + 0.1 * np.tanh(x @ net.params["cell.weight_ih"].T + h @ net.params["cell.weight_hh"].T)
+        expected.append(h)
+    assert_close(Exported(tmp_path / "model.onnx", 2)(feed)["y"], np.array(expected))
 
 
 def test_refusals_name_the_cause_and_write_nothing(tmp_path, monkeypatch):

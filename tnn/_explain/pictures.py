@@ -174,7 +174,7 @@ def _port_names(wiring: Wiring, edge: Edge) -> list[str]:
     names = []
     if source and len(source.outputs) > 1:
         names.append(_key(edge.source))
-    if target and len(target.inputs) > 1 and target.type.name not in ("Add", "Multiply", "Maximum"):
+    if target and len(target.inputs) > 1 and not target.is_a("Add", "Multiply", "Maximum"):
         names += ["→"] * len(names) + [_key(edge.target)]
     return names + ["(fallback)"] * edge.is_fallback
 

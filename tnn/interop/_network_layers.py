@@ -9,7 +9,7 @@ import numpy as np
 
 from tnn._engine import BaseNetwork, model_of
 from tnn._errors import TNNError, quoted, suggest
-from tnn._graph.wiring import Wiring
+from tnn._graph.wiring import Layer, Wiring
 from tnn.interop._foreign import GATES, ForeignLayer
 from tnn.layers._registry import BUILT_IN
 
@@ -53,17 +53,20 @@ def network_layers(net: BaseNetwork) -> dict[str, NetworkLayer]:
         if layer.is_a("Mamba"):  # The default depends on the width.
             options["rank"] = layer.parameters["dt_proj"].shape[1]
         started = {str(fed.target.key) for fed in wiring.feeding(layer) if fed.fallback}
-        # A user's type may have the name of a newer built-in one, and compute anything.
-        kind = layer.type.name + " (your own)" * (layer.type.name in BUILT_IN and not layer.type.built_in)
-        layers[name] = NetworkLayer(name, kind, options, params, reader_types[name], started, layer.rate)
+        layers[name] = NetworkLayer(name, _type_of(layer), options, params, reader_types[name], started, layer.rate)
     return layers
+
+
+def _type_of(layer: Layer) -> str:
+    """A user's type may have the name of a built-in one, and compute anything."""
+    return layer.type.name + " (your own)" * (layer.type.name in BUILT_IN and not layer.type.built_in)
 
 
 def _reader_types(wiring: Wiring) -> dict[str, set[str]]:
     """The ports of nested Graphs are Identity layers, so what reads through those counts too."""
     types: dict[str, set[str]] = defaultdict(set)
     for layer in reversed(wiring.layers.values()):  # Readers at offset 0 come first.
-        seen = types[layer.name] if layer.type.name == "Identity" else {layer.type.name}
+        seen = types[layer.name] if layer.is_a("Identity") else {_type_of(layer)}
         for connection in wiring.feeding(layer):
             types[connection.source.layer] |= seen
     return types

@@ -60,7 +60,7 @@ def with_whole_cells(wiring: Wiring) -> Wiring:
 
 def _is_plain(wiring: Wiring, layer: Layer, direction: int) -> bool:
     options = layer.options
-    if layer.type.name not in GATES or options.get("projection") or options.get("layer_norm"):
+    if not layer.is_a(*GATES) or options.get("projection") or options.get("layer_norm"):
         return False
     # These are the activations that ONNX requires of every runtime.
     if {options.get("activation"), options.get("recurrent_activation")} - {None, "tanh", "sigmoid", "relu"}:
