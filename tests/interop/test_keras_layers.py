@@ -75,6 +75,19 @@ def test_embedding(keras, as_list):
     assert_close(output(net, IDS), keras_output(layer, IDS))
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_an_embedding_that_masks_is_refused_and_its_remedy_gives_the_outputs_of_keras(keras):
+    embed, gru = randomised(keras.Embedding(9, 5, mask_zero=True), IDS), randomised(keras.GRU(7, return_sequences=True))
+    expected = keras_output(lambda ids: gru(embed(ids)), IDS)
+    net = chain({"type": "Embedding", "vocab": 9, "dim": 5}, cell("GRU"), x="index")
+    assert_refused("mask_zero.*get_weights", from_keras, net, embed, "a")
+    from_keras(net, embed.get_weights(), "a")
+    from_keras(net, gru, "b")
+    assert np.abs(output(net, IDS) - expected).max() > 0.1
+    for row, found in enumerate(net.run([{"x": ids[ids != 0]} for ids in IDS.T])):
+        assert_close(found["y"], expected[IDS[:, row] != 0, row])
+
+
 def test_low_rank_updates_are_added_in(keras):
     for layer, net, x in [
         (keras.Dense(7, lora_rank=2), chain(cell("Affine")), X),

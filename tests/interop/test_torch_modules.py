@@ -228,3 +228,12 @@ def test_a_subclass_with_its_own_forward():
 )
 def test_weights_that_are_not_plain_get_their_remedy(make, message):
     assert_refused(message, from_torch, chain(cell("Affine")), make(), "a")
+
+
+def test_padding_idx_changes_no_output_even_if_its_row_is_not_zero():
+    net, ids = chain(cell("Embedding", vocab=9), x="index"), np.arange(18).reshape(6, 3) % 9
+    source, target = (nn.Embedding.from_pretrained(torch.randn(9, 7), padding_idx=2) for _ in range(2))
+    from_torch(net, source, "a")
+    to_torch(net, "a", into=target)
+    for module in source, target:
+        assert_close(output(net, ids), module(torch.tensor(ids)).numpy())

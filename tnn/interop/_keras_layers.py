@@ -48,6 +48,11 @@ def read_layers(layer: Any, outer: str = "") -> list[ForeignLayer]:
     if getattr(layer, "quantization_mode", None):
         raise TNNError(f"{label} is quantised. Convert the layer as it was before quantize().")
     if kind == "Embedding":
+        if layer.mask_zero:
+            raise TNNError(
+                f"{label} has mask_zero, so the layers after it skip each step whose index is 0, and TNN's would not. "
+                "Pass the list from its get_weights(), and leave those steps out of the sequences that you give TNN."
+            )
         return [embedding_from_list(_weights(layer, "embeddings"), label)]
     return [_dense(layer, label) if kind == "Dense" else _cell(layer, label)]
 
