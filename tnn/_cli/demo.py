@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tnn import lm
+from tnn._cli.language_models import print_text
 from tnn._cli.options import add_device_arguments
-from tnn._cli.sample import print_text
 from tnn._errors import TNNError
 
 HELP = "Train a two-layer LSTM on the Python language reference, and sample from it."

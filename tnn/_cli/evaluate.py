@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from tnn import lm
+from tnn._cli.language_models import language_model_from
 from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument, add_weights_argument
 from tnn.lm._corpus import Corpus
 from tnn.lm._scoring import SENTENCE_ROWS
@@ -29,9 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = lm.load(
-        args.model, batch_size=1, chunk_size=1, weights=args.weights, backend=args.backend, device=args.device
-    )
+    model = language_model_from(args)
     corpus = Corpus(args.file)
     score = model.evaluate(
         corpus,

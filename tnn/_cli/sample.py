@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import re
 import sys
 
-from tnn import lm
+from tnn._cli.language_models import language_model_from, print_text
 from tnn._cli.options import add_device_arguments, add_model_argument, add_weights_argument
-from tnn._errors import printable
 
 HELP = "Generate text from a language model."
 EXAMPLE = 'tnn sample runs/first/best.safetensors --prompt "It is a truth" --temperature 0.8 --seed 1'
@@ -26,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = lm.load(
-        args.model, batch_size=1, chunk_size=1, weights=args.weights, backend=args.backend, device=args.device
-    )
+    model = language_model_from(args)
     prompt = os.fsencode(args.prompt) if model.vocabulary.unit == "byte" else args.prompt
     text = model.sample(
         prompt, args.length, temperature=args.temperature, top_k=args.top_k, seed=args.seed, beam=args.beam
@@ -37,13 +33,3 @@ def run(args: argparse.Namespace) -> None:
     if unknown := (ids == model.vocabulary._unknown_id).sum():
         print(f"{unknown} of the prompt's {len(ids)} tokens were read as the unknown token.", file=sys.stderr)
     print_text(prompt + text)
-
-
-def print_text(text: str | bytes) -> None:
-    """Tokens and ids come from files, and must not drive a terminal. A file or a pipe gets them as they are."""
-    if isinstance(text, bytes):
-        if hasattr(sys.stdout, "buffer") and not sys.stdout.isatty():
-            sys.stdout.buffer.write(text + b"\n")
-            return
-        text = text.decode(errors="backslashreplace")
-    print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text) if sys.stdout.isatty() else text)

@@ -6,9 +6,8 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from tnn import lm
+from tnn._cli.language_models import language_model_from, print_text
 from tnn._cli.options import add_device_arguments, add_encoding_argument, add_model_argument, add_weights_argument
-from tnn._cli.sample import print_text
 from tnn.lm._corpus import Corpus
 from tnn.lm._text import read_lines
 
@@ -29,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model = lm.load(
-        args.model, batch_size=1, chunk_size=1, weights=args.weights, backend=args.backend, device=args.device
-    )
+    model = language_model_from(args)
     is_bytes = model.vocabulary.unit == "byte"
     lines: list[Any] = read_lines(Corpus(args.file), model.vocabulary.unit, args.encoding)
     if is_bytes:
