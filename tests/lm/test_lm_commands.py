@@ -53,7 +53,7 @@ def test_set_gives_numbers_booleans_and_text():
     Path("echo.lua").write_text("return {train = {a = vars.a, b = vars.b, c = vars.c, d = vars.d}}")
     sets = ["--set", "a=3", "--set", "b=1e-3", "--set", "c=False", "--set", "d=x=y"]
     args = build_parser(["train"]).parse_args(["train", "echo.lua", "--train", "t", "--out", "o", *sets])
-    assert json.dumps(config_from(args, vocab=9)["train"]) == '{"a": 3, "b": 0.001, "c": false, "d": "x=y"}'
+    assert json.dumps(config_from(args)["train"]) == '{"a": 3, "b": 0.001, "c": false, "d": "x=y"}'
 
 
 def test_train_then_eval(cli):

@@ -4,14 +4,13 @@ import argparse
 
 from tnn._check import check
 from tnn._cli.options import add_config_arguments, add_device_arguments, config_from
-from tnn._made_up import VOCAB
 
 HELP = "Test a config's gradients, schedules, kernels and chunking. The exit status is 1 if a check fails."
 EXAMPLE = "tnn check slstm --set hidden=32\ntnn check mine.lua --plugin my_layers.py"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser, f"a .lua file or a shipped config's name; vars.vocab is {VOCAB} unless set")
+    add_config_arguments(parser)
     parser.add_argument("--batch-size", type=int, metavar="B", help="rows of made-up data (default: 4)")
     parser.add_argument(
         "--chunk-size", type=int, metavar="T", help="its steps (default: 16, and more for long offsets)"
@@ -22,6 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("batch_size", "chunk_size", "seed", "backend", "device")}
-    report = check(config_from(args, vocab=VOCAB), **options)
+    report = check(config_from(args), **options)
     print(report)
     return 0 if report.ok else 1

@@ -12,6 +12,7 @@ from tnn._explain.profile import profile
 from tnn._explain.text import describe, list_plan
 from tnn._made_up import VOCAB
 from tnn._plan import PASSES
+from tnn._training.wording import flag
 
 HELP = "Show a config's widths, parameters, loops, margins, memory and schedule."
 EXAMPLE = """tnn explain lstm_lm --set hidden=256 --pictures pictures
@@ -21,10 +22,9 @@ _SIZES = {"batch_size": 32, "chunk_size": 50}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser, f"a .lua file or a shipped config's name; vars.vocab is {VOCAB} unless set")
+    add_config_arguments(parser)
     for (name, size), letter in zip(_SIZES.items(), "BT", strict=True):
-        flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, type=int, metavar=letter, help=f"default: the config's train.{name}, or {size}")
+        parser.add_argument(flag(name), type=int, metavar=letter, help=f"default: the config's train.{name}, or {size}")
     parser.add_argument("--pictures", type=Path, metavar="DIR", help="draw graph.png and unrolled.png there")
     parser.add_argument("--plan", action="store_true", help="also print the whole plan: every store and command")
     parser.add_argument("--profile", action="store_true", help="also run the plan, and time each command")
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = config_from(args, vocab=VOCAB)
+    config = config_from(args)
     defaults = _SIZES | config["train"] if isinstance(config.get("train"), dict) else _SIZES
     rows, steps = (defaults[name] if getattr(args, name) is None else getattr(args, name) for name in _SIZES)
     # Only a profile needs the device, which takes a while to open.

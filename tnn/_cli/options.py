@@ -6,11 +6,14 @@ from contextlib import suppress
 from tnn._cli.plugins import add_plugin_argument
 from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
+from tnn._made_up import VOCAB
 from tnn._primitives.small_weights import BITS
 from tnn._runtimes.selection import BACKENDS
 
+_CONFIG_HELP = f"a .lua file or a shipped config's name; vars.vocab is {VOCAB} unless set"
 
-def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua file or a shipped config's name") -> None:
+
+def add_config_arguments(parser: argparse.ArgumentParser, help: str = _CONFIG_HELP) -> None:
     """Add CONFIG, --set and --plugin."""
     parser.add_argument("config", metavar="CONFIG", help=help)
     parser.add_argument(
@@ -24,9 +27,9 @@ def add_config_arguments(parser: argparse.ArgumentParser, help: str = "a .lua fi
     add_plugin_argument(parser)
 
 
-def config_from(args: argparse.Namespace, **default_vars: object) -> Table:
-    """The table of CONFIG. It must read every --set name, and may read `default_vars`."""
-    return load_with_vars(args.config, dict(args.set), default_vars)
+def config_from(args: argparse.Namespace) -> Table:
+    """The table of CONFIG. It must read every --set name, and may read vars.vocab."""
+    return load_with_vars(args.config, dict(args.set), {"vocab": VOCAB})
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
