@@ -87,6 +87,12 @@ def is_shipped(config: object) -> bool:
     return isinstance(config, str | os.PathLike) and _shipped_file(os.fsdecode(config)) is not None
 
 
+def how_to_give(vars_unset: frozenset[str]) -> str:
+    """The advice for an error that a missing variable may have caused."""
+    names = printable(", ".join(f"vars.{name}" for name in sorted(vars_unset)[:20]))
+    return f"Read but not given: {names}. Use --set NAME=VALUE, or load_config(path, NAME=VALUE)."
+
+
 def _shipped() -> dict[str, Path]:
     return {file.stem: file for file in sorted(CONFIGS.glob("*.lua"))}
 
@@ -204,6 +210,5 @@ def _explain(origin: str, source: bytes, problem: str, vars_unset: frozenset[str
     elif withheld := re.search(rf"global '({_WITHHELD.pattern})'", problem):
         message.append(f"A config has no {withheld[1]}: it cannot reach outside itself. Pass values in through vars.")
     elif vars_unset and "nil" in problem:
-        names = ", ".join(f"vars.{name}" for name in sorted(vars_unset)[:20])
-        message.append(f"Read but not given: {names}. Use --set NAME=VALUE, or load_config(path, NAME=VALUE).")
+        message.append(how_to_give(vars_unset))
     return "\n".join(map(printable, message))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tnn._config.lua import load_config
+from tnn._config.lua import how_to_give, load_config
 from tnn._errors import ConfigError, printable, quoted
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
@@ -25,8 +25,7 @@ class Origin(NamedTuple):
     def explain(self, problem: str) -> str:
         message = f"{self.name}: {problem}"
         if self.vars_unset and "needs the option" in problem:
-            names = printable(", ".join(f"vars.{name}" for name in sorted(self.vars_unset)[:20]))
-            message += f"\nRead but not given: {names}. Use --set NAME=VALUE, or load_config(path, NAME=VALUE)."
+            message += "\n" + how_to_give(self.vars_unset)
         return message
 
 
