@@ -14,6 +14,7 @@ from from_outside import description
 from lm_tools import ONE_THREAD, SMALL_FLAGS, TNN, records, run, weights
 
 from tnn._training.run_folder import RunFolder
+from tnn._training.wording import flag
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +82,7 @@ def test_a_rank_whose_library_did_not_join_the_job_is_refused(cli, monkeypatch):
 
 
 def test_a_folder_in_use_is_refused_once_for_all_ranks():
-    with RunFolder("run").claimed(resume=False, overwrite=False):
+    with RunFolder("run", flag).claimed(resume=False, overwrite=False):
         refused = run(MPIEXEC, "-n", 2, *TNN, *TRAIN)
     assert refused.returncode == 2
     assert refused.stderr.count("\n") == refused.stderr.count("in use by another run") == 1

@@ -16,7 +16,7 @@ _FLOAT64, _FLOAT32 = 1e-9, 1e-4  # Shares of an array's largest value.
 _FAINT = 1e-4  # Below this share of the largest of all, an array may be nothing but rounding.
 
 
-def fused_against_dfs(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator[str]:
+def fused_against_dfs(subject: Subject, disable: tuple[str, ...]) -> Iterator[str]:
     fused, dfs = _exercise(subject.build(disable=disable), subject), _exercise(subject.build(schedule="dfs"), subject)
     return _differences(fused, dfs, _FLOAT64)
 
@@ -34,7 +34,7 @@ def kernels_against_numpy(
     return found
 
 
-def chunked_against_whole(subject: Subject, disable: tuple[str, ...] = ()) -> Iterator[str]:
+def chunked_against_whole(subject: Subject, disable: tuple[str, ...]) -> Iterator[str]:
     steps = len(subject.flags)
 
     def outputs(net: BaseNetwork) -> Results:

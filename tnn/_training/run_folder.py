@@ -13,13 +13,13 @@ from typing import Any
 from tnn._errors import TNNError, printable
 from tnn._model_file.atomic import PathLike, as_path, write_atomically
 from tnn._model_file.locks import locked
-from tnn._training.wording import Spelling, flag
+from tnn._training.wording import Spelling
 
 Record = dict[str, Any]
 
 
 class RunFolder:
-    def __init__(self, path: PathLike, spell: Spelling = flag) -> None:
+    def __init__(self, path: PathLike, spell: Spelling) -> None:
         self.path = as_path(path)
         self.last = self.path / "last.safetensors"
         self.best = self.path / "best.safetensors"

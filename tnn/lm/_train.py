@@ -37,7 +37,7 @@ def train(
 
         model = lm.train("lstm_lm", "train.txt", "runs/words", valid="valid.txt", unit="word", vars={"hidden": 256})
     """
-    if isinstance(config, LanguageModel):  # Its network may have been given to another since.
+    if isinstance(config, LanguageModel):  # Its network may since have been given another model's vocabulary.
         config = LanguageModel(config.network, config.vocabulary, batching=config.batching)
     given = config.network if isinstance(config, LanguageModel) else config
     arguments = Arguments(given, out, vars, settings, resume, overwrite, backend, device, progress)

@@ -82,12 +82,8 @@ def _write_nodes(dataflow: Dataflow, nodes: list[Node], roots: list[Node], full:
     return tensors
 
 
-def _inputs_among(nodes: Collection[Node]) -> set[Key]:
-    return {node.primitive.key for node in nodes if isinstance(node.primitive, Input)}
-
-
 def _needed_inputs(inputs: Mapping[Key, Width], nodes: Collection[Node], flags: bool) -> dict[Key, Width]:
-    read = _inputs_among(nodes)
+    read = {node.primitive.key for node in nodes if isinstance(node.primitive, Input)}
     needed = {key: width for key, width in inputs.items() if key in read}
     if not flags and not inputs:
         raise TNNError("The network has no input to take the number of steps and rows from. Export it with flags.")

@@ -41,7 +41,6 @@ class Settings:
     type: str
     nonlinearity: str | None = None
     eps: float | None = None
-    max_norm: float | None = None
     dropout: float = 0.0
     normalized_shape: tuple[int, ...] | None = None
     num_heads: int = 1
@@ -77,7 +76,7 @@ def read_settings(module: Any, label: str) -> Settings:
             f"{label} was traced, and its trace does not show its {missing[0]}. "
             "Pass the module from before tracing, or its state_dict()."
         )
-    if found.get("max_norm") is not None:
+    if found.pop("max_norm", None) is not None:
         raise TNNError(
             f"{label} has max_norm, which TNN's Embedding cannot represent. "
             "Renormalise its rows and set max_norm to None first."
