@@ -3,7 +3,7 @@
 import dis
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -82,7 +82,7 @@ class Follower:
 
     def pass_by(self, iterable: Any, location: Location) -> Any:
         """A loop whose body cannot be made a function."""
-        if isinstance(iterable, range | Tensor) and isinstance(iterable, Sized) and len(iterable) >= LONG:
+        if isinstance(iterable, range | Tensor) and len(iterable) >= LONG:
             reason = "it yields, or its function reads its own frame. Append to a list, and leave locals and eval out."
             self.report.note(location, reason, is_a_loss=True)
         return iterable
@@ -131,10 +131,12 @@ class Follower:
         is_off_limits = module.startswith(_OFF_LIMITS) or inspect.iscoroutinefunction(function)
         new = None if is_off_limits else rewritten(code, function.__globals__, self, is_users)
         self._codes.setdefault(id(code), (code, new))
-        self._codes |= {id(own): (own, own) for own in (new, *codes_within(new))} if new else {}
-        has_loops = any(each.opname == "FOR_ITER" for each in dis.get_instructions(code)) if not new else False
-        if not new and is_users and not is_off_limits and (has_loops or code.co_name == "forward"):
-            self.report.note(Location(code.co_filename, code.co_firstlineno), _NO_SOURCE, is_a_loss=True)
+        if new:
+            self._codes |= {id(own): (own, own) for own in (new, *codes_within(new))}
+        elif is_users and not is_off_limits:
+            has_loops = any(each.opname == "FOR_ITER" for each in dis.get_instructions(code))
+            if has_loops or code.co_name == "forward":
+                self.report.note(Location(code.co_filename, code.co_firstlineno), _NO_SOURCE, is_a_loss=True)
 
     def _through_checkpoint(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(self.follow(function), *args, **kwargs)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,8 +13,6 @@ from tnn.torch._binding import Settings
 from tnn.torch._loops.following import Follower
 from tnn.torch._loops.reporting import LoopRecords
 from tnn.torch._wrapper import Wrapper
-
-Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 def fuse_loops(

@@ -126,23 +126,25 @@ class _Alias:
     def child(self, view: Expression | None) -> _Alias:
         return _Alias(view or detached(self.read()), self, view, self.writes, self.writes[0])
 
-    def write(self, new: Expression, readers: dict[Expression, int]) -> None:
+    def write(self, new: Expression, was_read: set[Expression]) -> None:
         whole = self.parent and self.parent.read()
         if self.parent and whole and self.view:
-            self.parent.write(whole.following("written", {"self": whole, "view": self._of(whole), "new": new}), readers)
+            self.parent.write(
+                whole.following("written", {"self": whole, "view": self._of(whole), "new": new}), was_read
+            )
         elif self.parent and whole:
-            self.parent.write(_unseen(whole, new, readers) if whole.learns else detached(new), readers)
+            self.parent.write(_unseen(whole, new, was_read) if whole.learns else detached(new), was_read)
         else:
             self.writes[0] += 1
         self.value, self.seen = new, self.writes[0]
 
 
-def _unseen(old: Expression, new: Expression, readers: dict[Expression, int]) -> Expression:
+def _unseen(old: Expression, new: Expression, was_read: set[Expression]) -> Expression:
     """A change that autograd does not see, so that the gradient passes it by."""
     changed, made = old.following("gradient_of", {"self": new, "other": old}, location=new.location), old
-    while not readers.get(made) and made.operator and schema_of(made.operator).is_view:
+    while made not in was_read and made.operator and schema_of(made.operator).is_view:
         made = made.source
-    if readers.get(made) or made.name not in _KEEP_NO_RESULT | {"gradient_of"}:
+    if made in was_read or made.name not in _KEEP_NO_RESULT | {"gradient_of"}:
         problem = "{} changes a tensor in place, out of autograd's sight, that a gradient may need"
         changed.obstacle = new.refused(
             problem, "Write h + (new - h).detach() for a change that the gradient passes by."
@@ -164,7 +166,7 @@ class Expressions:
         self.functions: list[Expression] = []
         self._record, self._number, self._locations = record, number, locations
         self._aliases = {ref: _Alias(value) for ref, value in inputs.items()}
-        self._readers: dict[Expression, int] = {}
+        self._was_read: set[Expression] = set()
         self._versions: dict[Version, Expression] = {}
         self._outputs = {own.tensor: function for function in record.functions for own in function.outputs if own}
         self._made: dict[Any, tuple[Expression, ...]] = {}
@@ -214,7 +216,7 @@ class Expressions:
         writes_result = schema.written and (name.endswith("_") or schema.written[0] in dict(call.kwargs))
         for target in () if writes_result else filter(aliases.get, schema.written):
             aliases[target].write(
-                aliases[target].read().following(name, args, location=self._locations(position)), self._readers
+                aliases[target].read().following(name, args, location=self._locations(position)), self._was_read
             )
         if writes_result:
             name, operator = _without_writing(call.operator, [given[key] for key in schema.written if key != "self"])
@@ -225,7 +227,7 @@ class Expressions:
             if torch.Tag.inplace_view in call.operator.tags and name != "resize":
                 self._aliases[ref] = self._aliases[ref].child(new)
             elif writes_result:
-                aliases[schema.written[min(part, len(schema.written) - 1)]].write(new, self._readers)
+                aliases[schema.written[min(part, len(schema.written) - 1)]].write(new, self._was_read)
             elif name == "detach":
                 self._aliases[ref] = self._saved(ref) or aliases["self"].child(None)
             else:
@@ -233,7 +235,7 @@ class Expressions:
 
     def _note_reader(self, alias: _Alias | None) -> None:
         while alias:
-            self._readers[alias.read()] = 1
+            self._was_read.add(alias.read())
             alias = alias.parent if alias.view else None
 
     def _saved(self, ref: Ref) -> _Alias | None:

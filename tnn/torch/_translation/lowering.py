@@ -336,17 +336,10 @@ class Lowering:
     def _linalg_solve_ex(
         self, A: Expression, B: Expression, left: bool = True, is_vector: bool = False, **_: Any
     ) -> Any:
-        batch = (
-            np.broadcast_shapes(A.shape[:-2], B.shape[: -1 if is_vector else -2])
-            if not self._each.part
-            else A.shape[:-2]
-        )
-        a = self._matrices(A, batch, not left)
-        x = (
-            ops.solve(a, self._matrices(B, batch, not (left or is_vector), is_vector))
-            if not self._each.part
-            else ops.inv(a)
-        )
+        if self._each.part:  # Only the check that it can be factorised is wanted.
+            return self._result(ops.inv(self._matrices(A, A.shape[:-2], not left)), 3)
+        batch = np.broadcast_shapes(A.shape[:-2], B.shape[: -1 if is_vector else -2])
+        x = ops.solve(self._matrices(A, batch, not left), self._matrices(B, batch, not (left or is_vector), is_vector))
         return self._result(x if left else x.transpose(0, 2, 1), 3)
 
     def _linalg_solve_triangular(

@@ -53,7 +53,8 @@ class Sizes:
     def __init__(self, graph: Graph, rows: int, is_guessed: bool, pads: bool) -> None:
         self.axes: dict[Expression, list[Axis]] = {}
         self.capacities: dict[Axis, int] = {}
-        self._graph, self._each = graph, graph.order[0] if graph.order else None
+        self._graph = graph
+        self._each: Expression | None = None
         self._worked: list[Mark] = []
         self._summed: list[Mark] = []
         inputs = [each for each in (*graph.xs, *(old for old, _ in graph.state)) if each]
