@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tnn._errors import TNNError, quoted
 from tnn.torch._nested import leaves, mapped, tensors_in
@@ -40,6 +40,13 @@ class Arguments(NamedTuple):
     @property
     def has_state(self) -> bool:
         return self.state is not MISSING
+
+    def with_default_state(self, cell: Any) -> "Arguments":
+        """For PyTorch's own cells, no state means zeros."""
+        if not isinstance(cell, nn.RNNCellBase) or (self.has_state and self.state is not None):
+            return self
+        zeros = self.xs.new_zeros(*self.xs.shape[1:-1], cell.hidden_size)
+        return self._replace(state=(zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros)
 
 
 def what_is_foreign(tensors: list[Tensor]) -> str | None:

@@ -44,12 +44,9 @@ def export_c(
     xs = [dense("x", own) for own in leaves(x)]
     has_rows = any(own.ndim > own.is_floating_point() for own in xs) and len({own.shape[:1] for own in xs}) == 1
     rows = len(xs[0]) if has_rows else 1
-    if isinstance(cell, nn.RNNCellBase) and (state is None or state is MISSING):
-        zeros = xs[0].new_zeros(*xs[0].shape[:-1], cell.hidden_size)
-        state = (zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros
     loop = Loop(Settings("numpy", None, None, is_exported=True))
     over_time = mapped(lambda own: own.expand(_ENOUGH_STEPS, *own.shape), x)
-    steps = Steps(cell, Arguments(over_time, state, context, _ENOUGH_STEPS, rows), loop.code)
+    steps = Steps(cell, Arguments(over_time, state, context, _ENOUGH_STEPS, rows).with_default_state(cell), loop.code)
     with torch.no_grad(), torch.random.fork_rng([]):
         try:
             found = loop.settle(steps, rows)

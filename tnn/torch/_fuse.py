@@ -88,10 +88,8 @@ class FusedCell(Wrapper):
         self, xs: Any, state: Any = MISSING, *context: Any, lengths: Tensor | Sequence[int] | None = None
     ) -> Any:
         """The outputs of all steps, and the last state. For PyTorch's own cells, a state of None means zeros."""
-        arguments = Arguments.checked(xs, state, context, self.batch_first)
-        if isinstance(cell := self._wrapped, nn.RNNCellBase) and (state is None or state is MISSING):
-            zeros = arguments.xs.new_zeros(arguments.rows, cell.hidden_size)
-            arguments = arguments._replace(state=(zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros)
+        cell = self._wrapped
+        arguments = Arguments.checked(xs, state, context, self.batch_first).with_default_state(cell)
         own = checked_lengths(lengths, arguments.steps, arguments.rows)
         step = cell.forward if isinstance(cell, _Function) else cell
         ys, state = run(self._loop, step, arguments._replace(lengths=own, reverse=self.reverse))

@@ -17,6 +17,7 @@ from tnn.torch._loops.stepping import Step
 from tnn.torch._loops.varying import Varying
 from tnn.torch._nested import containers_in, leaves, mapped, tensors_in
 from tnn.torch._probe.probing import PLAIN, Probe, Sequences
+from tnn.torch._probe.recording import memory_of
 from tnn.torch._probe.watching import MISSING
 from tnn.torch._refusals import Obstacle
 
@@ -146,7 +147,7 @@ class Uses:
 
 
 def _memories(value: Any) -> set[int]:
-    return {own.untyped_storage().data_ptr() for own in tensors_in(value) if own.layout == torch.strided} - {0}
+    return set(map(memory_of, tensors_in(value))) - {0}
 
 
 def _is_plain(leaf: Any) -> bool:

@@ -95,6 +95,11 @@ def maker_of(tensor: Tensor) -> Any:
         return tensor.grad_fn
 
 
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share their storage, and 0 for one that has none."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
 def backward_of(kind: Any) -> Location | None:
     code = getattr(kind.backward, "__code__", None)
     return code and Location(code.co_filename, code.co_firstlineno, kind.__name__)

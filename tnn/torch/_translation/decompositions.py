@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 
 from tnn.torch._refusals import Lacking
 from tnn.torch._translation.expressions import Expression
-from tnn.torch._translation.operators import OPERATORS
+from tnn.torch._translation.operators import OPERATORS, renamed
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ for _name, _fill in ("zeros", 0), ("empty", 0), ("ones", 1), ("full", "fill_valu
 def decomposition_for(each: Expression, rows: int, within: frozenset[str]) -> Callable[[dict[str, Any]], Any] | None:
     """Ours if it applies, or else PyTorch's, unless that is what led here."""
     if own := _OWN.get(each.name) or _on_rows(each, rows):
-        return lambda args: own(**{"x" if name == "self" else name: value for name, value in args.items()})
+        return lambda args: own(**renamed(args))
     rounds_its_own_way = each.name.startswith("upsample") and not each.dtype.is_floating_point
     if each.name in OPERATORS or each.name in within or not each.operator or rounds_its_own_way:
         return None

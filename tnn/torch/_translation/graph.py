@@ -14,7 +14,7 @@ from tnn.torch._arguments import HELD_EXACTLY
 from tnn.torch._nested import leaves
 from tnn.torch._probe.inspecting import READS
 from tnn.torch._probe.probing import SHARED_MEMORY, Probe
-from tnn.torch._probe.recording import Call, Number, Record, Ref, schema_of
+from tnn.torch._probe.recording import Call, Number, Record, Ref, memory_of, schema_of
 from tnn.torch._refusals import Lacking, Obstacle
 from tnn.torch._translation.decompositions import FILLS, TAKE_TENSORS, decomposition_for
 from tnn.torch._translation.expressions import RESHAPES, Expression, Expressions, expressions_in, in_order, with_inputs
@@ -111,9 +111,9 @@ class Graph:
             is_changing = any(tensor is each for each in probe.changing)  # No operator need have read it.
             if is_changing or (ref and ref in found.values and (found.values[ref].of_step or is_made)):
                 self.obstacles.append(obstacle)
-        memory = {ref: _memory_of(record.tensors[ref.number]) for ref in found.values}
+        memory = {ref: memory_of(record.tensors[ref.number]) for ref in found.values}
         changing = {memory[ref] for ref, value in found.values.items() if value.of_step}
-        changing.update(map(_memory_of, probe.changing))
+        changing.update(map(memory_of, probe.changing))
         unknown = [ref for ref in record.outside if ref in memory and not probe.was_there(record.tensors[ref.number])]
         if any(memory[ref] in changing - {0} and not found.values[ref].of_step for ref in unknown):
             self.obstacles.append(SHARED_MEMORY)
@@ -321,10 +321,6 @@ class Graph:
 def counts(tensor: Tensor) -> bool:
     """Whether it holds 0, 1, 2 and so on, along one axis."""
     return 1 < tensor.numel() == max(tensor.shape) and tensor.flatten().tolist() == list(range(tensor.numel()))
-
-
-def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 def _constant(value: Any) -> Expression:

@@ -37,12 +37,11 @@ from tnn.ops._linear_algebra import sign_and_logdet, solved_by_triangle
 from tnn.torch._refusals import Lacking, Obstacle
 from tnn.torch._translation.convolution import convolved
 from tnn.torch._translation.expressions import Expression, in_order, with_inputs
-from tnn.torch._translation.operators import OPERATORS, Kind, axes_of, scaled
+from tnn.torch._translation.operators import OPERATORS, Kind, axes_of, renamed, scaled
 from tnn.torch._translation.places import Places, Source
 from tnn.torch._translation.replaying import Replayed
 
 _MOST_SPLITS = 4
-_NAMES = {"self": "x", "other": "y"}
 OWN_CHECK = "a check of the cell's own fails"
 
 
@@ -109,7 +108,7 @@ class Lowering:
         if kind is Kind.POINTWISE:
             return self._pointwise(rule, each.args)
         if kind is Kind.OWN:
-            return getattr(self, "_" + each.name.strip("_"))(**_renamed(each.args))
+            return getattr(self, "_" + each.name.strip("_"))(**renamed(each.args))
         return self._along(each, rule)
 
     def _new(self, value: Value, shape: Sequence[int] | None = None, order: Sequence[int] | None = None) -> np.ndarray:
@@ -132,7 +131,7 @@ class Lowering:
             is_one = not any(elements.strides) or elements.min() == elements.max()
             return self.places.value(elements.flat[:1] if is_one else elements.transpose(order)).reshape(-1)
 
-        named = _renamed(with_inputs(args, flat))
+        named = renamed(with_inputs(args, flat))
         if each.name.startswith("clamp"):
             named["are_tensors"] = all(own.name not in ("number", "constant") for own in operands)
         return self._new(rule(**named), order=order)
@@ -402,7 +401,3 @@ def _sum_at(length: int, terms: Value, places: Value, axis: int) -> Value:
 
 def _laid_out(elements: np.ndarray, shape: Sequence[int], order: Sequence[int]) -> np.ndarray:
     return elements.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).astype(int))
-
-
-def _renamed(args: dict[str, Any]) -> dict[str, Any]:
-    return {_NAMES.get(name, name): value for name, value in args.items()}

@@ -18,6 +18,8 @@ from tnn.torch._refusals import Lacking
 from tnn.torch._translation.expressions import RESHAPES
 from tnn.torch._translation.kinks import is_above, limited, slopes
 
+_NAMES = {"self": "x", "other": "y"}
+
 
 class Kind(Enum):
     """A rule takes its arguments by their names in PyTorch's schema, with `x` for `self` and `y` for `other`."""
@@ -33,6 +35,11 @@ class Operator(NamedTuple):
     kind: Kind
     rule: Any = None  # It gives a value, or one for each of the operator's results.
     neutral: float | None = None  # What padding must hold, so as to make no difference.
+
+
+def renamed(args: dict[str, Any]) -> dict[str, Any]:
+    """As a rule takes them."""
+    return {_NAMES.get(name, name): value for name, value in args.items()}
 
 
 def wants_as_it_is(name: str, argument: str, number: float) -> bool:

@@ -17,7 +17,7 @@ import torch
 from tnn.torch._refusals import Obstacle
 from tnn.torch._translation.expressions import Expression, in_order
 from tnn.torch._translation.graph import Graph
-from tnn.torch._translation.operators import OPERATORS, Kind, axes_of
+from tnn.torch._translation.operators import OPERATORS, Kind, axes_of, renamed
 
 _SHORTEST = 16
 _APART = "Keep the rows apart in the cell, and do that before or after the loop."
@@ -241,11 +241,8 @@ class Sizes:
                 result, *(own for own, other in zip(operands, each.inputs, strict=True) if other.shape == each.shape)
             )
         elif operands:
-            named = {
-                "x" if name == "self" else name: self.axes[own] if isinstance(own, Expression) else own
-                for name, own in each.args.items()
-            }
-            getattr(self, "_" + each.name.strip("_"))(result, **named)
+            named = {name: self.axes[own] if isinstance(own, Expression) else own for name, own in each.args.items()}
+            getattr(self, "_" + each.name.strip("_"))(result, **renamed(named))
 
     def _check(self, result: list[Axis], **_: Any) -> None:
         pass
