@@ -15,12 +15,12 @@ from tnn._engine.state import AGE
 from tnn._errors import ConfigError
 from tnn._plan import PlannerOptions
 from tnn._runtimes.selection import BACKENDS
-from tnn.torch import _runner
 from tnn.torch._layouts import Layout
 from tnn.torch._nested import leaves
 from tnn.torch._probe.probing import Probe
 from tnn.torch._probe.recording import Record
 from tnn.torch._refusals import Obstacle, Refusal
+from tnn.torch._runner import CallOptions, Tensors
 from tnn.torch._steps import by_row
 from tnn.torch._translation.compiled import LAYER, NUMBERS, Compiled, Interface
 from tnn.torch._translation.expressions import Expression, with_inputs
@@ -35,6 +35,8 @@ _OF_THE_SHAPE = {"size", "implicit"}  # Arguments that say only what the result'
 
 
 class Settings(NamedTuple):
+    """Saved modules name this class, so it cannot move."""
+
     backend: str
     device: str | int | None
     threads: int | None
@@ -147,8 +149,8 @@ class Binding:
         inputs = {f"x{number}": layout.packed(x(place), rows, steps) for number, (place, layout) in enumerate(self._xs)}
         state, contexts, weights = self._arguments(record, first)
         outputs = tuple(f"y{number}" for number in range(len(self._ys)))
-        settings = _runner.Settings(outputs, rows, steps, lengths, True, reverse, compiled.draws, is_flat=True)
-        ys, state, _ = compiled.runner(_runner.Tensors(inputs, state, contexts, weights), settings)
+        options = CallOptions(outputs, rows, steps, lengths, True, reverse, compiled.draws, is_flat=True)
+        ys, state, _ = compiled.runner(Tensors(inputs, state, contexts, weights), options)
 
         node = next((own.grad_fn for own in (*ys.values(), *state.values()) if own.grad_fn), None)
         if node and (check := record.backward_check()):
@@ -176,11 +178,11 @@ class Binding:
 
     def for_one_row(self, probe: Probe) -> tuple[Model, dict[str, np.ndarray], dict[str, np.ndarray], list[int]]:
         """The model with its weights, the first row's state and contexts, and the places of the xs that it reads."""
-        model, (*by_row, weights) = self._compiled.runner.model, self._arguments(probe.record, probe.state())
+        model, (*with_rows, weights) = self._compiled.runner.model, self._arguments(probe.record, probe.state())
         for name, tensor in weights.items():
             model.weights.params[name] = tensor.reshape(model.weights.params[name].shape).numpy(force=True)
         state, contexts = (
-            {k: t.reshape(self._rows, -1)[0].numpy(force=True) for k, t in own.items()} for own in by_row
+            {k: t.reshape(self._rows, -1)[0].numpy(force=True) for k, t in own.items()} for own in with_rows
         )
         return model, state, contexts, [place for place, _ in self._xs]
 

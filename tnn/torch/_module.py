@@ -21,7 +21,7 @@ from tnn._primitives.parameters import DrawMask, MatMul, Noise
 from tnn._primitives.types import INDEX, Key
 from tnn._training.checkpoints import lasting_extras
 from tnn.torch._arguments import WHOLE, check_mode, check_tensor, checked_lengths
-from tnn.torch._runner import Runner, Settings, Tensors
+from tnn.torch._runner import CallOptions, Runner, Tensors
 
 
 class Module(nn.Module):
@@ -115,14 +115,14 @@ class Module(nn.Module):
                 "earlier call. Give each row's whole sequence with no state, or ask for other outputs."
             )
         steps, rows = next(iter(inputs.values())).shape[:2]
-        settings = Settings(
+        options = CallOptions(
             keys, rows, steps, checked_lengths(lengths, steps, rows), self.training, draws=self._is_random()
         )
         weights = self._weights()
         for name, tensor in weights.items():
             if name in model.weights.statistics:
                 weights[name] = tensor.clone()  # Autograd saves it, and it is about to change.
-        results = self._runner(Tensors(inputs, state, {}, weights), settings)
+        results = self._runner(Tensors(inputs, state, {}, weights), options)
         for name, value in results.statistics.items():
             holder, key = self._place_of(name)
             getattr(holder, key).copy_(value)

@@ -34,7 +34,7 @@ class Tensors(NamedTuple):
     weights: Mapping[str, Tensor]  # Any shape with the right size.
 
 
-class Settings(NamedTuple):
+class CallOptions(NamedTuple):
     outputs: tuple[Key, ...]
     rows: int
     steps: int
@@ -68,13 +68,13 @@ class Runner:
         self._places: dict[tuple[bool, tuple[str, ...]], tuple[Place, ...]] = {}
         self._reaches: dict[tuple[bool, tuple[SeedKey, ...]], Reach] = {}
 
-    def __call__(self, tensors: Tensors, settings: Settings) -> Results:
+    def __call__(self, tensors: Tensors, options: CallOptions) -> Results:
         is_learning = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         wanted = [is_learning and any(t.requires_grad for t in group.values()) for group in tensors]
-        outputs, has_gradient = settings.outputs, any(wanted)
+        outputs, has_gradient = options.outputs, any(wanted)
         seedable = self.model.seedable(outputs) * has_gradient
-        request = Request(settings.train, outputs, seedable, has_gradient, wanted[0], wanted[2])
-        call = _Call(self, [list(group) for group in tensors], settings, request)
+        request = Request(options.train, outputs, seedable, has_gradient, wanted[0], wanted[2])
+        call = _Call(self, [list(group) for group in tensors], options, request)
         flat = [tensor for group in tensors for tensor in group.values()]
         results = iter(_Function.apply(call, *flat) if has_gradient else call.forward(flat)[1])
         return Results(*({key: next(results) for key in keys} for keys in call.results))
@@ -107,25 +107,25 @@ class Runner:
 class _Call:
     """All of one call but its tensors and its frame, whose lifetimes are autograd's to decide."""
 
-    def __init__(self, runner: Runner, keys: list[list[Any]], settings: Settings, request: Request) -> None:
-        self._runner, self._keys, self._settings, self._request = runner, keys, settings, request
+    def __init__(self, runner: Runner, keys: list[list[Any]], options: CallOptions, request: Request) -> None:
+        self._runner, self._keys, self._options, self._request = runner, keys, options, request
         self._model = model = runner.model
         self.weights = len(keys[3])
-        self._seed = int(torch.randint(2**31, ())) if settings.draws else 0
-        statistics = list(model.weights.statistics) * settings.train
-        self.results: list[Sequence[Any]] = [settings.outputs, [AGE, *model.layout.state.stores], statistics]
+        self._seed = int(torch.randint(2**31, ())) if options.draws else 0
+        statistics = list(model.weights.statistics) * options.train
+        self.results: list[Sequence[Any]] = [options.outputs, [AGE, *model.layout.state.stores], statistics]
         with_gradient = {*model.layout.state.ports}
-        self.has_gradient = [key not in model.index_outputs for key in settings.outputs]
+        self.has_gradient = [key not in model.index_outputs for key in options.outputs]
         self.has_gradient += [key in with_gradient for key in self.results[1]]
         self.has_gradient += [False] * len(statistics)
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[_Kept, list[Tensor]]:
-        model, settings, arrays = self._model, self._settings, (tensor.numpy(force=True) for tensor in tensors)
+        model, options, arrays = self._model, self._options, (tensor.numpy(force=True) for tensor in tensors)
         inputs, given, contexts, weights = ({key: next(arrays) for key in keys} for keys in self._keys)
-        if settings.is_flat:
-            inputs = {key: array.reshape(settings.steps, settings.rows, -1) for key, array in inputs.items()}
-            given = {key: array.reshape(1, settings.rows, -1) for key, array in given.items()}
-        sizes = Sizes(settings.rows, model.whole_periods(settings.steps), model.lookahead)
+        if options.is_flat:
+            inputs = {key: array.reshape(options.steps, options.rows, -1) for key, array in inputs.items()}
+            given = {key: array.reshape(1, options.rows, -1) for key, array in given.items()}
+        sizes = Sizes(options.rows, model.whole_periods(options.steps), model.lookahead)
         with (runner := self._runner).lock:
             runner.follow_pytorchs_threads()
             program, state = model.programs.load(self._request, sizes), runner.state_for(sizes.rows)
@@ -138,8 +138,8 @@ class _Call:
                 sizes,
                 state,
                 draws=Draws(0, 0, self._seed),
-                outputs=settings.outputs,
-                lengths=settings.lengths,
+                outputs=options.outputs,
+                lengths=options.lengths,
                 contexts=contexts,
                 goes_on=True,
             )
@@ -168,7 +168,7 @@ class _Call:
         for port in model.layout.state.ports:  # All of them, so that one plan serves whichever are used.
             store, seed = model.layout.state.stores[port], of_state[port]
             seeds[Carried(port)] = (
-                np.zeros((store.steps, self._settings.rows, store.width), np.float32) if seed is None else seed
+                np.zeros((store.steps, self._options.rows, store.width), np.float32) if seed is None else seed
             )
         runner, first, names = self._runner, len(self._keys[0]), tuple(self._keys[3])
         reach, first_weight = runner.reach(request.train, given), len(wanted) - len(names)
@@ -202,7 +202,7 @@ class _Call:
         return [_tensor(g) if is_wanted and g is not None else None for g, is_wanted in zip(found, wanted, strict=True)]
 
     def _turned(self, array: np.ndarray) -> np.ndarray:
-        return array[::-1] if self._settings.reverse else array
+        return array[::-1] if self._options.reverse else array
 
 
 class _Ticket(np.ndarray):
