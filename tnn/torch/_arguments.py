@@ -85,19 +85,6 @@ def dense(what: str, tensor: Any) -> Tensor:
     return tensor
 
 
-def check_tensor(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> Tensor:
-    if not dense(what, tensor).is_cpu:
-        raise TNNError(
-            f"{what} is on the device {quoted(str(tensor.device))}. A tnn.torch.Module takes tensors on the CPU, "
-            "whichever device it runs on: use .cpu()."
-        )
-    if tensor.dtype not in dtypes:
-        raise TNNError(
-            f"{what} has the dtype {tensor.dtype}, but tnn.torch works in float32. Convert it with .float()."
-        )
-    return tensor
-
-
 def checked_lengths(lengths: Any, steps: int, rows: int) -> np.ndarray | None:
     if lengths is None:
         return None

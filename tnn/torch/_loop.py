@@ -16,7 +16,7 @@ _TOO_MANY = 24  # Builds.
 
 
 class Foreign(Exception):
-    """The step has a tensor that the kernels cannot take."""
+    """The step has a tensor that the kernels cannot take, or runs under autocast."""
 
     @property
     def reason(self) -> str:

@@ -20,7 +20,7 @@ from tnn._network import Network
 from tnn._primitives.parameters import DrawMask, MatMul, Noise
 from tnn._primitives.types import INDEX, Key
 from tnn._training.checkpoints import lasting_extras
-from tnn.torch._arguments import WHOLE, check_mode, check_tensor, checked_lengths
+from tnn.torch._arguments import WHOLE, check_mode, checked_lengths, dense
 from tnn.torch._runner import CallOptions, Runner, Tensors
 
 
@@ -108,7 +108,7 @@ class Module(nn.Module):
             raise TNNError(
                 f"The state is a {type(state).__name__}. Give the dict that an earlier call returned, or None."
             )
-        state = {key: check_tensor(f"The state {quoted(key)}", part) for key, part in (state or {}).items()}
+        state = {key: _check_tensor(f"The state {quoted(key)}", part) for key, part in (state or {}).items()}
         if (pooled := [key for key in keys if key in model.per_sequence]) and AGE in state and state[AGE].any():
             raise TNNError(
                 f"The output {quoted(pooled[0])} has one value for each sequence, but the state goes on from an "
@@ -183,7 +183,7 @@ class Module(nn.Module):
             what, is_index = f"The input {quoted(key)}", widths[checks.choice("input", key, widths)] == INDEX
             if is_index and isinstance(tensor, Tensor) and tensor.dtype not in WHOLE:
                 raise TNNError(f"{what} has the dtype {tensor.dtype}, but is an index. Convert it with .long().")
-            if check_tensor(what, tensor, WHOLE if is_index else (torch.float32,)).ndim < 2 or not tensor.numel():
+            if _check_tensor(what, tensor, WHOLE if is_index else (torch.float32,)).ndim < 2 or not tensor.numel():
                 raise TNNError(f"{what} has shape {tuple(tensor.shape)}. Give it one step and one row, or more.")
         return dict(feed)
 
@@ -192,7 +192,7 @@ class Module(nn.Module):
         for name, owned in self._runner.model.wiring.parameters.items():
             holder, key = self._place_of(name)
             tensor = holder._parameters[key] if key in holder._parameters else getattr(holder, key)
-            tensor = weights[name] = check_tensor(f"The parameter {quoted(name)}", tensor)
+            tensor = weights[name] = _check_tensor(f"The parameter {quoted(name)}", tensor)
             if tensor.shape != owned.parameter.shape:
                 raise TNNError(
                     f"The parameter {quoted(name)} has shape {tuple(tensor.shape)}. Give it {owned.parameter.shape}."
@@ -219,6 +219,19 @@ class Module(nn.Module):
             drops = any(band.mask for kind in kinds if isinstance(kind, MatMul) for band in kind.matrix.bands)
             self._draws[self.training] = drops or any(isinstance(kind, DrawMask | Noise) for kind in kinds)
         return self._draws[self.training]
+
+
+def _check_tensor(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> Tensor:
+    if not dense(what, tensor).is_cpu:
+        raise TNNError(
+            f"{what} is on the device {quoted(str(tensor.device))}. A tnn.torch.Module takes tensors on the CPU, "
+            "whichever device it runs on: use .cpu()."
+        )
+    if tensor.dtype not in dtypes:
+        raise TNNError(
+            f"{what} has the dtype {tensor.dtype}, but tnn.torch works in float32. Convert it with .float()."
+        )
+    return tensor
 
 
 def _table(model: Model) -> PinnedTable:

@@ -57,7 +57,7 @@ class Refusal(TNNError):
 
 
 class Lacking(Exception):
-    """An operator's option that TNN has no rule for."""
+    """What TNN has no rule for: an operator's option, or something that an `autograd.Function`'s backward does."""
 
 
 @cache

@@ -83,16 +83,16 @@ class Compiled:
         outputs, loops = list(self._outputs), {f"state{number}_prev": f"state{number}" for number in range(states)}
         widths = [node.width for node in self._outputs.values()]
         kind = LayerType(
-            "Cell",
-            self._define,
-            (*inputs, *loops),
-            lambda _: tuple(outputs),
-            {},
-            dict(loops.items()),
-            (),
-            False,
-            False,
-            lambda _: widths,
+            name="Cell",
+            define=self._define,
+            inputs=(*inputs, *loops),
+            outputs=lambda _: tuple(outputs),
+            options={},
+            loops=dict(loops.items()),
+            indices=(),
+            loss=False,
+            same_width=False,
+            widths=lambda _: widths,
         )
         # An output that is a state shares its store.
         ports = {node: key for key, node in reversed(self._outputs.items())}

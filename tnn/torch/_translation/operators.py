@@ -28,7 +28,7 @@ class Kind(Enum):
     POINTWISE = auto()  # Its rule gets flat values.
     REDUCE = auto()  # Its rule gets a value and `axes`, and keeps those with a length of 1.
     ALONG = auto()  # The same, but the result has those axes in full.
-    OWN = auto()  # `Lowering` has a method of its name, and so has `Sizes`.
+    OWN = auto()  # `Lowering` has a method of its name. So has `Sizes`, unless it only draws or broadcasts.
 
 
 class Operator(NamedTuple):

@@ -48,7 +48,7 @@ class Mark(NamedTuple):
 
 
 class Sizes:
-    """It changes the graph's shapes to those of one row."""
+    """Making it ties the axes, and adds to the graph's obstacles. `resize` then makes the shapes those of one row."""
 
     def __init__(self, graph: Graph, rows: int, is_guessed: bool, pads: bool) -> None:
         self.axes: dict[Expression, list[Axis]] = {}
@@ -327,7 +327,7 @@ class Sizes:
         assert self._each
         if self._each.part:
             return self._linalg_slogdet(result, **args)
-        a, is_vector = args["A" if "A" in args else "x"], solves_for_a_vector(self._each)
+        a, is_vector = args["A" if "A" in args else "x"], _solves_for_a_vector(self._each)
         self._work(*a[-2:])
         self._but(result, [*[Axis(1)] * (len(result) - len(B)), *B], -1 if is_vector or not left else -2)
         self._alike(result[: -1 if is_vector else -2], a[:-2])
@@ -335,7 +335,7 @@ class Sizes:
     _linalg_solve_triangular = _linalg_solve_ex
 
 
-def solves_for_a_vector(each: Expression) -> bool:
+def _solves_for_a_vector(each: Expression) -> bool:
     """PyTorch tells by the real shapes, so this notes the answer before those change."""
     a, b = each.inputs
     if "is_vector" not in each.args:
