@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from compare import assert_close
-from plain_loop import leaves, results_and_gradients
+from plain_loop import leaves, results_and_gradients, steps_in_kernels
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
@@ -83,6 +83,38 @@ def test_weights_that_are_worked_out(change):
             parameter.data += torch.randn_like(parameter) / 4
 
 
+@pytest.mark.parametrize(
+    ("is_before", "with_kwargs", "hook"),
+    [
+        (True, False, lambda module, args: (2 * args[0], *args[1:])),
+        (True, False, lambda module, args: 2 * args[0]),
+        (True, True, lambda module, args, kwargs: (args[:1], {"hx": 2 * args[1]})),
+        (True, True, lambda module, args, kwargs: None),
+        (False, False, lambda module, args, result: (result[0].sin(), result[1] + args[1])),
+        (False, True, lambda module, args, kwargs, result: (result[0] * module.bias_hh_l0[0], result[1])),
+        (False, False, lambda module, args, result: None),
+    ],
+)
+def test_forward_hooks(is_before, with_kwargs, hook):
+    module, seen = nn.GRU(3, 5), []
+    fused = tnn.torch.fuse(module, backend="numpy")
+    register = module.register_forward_pre_hook if is_before else module.register_forward_hook
+    register(lambda *given: seen.append(given[0]) or hook(*given), with_kwargs=with_kwargs)
+    with steps_in_kernels() as counts:
+        assert_alike(fused, module, torch.randn(6, 4, 3), first_state(module, 4))
+    assert counts and seen == [module, module]
+
+
+def test_backward_hooks():
+    module, x = nn.GRU(3, 5), torch.randn(6, 4, 3)
+    module.register_full_backward_hook(lambda module, of_inputs, of_outputs: (-of_inputs[0], None))
+    with pytest.warns(UserWarning, match="has a backward hook. Use fuse_loops"):
+        assert_alike(tnn.torch.fuse(module, backend="numpy"), module, x)
+    with steps_in_kernels() as counts:
+        assert_alike(tnn.torch.fuse_loops(module, backend="numpy"), module, x)
+    assert counts
+
+
 def test_a_copy_has_weights_of_its_own():
     module, x = nn.GRU(3, 5), torch.randn(6, 4, 3)
     fused = tnn.torch.fuse(module, backend="numpy")
@@ -115,6 +147,10 @@ def test_what_the_fused_module_would_leave_out_is_refused():
 
     with pytest.raises(tnn.TNNError, match="Doubled has a forward of its own"):
         tnn.torch.fuse(Doubled(3, 5))
+    patched = nn.GRU(3, 5)
+    patched.forward = lambda x: nn.GRU.forward(patched, 2 * x)
+    with pytest.raises(tnn.TNNError, match="GRU has a forward of its own"):
+        tnn.torch.fuse(patched)
     for option in "reverse", "batch_first":
         with pytest.raises(tnn.TNNError, match="to it, not to fuse"):
             tnn.torch.fuse(nn.GRU(3, 5), **{option: True})

@@ -61,7 +61,7 @@ class FusedRecurrent(Wrapper):
     _recurrence: "Recurrence" = None  # type: ignore[assignment]
 
     def __init__(self, module: nn.RNNBase, settings: Settings) -> None:
-        if module.forward.__func__ not in FORWARDS:  # type: ignore[attr-defined]
+        if getattr(module.forward, "__func__", None) not in FORWARDS:
             raise TNNError(
                 f"{type(module).__name__} has a forward of its own, which a fused module would leave out. "
                 "Use tnn.torch.fuse_loops for it."
@@ -75,10 +75,9 @@ class FusedRecurrent(Wrapper):
         super().__setstate__(attributes)
 
     @torch.compiler.disable
-    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
-        for hook in self._wrapped._forward_pre_hooks.values():  # Those that work weights out, as weight_norm's does.
-            hook(self._wrapped, (input,))
-        return self._recurrence(self._wrapped, input, hx)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """As the module's own: `input`, and perhaps `hx`."""
+        return self._recurrence.with_hooks(self._wrapped, args, kwargs)
 
 
 class Recurrence:
@@ -87,7 +86,24 @@ class Recurrence:
     def __init__(self, settings: Settings) -> None:
         self._loop = Loop(settings)
 
-    def __call__(self, module: nn.RNNBase, input: Tensor | PackedSequence, hx: Any) -> tuple[Any, Any]:
+    def with_hooks(self, module: nn.RNNBase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What calling the module does. A hook may work its weights out, as weight_norm's does."""
+        if module._backward_hooks or module._backward_pre_hooks:
+            self._loop.warn("runs the plain module, since it has a backward hook. Use fuse_loops for it.", "hooks")
+            return module(*args, **kwargs)
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if key in module._forward_pre_hooks_with_kwargs:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            elif (new := hook(module, args)) is not None:
+                args = new if isinstance(new, tuple) else (new,)
+        result = self(module, *args, **kwargs)
+        for key, hook in list(module._forward_hooks.items()):
+            given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+            if (new := hook(module, *given, result)) is not None:
+                result = new
+        return result
+
+    def __call__(self, module: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         layers, packed, lengths = range(module.num_layers), None, None
         stacks = [[_Layers(module, layers[n : n + 1], way) for way in (False, True)] for n in layers]
         stacks = stacks if module.bidirectional else [[_Layers(module, layers, False)]]
