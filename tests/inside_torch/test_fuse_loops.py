@@ -149,6 +149,24 @@ def test_modes_and_dtypes():
     assert counts and tnn.torch.report(fused)[0].fused
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "differently",
+    [
+        lambda model, x: torch.vmap(model)(x[None])[0],
+        lambda model, x: torch.func.vjp(model, x)[0],
+        lambda model, x: torch.func.jvp(model, (x,), (x,))[0],
+        lambda model, x: torch.jit.trace(lambda x: model(x), x, check_trace=False)(x),
+    ],
+)
+def test_a_call_in_another_mode_leaves_later_ones_fused(differently):
+    model, given = Model().requires_grad_(False), x()
+    fused = fuse_loops(model)
+    with pytest.warns(UserWarning, match="cannot run under"):
+        torch.testing.assert_close(differently(fused, given), model(given))
+    assert assert_like_the_plain(model, given, fused=fused)[1:] == ([STEPS - 3], [])
+
+
 class Checkpointed(nn.Module):
     def __init__(self, inner, reentrant):
         super().__init__()

@@ -85,12 +85,13 @@ class Site:
             return False
         if (switches := _switches(body, ahead.steps, self._statement.temporaries)) in self._in_python:
             return self._in_python[switches]
+        if mode := other_mode():  # It holds for this call alone, and so is not kept.
+            report.note(location, mode, is_a_loss=True)
+            return True
         steps = ForSteps(
             self._loop, body, items, ahead, self._statement.temporaries, lambda step: NOW.having(step=step)
         )
         try:
-            if mode := other_mode():
-                raise Foreign(mode)
             with NOW.having(steps=ahead.steps):
                 steps.fuse()
         except NotOverTime as why:
@@ -161,5 +162,5 @@ def _switches(body: Any, steps: int, temporaries: frozenset[str]) -> Hashable:
             return value.dtype, value.device
         return value if type(value) in _SWITCHES else type(value)
 
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.jit.is_tracing(), steps >= LONG
+    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), steps >= LONG
     return *modes, *(of(slot.get()) for slot in _variables(body, temporaries))
