@@ -228,6 +228,8 @@ def test_a_check_lets_a_cell_fuse_and_still_raises(step, kind, reverse):
     xs[5, 2, 1] = -1
     with pytest.raises(kind, match="At step 5 of row 2"):
         fused(xs, H)
+    with pytest.raises(kind, match="At step 5 of row 2"):
+        fused(xs, H, lengths=[8, 3, 7])
 
 
 def test_a_cell_that_copes_with_a_failure_gets_its_own_result():

@@ -35,14 +35,14 @@ def run(loop: Loop, cell: Callable[..., Any], arguments: Arguments) -> tuple[Any
     if longest < arguments.steps:  # A step of zeros shows the shapes, if there is no real one.
         xs = mapped(lambda x: x[:longest] if longest else torch.zeros_like(x[:1]), xs)
     xs = _turned(xs, lengths) if arguments.reverse else xs
-    ys, state = _run(loop, cell, arguments._replace(xs=xs, steps=longest or 1, reverse=False))
+    ys, state = _run(loop, cell, arguments._replace(xs=xs, steps=longest or 1, reverse=False), arguments.reverse)
     ys = _turned(ys, lengths) if arguments.reverse else ys
     if padding := arguments.steps - (longest or 1):
         ys = mapped(lambda y: torch.cat([y, y.new_zeros(padding, *y.shape[1:])]), ys)
     return ys, state
 
 
-def _run(loop: Loop, cell: Callable[..., Any], arguments: Arguments) -> tuple[Any, Any]:
+def _run(loop: Loop, cell: Callable[..., Any], arguments: Arguments, is_turned: bool = False) -> tuple[Any, Any]:
     steps, later = Steps(cell, arguments, loop.code), None
     try:
         if foreign := what_is_foreign(tensors_in((arguments.xs, arguments.state, arguments.context))):
@@ -52,7 +52,7 @@ def _run(loop: Loop, cell: Callable[..., Any], arguments: Arguments) -> tuple[An
     except Foreign as what:
         loop.warn(f"runs the plain loop, since {what.reason}", "foreign")
     except Fault as fault:
-        _after(fault, loop, steps)
+        _after(fault, loop, steps, is_turned)
     except TNNError:
         steps.undo()
         raise
@@ -75,9 +75,11 @@ def _in_kernels(loop: Loop, steps: Steps) -> list[Any] | None:
     return [refilled(probe.y, iter(ys))]
 
 
-def _after(fault: Fault, loop: Loop, steps: Steps) -> None:
+def _after(fault: Fault, loop: Loop, steps: Steps, is_turned: bool) -> None:
     """The plain loop has the last word: it raises the cell's own error, or shows that the cell copes."""
     step = steps.left - 1 - fault.step if steps.arguments.reverse else steps.done + fault.step
+    if is_turned and (lengths := steps.arguments.lengths) is not None:
+        step = lengths[fault.row] - 1 - step
     where = f"At step {step} of row {fault.row}, {fault.problem}"
     try:
         steps.take_the_rest()
