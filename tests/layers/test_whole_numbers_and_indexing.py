@@ -242,6 +242,23 @@ def test_a_fault_names_its_step_and_row_unless_that_is_padding(problem, backend)
     assert np.isfinite(net.backpropagate({"y": 1.0}, wrt_inputs=True)["x"]).all()
 
 
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_a_fault_leaves_the_running_statistics(backend):
+    @tnn.layer("It")
+    def it(step, x):
+        return ops.take(x[:2], x[2:].astype("int64"))
+
+    layers = {"it": {"type": "It"}, "norm": {"type": "BatchNorm"}}
+    config = table({"x": 3}, layers, ("<input>.x", "it"), ("it", "norm"), ("norm", "<output>.y"))
+    net, good = tnn.Network(config, 2, 1, backend=backend), {"x": [[[1, 9, 0], [9, 5, 1]]]}
+    net.propagate(good, train=True)
+    with pytest.raises(tnn.TNNError, match="an index is outside"):
+        net.propagate({"x": [[[1, 9, 0], [9, 5, 2]]]}, train=True)
+    net.propagate(good, train=True)
+    # Two moves of a tenth, from 0 and 1 towards the mean and the variance of 1 and 5.
+    assert_close(net.statistics, {"norm.running_mean": [0.19 * 3], "norm.running_var": [0.81 + 0.19 * 8]}, 1e-6)
+
+
 def test_a_fault_leaves_the_state_and_only_concerns_what_is_asked_for():
     @tnn.layer("It", outputs=["total", "inverse"])
     def it(step, x):

@@ -24,7 +24,7 @@ from tnn._runtimes.interface import Replay
 
 
 class Fault(TNNError):
-    """A check has failed, and the state has not moved on."""
+    """A check has failed, and neither the state nor the running statistics have moved on."""
 
     def __init__(self, message: str, problem: str = "", step: int = 0, row: int = 0) -> None:
         super().__init__(message)
@@ -84,12 +84,14 @@ class Frame:
             outputs[key] = array = np.empty(shape, dtype)
             arrays.append(array)
         arrays += more.written
+        statistics = None  # What a failed check puts back: an index out of range, say, would leave NaN in them.
         if self.program.request.train and model.weights.statistics:
+            statistics = dict(model.weights.statistics) if own.plan.faults.outputs else None
             model.weights.statistics_version.advance()
         self._chunk = state.chunks = state.chunks + 1
         self._run(replay, arrays)
         if own.plan.faults.outputs:
-            self._raise_faults(outputs, results)
+            self._raise_faults(outputs, results, statistics)
             results = [result for result in results if result.key in outputs]
         state.move_on(feed.chosen, marks)
         if feed.padding is not None or feed.whole:
@@ -171,11 +173,14 @@ class Frame:
         reads, writes = [*feed.places(model), *more.reads], [feed.next_marks_place(model.layout), *places, *more.writes]
         return own.prepare(own.commands, feed.rows, feed.extent, reads, writes), results
 
-    def _raise_faults(self, outputs: dict[Key, np.ndarray], results: list[_Result]) -> None:
+    def _raise_faults(
+        self, outputs: dict[Key, np.ndarray], results: list[_Result], statistics: dict[str, np.ndarray] | None
+    ) -> None:
         """It takes the outputs that tell of them away."""
         faults = self.plan.faults
         for rate, numbers in [(each.rate, outputs.pop(each.key)) for each in results if each.key in faults.outputs]:
             if numbers.any():
+                self.model.weights.statistics.update(statistics or {})
                 step, row, _ = np.argwhere(numbers)[0].tolist()
                 layer, problem = faults.problems[int(numbers[step, row, 0]) - 1]
                 where = f"In sequence {step}" if rate == PER_SEQUENCE else f"At step {step * rate}"
