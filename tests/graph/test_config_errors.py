@@ -6,6 +6,7 @@ import pytest
 from tables import one_layer, table
 
 import tnn
+from tnn._engine.memory import show_bytes
 from tnn._graph.reading import DEEPEST_NESTING, MOST_LAYERS
 
 GOOD = table(
@@ -136,6 +137,10 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(config, sizes, culpri
     with pytest.raises(tnn.TNNError, match="does not fit in memory") as caught:
         tnn.Network(config, *sizes, backend="numpy")
     assert culprit in str(caught.value)
+
+
+def test_a_size_just_below_a_unit_has_no_exponent():
+    assert list(map(show_bytes, [999, 999_499, 999_500, 999.9e9])) == ["999 B", "999 KB", "1 MB", "1.0 TB"]
 
 
 def test_a_long_loop_is_cut_short_in_the_message():

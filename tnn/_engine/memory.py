@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 
 def show_bytes(count: float) -> str:
     for unit in "B", "KB", "MB", "GB":
-        if count < 1000:
+        if count < 999.5:  # Three digits would show more as 1e+03.
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.1f} TB"
