@@ -32,7 +32,7 @@ class _Side:
 _Sides = tuple[_Side, _Side]  # inputs, outputs
 
 
-def read_table(table: dict[str, Any], pins: PinnedTable | None = None) -> Wiring:
+def read_table(table: dict[str, Any], pins: PinnedTable | None) -> Wiring:
     refuse_unknown(table, [*_PARTS, "train"], "the table")
     if table.get("train") not in (None, []) and not isinstance(table["train"], dict):
         raise ConfigError(f"train is {quoted(table['train'])}. It must be a table of settings, such as {{lr = 0.01}}.")

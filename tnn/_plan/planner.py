@@ -83,9 +83,9 @@ class Planner:
         request: Request,
         capacity: Capacity,
         largest_buffer: int,  # floats
-        side_by_side: bool = False,  # Whether commands may run so.
+        side_by_side: bool,  # Whether commands may run so.
     ) -> None:
-        self._wiring, self._layout, self._options, self._request = wiring, layout, options, request
+        self._layout, self._options, self._request = layout, options, request
         self._capacity, self._largest_buffer = capacity, largest_buffer
         self._unshared = _KEPT_APART * (side_by_side and options.runs("wavefront"))
         self._is_dfs = options.schedule == "dfs"

@@ -54,7 +54,7 @@ def differentiate(
     forward: Dataflow,
     seeds: Iterable[SeedKey],
     carried: Mapping[str, int],
-    regions: Mapping[Node, Hashable] | None = None,
+    regions: Mapping[Node, Hashable],
 ) -> Backward:
     """Gradients of what is seeded, for the learned parameters, the real inputs and the contexts.
 
@@ -63,7 +63,7 @@ def differentiate(
     Where `regions` of nodes share a broadcast or a parameter, each takes its gradient back on its own. Their sum is
     then of small results, and no region has to store a wide gradient for another.
     """
-    builder, backward, region_of = forward.builder, Backward(replace(forward, taps=dict(forward.taps))), regions or {}
+    builder, backward = forward.builder, Backward(replace(forward, taps=dict(forward.taps)))
     seeded = {key: forward.taps[key.tap] if isinstance(key, Carried) else forward.outputs[key] for key in seeds}
     active = _active_nodes(forward, seeded.values(), bool(carried))
     # For each node, by region and by rate.
@@ -74,10 +74,10 @@ def differentiate(
         gradient = at_every_step(piece.gradient) if node.type.rate else piece.gradient
         if gradient.type.rate and not node.type.rate and not isinstance(node.primitive, Vector):
             gradient, region = compute(Total(), gradient), None
-        elif node in region_of or not (node.type.expanded or isinstance(node.primitive, Vector)):
-            if region not in (None, region_of.get(node)):
+        elif node in regions or not (node.type.expanded or isinstance(node.primitive, Vector)):
+            if region not in (None, regions.get(node)):
                 backward.leaving.add(gradient)
-            region = region_of.get(node)
+            region = regions.get(node)
         pieces[node][region, gradient.type.rate].append(Piece(piece.start, gradient))
 
     for key, node in seeded.items():

@@ -27,7 +27,6 @@ class Addresses(Operands):
         self.memory, self.constants = memory, constants
         self.rate = 1  # Of the stage that is being written.
         self.terms = self.most_terms = 0  # Floats after the work area, for the terms of a fusion's sums.
-        self.draws = False
 
     def start(self, view: View) -> str:
         return f"{self.constants.of_store(view.store)} + {view.column}"
@@ -54,7 +53,7 @@ class Addresses(Operands):
         return self.constants.array(key, numbers)
 
     def row_bits(self, name: int, locked: bool, row: str | None) -> str:
-        self.draws, step = True, f"(state->drawn + {self.rate - 1}u) / {self.rate}u + (uint32_t)t"
+        step = f"(state->drawn + {self.rate - 1}u) / {self.rate}u + (uint32_t)t"
         return f"mixed_bits({name}u, state->seed, {step}, {row or 0})"
 
 
