@@ -95,9 +95,8 @@ def _timed(tasks: list[Task]) -> tuple[dict[Task, int], list[list[Task]]]:
     phases: dict[int, list[Task]] = defaultdict(list)
     for group in find_groups(tasks, edges):
         primitive = group.members[0].node.primitive
-        parts = primitive.matrix.parts if isinstance(primitive, MatMul) else getattr(primitive, "parts", None)
-        is_product = isinstance(primitive, MatMul | Times) and not group.members[0].into
-        is_hoisted = bool(is_product and not group.is_loop and parts and parts.number == 1)
+        is_plain_product = isinstance(primitive, MatMul | Times) and primitive.parts.number == 1
+        is_hoisted = is_plain_product and not group.members[0].into and not group.is_loop
         earlier = [phase_of[need.task] for task in group.members for need in task.needs if need.task in phase_of]
         number = max((own + own % 2 for own in earlier), default=0) + is_hoisted
         phase_of |= dict.fromkeys(group.members, number)

@@ -225,8 +225,7 @@ class Stager:
         pitch = aligned(node.width) if node.width > ALIGNMENT // 2 else node.width
         if isinstance(product := node.primitive, parameters.MatMul | parameters.Times):
             # It writes whole vectors, from the start of each of its parts.
-            parts = product.matrix.parts if isinstance(product, parameters.MatMul) else product.parts
-            part = node.width // parts.number
+            part = node.width // product.parts.number
             pitch = aligned(node.width - part + aligned(part))
         pitch += ALIGNMENT * (pitch % 256 == 0)  # Rows a multiple of 1 KB apart fight over a few cache sets.
         rows, rate = self._capacity.rows, node.type.rate or 1

@@ -51,12 +51,12 @@ def weights_in(product: Node) -> int | None:
     """How many there are, if `as_a_sum` can take the node."""
     primitive = product.primitive
     if isinstance(primitive, MatMul) and not any(band.mask for band in primitive.matrix.bands):
-        count, parts = sum(band.rows * band.width for band in primitive.matrix.bands), primitive.matrix.parts
+        count = sum(band.rows * band.width for band in primitive.matrix.bands)
     elif isinstance(primitive, Times):
-        count, parts = product.args[1].width, primitive.parts
+        count = product.args[1].width
     else:
         return None
-    return count if count * parts.repeats <= LARGEST_SIZE else None
+    return count if count * primitive.parts.repeats <= LARGEST_SIZE else None
 
 
 def as_a_sum(product: Node, x: Node, weights: Node | None = None) -> Node:

@@ -117,6 +117,10 @@ class MatMul(ReadsParameters):
     def parameters(self) -> list[Parameter]:
         return [band.parameter for band in self.matrix.bands]
 
+    @property
+    def parts(self) -> Parts:
+        return self.matrix.parts
+
     def columns(self, *args: Type) -> int:
         return self.matrix.width
 
