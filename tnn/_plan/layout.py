@@ -78,7 +78,7 @@ class SideBySide(Generic[Name]):
     """Arrays that share each site's pitch, so that any number of steps and rows is one block to upload."""
 
     def __init__(self, space: str, widths: Mapping[Name, int], start: int = 0) -> None:
-        self.start, total = start, sum(widths.values())
+        total = sum(widths.values())
         self.pitch = aligned(total) if len(widths) > 1 and total > ALIGNMENT // 2 else total
         self.columns: dict[Name, slice] = {}
         self.views: dict[Name, View] = {}
@@ -90,12 +90,11 @@ class SideBySide(Generic[Name]):
             column += width
 
 
-class ByRowLayout:
+class ByRowLayout(SideBySide[str]):
     """Arrays with a vector for each row and no steps, side by side in the same way."""
 
     def __init__(self, space: str, widths: Mapping[str, int]) -> None:
-        laid = SideBySide(space, widths)
-        self.space, self.pitch, self.columns, self.views = space, laid.pitch, laid.columns, laid.views
+        super().__init__(space, widths)
         for view in self.views.values():
             view.store.transient = True
 

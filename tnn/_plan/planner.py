@@ -16,7 +16,7 @@ from tnn._plan.merging import merge_products
 from tnn._plan.recompute import StoreOrRecompute
 from tnn._plan.scans import Scan, with_backward_scans, with_forward_scans
 from tnn._plan.staging import Stager
-from tnn._plan.stores import SEEDS, STATE_SEEDS, Store, View
+from tnn._plan.stores import CONTEXTS, SEEDS, STATE_SEEDS, Store, View
 from tnn._plan.tasks import Task, find_tasks
 from tnn._primitives.backward import Backward, differentiate
 from tnn._primitives.checks import Faults, add_faults
@@ -201,7 +201,7 @@ class Planner:
 
         plan.stores = stager.stores
         if layout.contexts.pitch:
-            plan.kept[layout.contexts.space] = self._capacity.rows * layout.contexts.pitch
+            plan.kept[CONTEXTS] = self._capacity.rows * layout.contexts.pitch
         lasting = {view.store for view in (*self._kept.values(), *plan.ports.values(), *stager.saved.values())}
         lasting.update(stager.dropped.values() if self.likeliest else ())
         self._place(plan, stager.stores, [*plan.forward, *plan.commit], plan.outputs.values(), lasting)
