@@ -32,7 +32,7 @@ from tnn._primitives.value import (
 )
 from tnn._primitives.whole import Operation
 from tnn.ops._elementwise import where
-from tnn.ops._joining import concat
+from tnn.ops._joining import concat, run_along
 
 MOST_LOOKUPS = 16
 
@@ -126,7 +126,7 @@ def ranked(x: Value, count: int | None, axis: int, descending: bool) -> Value:
         own = ranked(digits if order is None else picked(digits, order, axis), None, axis, descending)
         order = own if order is None else picked(order, own, axis)
     assert order is not None
-    return order[(*[slice(None)] * axis, slice(count))]
+    return run_along(order, axis, 0, count)
 
 
 def picked(x: Value, places: Value, axis: int) -> Value:

@@ -61,13 +61,16 @@ def split(x: Value, parts: int | Sequence[int], axis: int = -1) -> list[Value]:
     pieces, start = [], 0
     for width in widths:
         if 0 < width <= length - start:
-            run = slice(start, start + width)
-            pieces.append(x[(*[slice(None)] * axis, run) if axis else run])
+            pieces.append(run_along(x, axis, start, start + width))
         start += width
     if start != length or len(pieces) != len(widths):
         what = f"a width of {length}" if len(x.shape) == 1 else f"axis {axis} of the shape {x.shape}"
         raise ConfigError(f"{what} cannot be split into {parts}. The parts must add up to it.")
     return pieces
+
+
+def run_along(x: Value, axis: int, start: int, stop: int) -> Value:
+    return x[(*[slice(None)] * axis, slice(start, stop))]
 
 
 def _parts(name: str, parts: Sequence[Value | np.ndarray]) -> list[Value]:

@@ -27,7 +27,7 @@ from tnn._primitives.value import (
 )
 from tnn._primitives.whole import SMALL
 from tnn.ops._elementwise import abs, exp, log, maximum, minimum, sqrt, stop_gradient, where
-from tnn.ops._joining import concat
+from tnn.ops._joining import concat, run_along
 
 Pairing = Callable[[Value, Value], Value]
 
@@ -167,8 +167,8 @@ def _in_pairs(pairing: Pairing, x: Value, axis: Axes, keepdims: bool) -> Value:
     for number in shapes.axis_numbers(axis, x.shape):
         while (length := x.shape[number]) > 1:
             half = length // 2
-            paired = pairing(_run(x, number, 0, half), _run(x, number, half, 2 * half))
-            x = concat(paired, _run(x, number, length - 1, length), axis=number) if length % 2 else paired
+            paired = pairing(run_along(x, number, 0, half), run_along(x, number, half, 2 * half))
+            x = concat(paired, run_along(x, number, length - 1, length), axis=number) if length % 2 else paired
     return shaped(x, shape)
 
 
@@ -176,10 +176,6 @@ def _running(pairing: Pairing, x: Value, axis: int) -> Value:
     """Each round takes in twice as many places as the one before."""
     x, length, reach = x + 0 if x.dtype == BOOL else x, x.shape[axis], 1
     while reach < length:
-        paired = pairing(_run(x, axis, 0, length - reach), _run(x, axis, reach, length))
-        x, reach = concat(_run(x, axis, 0, reach), paired, axis=axis), 2 * reach
+        paired = pairing(run_along(x, axis, 0, length - reach), run_along(x, axis, reach, length))
+        x, reach = concat(run_along(x, axis, 0, reach), paired, axis=axis), 2 * reach
     return x
-
-
-def _run(x: Value, axis: int, start: int, stop: int) -> Value:
-    return x[(*[slice(None)] * axis, slice(start, stop))]
