@@ -221,12 +221,8 @@ class Frame:
         seedable = self.model.output_keys([*old.seedable, *outputs])
         request = Request(old.train, (), seedable, old.through_state or through_state)
         program = self.model.programs.load(request, self.feed.sizes)
-        forward, memory, runtime, layout = (
-            program.forward(),
-            program.memory_for(self),
-            self.model.runtime,
-            self.model.layout,
-        )
+        forward, memory = program.forward(), program.memory_for(self)
+        runtime, layout = self.model.runtime, self.model.layout
         rows, extent = self.feed.rows, self.feed.extent
         sizes = {feed_at(rate): feed.size(rows, extent.at(rate)) for rate, feed in layout.feeds.items()}
         sizes |= {CONTEXTS: rows * layout.contexts.pitch} if CONTEXTS in memory else {}

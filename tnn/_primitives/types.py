@@ -19,9 +19,7 @@ class Type(NamedTuple):
 
     width: int
     bound: int | None = None  # An index is -1 or a whole number below this. None for real numbers.
-    rate: int | None = (
-        1  # It has a step for every `rate` steps fed. None if it is *loop-invariant*: the same at every site.
-    )
+    rate: int | None = 1  # Steps fed for each of its own. None if it is *loop-invariant*: the same at every site.
     expanded: bool = False  # It follows from far fewer numbers, as a broadcast or an outer product does.
 
     @property

@@ -13,7 +13,7 @@ from tnn._errors import ConfigError, quoted
 from tnn._primitives import shapes
 from tnn._primitives.arithmetic import Constant, at_every_step, compute
 from tnn._primitives.by_row import Context
-from tnn._primitives.node import Builder, Node, Primitive
+from tnn._primitives.node import Builder, Node
 from tnn._primitives.parameters import (
     Band,
     DrawMask,
@@ -155,7 +155,7 @@ class Step:
         shape = size(f"the vocab of {name}", vocab), size(f"the width of {name}", width)
         rows = looked_up("embed", Gather(self._parameter(Declaration(name, shape, "embedding", fan_in=shape[1]))), ids)
         mask = self._mask(name, word_dropout, locked=True)
-        return rows * _of(DrawMask(mask, 1), ids) if mask else rows
+        return rows * value_of(compute(DrawMask(mask, 1), node_of(ids))) if mask else rows
 
     def constant(self, value: float | np.ndarray, width: int = 1) -> Value:
         """A number in every column, or an array."""
@@ -256,10 +256,6 @@ class Step:
         vector = node_of(statistic).primitive
         assert isinstance(vector, Vector)
         self._updates.append(self._builder.make(NewStatistic(vector.parameter), node_of(value)))
-
-
-def _of(primitive: Primitive, ids: Value) -> Value:
-    return value_of(compute(primitive, node_of(ids)))
 
 
 def _limbs_of(joined: Node) -> list[Node]:

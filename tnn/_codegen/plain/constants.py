@@ -48,15 +48,14 @@ class Constants:
         small, scales = self._small(self._values(store).reshape(-1, width))
         if small.dtype == np.float32:
             return Matrix(self.of_store(store), None, 32)
-        names = (
-            self.array((store.offset, n), own) if own is not None else None for n, own in enumerate((small, scales))
-        )
-        return Matrix(next(names) or "", next(names), 8 * small.itemsize)
+        numbers = self.array((store.offset, "small"), small)
+        scaled = None if scales is None else self.array((store.offset, "scales"), scales)
+        return Matrix(numbers, scaled, 8 * small.itemsize)
 
     def weights(self, product: Product) -> list[Matrix]:
         """For each group. Those of a narrow product lie as (width, depth), and have no bits."""
-        key = tuple((block.store.space, block.origin, block.size) for block in product.blocks), product.transposed
-        if (key := (*key, product.depth, product.width)) not in self._matrices:  # type: ignore[assignment]
+        runs = tuple((block.store.space, block.origin, block.size) for block in product.blocks)
+        if (key := (runs, product.transposed, product.depth, product.width)) not in self._matrices:
             rows = [self._values(own.store)[own.start :][: own.size].reshape(-1, own.width) for own in product.blocks]
             groups = np.split(np.concatenate(rows), product.parts.groups)
             self._matrices[key] = [
