@@ -30,6 +30,7 @@ class Version:
     number: int = 0
 
     def advance(self, name: str = "") -> None:
+        """`DeviceArrays` gives the name of what changes, but one number serves for all."""
         self.number = next(_versions)
 
 

@@ -1,4 +1,4 @@
-"""Finds every port's width, by running each layer's definition once."""
+"""Finds every port's width, by running each layer's definition on its own."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence

@@ -1,3 +1,16 @@
 """The primitives that every layer is written in. Importing the package lists them all in `node.PRIMITIVES`."""
 
-from tnn._primitives import arithmetic, axes, by_row, functions, parameters, rates, reductions, slicing, time  # noqa: F401
+from tnn._primitives import (  # noqa: F401
+    arithmetic,
+    axes,
+    by_row,
+    factors,
+    functions,
+    indexing,
+    parameters,
+    rates,
+    reductions,
+    slicing,
+    time,
+    whole,
+)

@@ -29,7 +29,7 @@ class Work(Enum):
     VIEW = auto()  # It is in memory already.
     SHIFT = auto()  # It is a view of another step. It gets a store only for a reader that cannot take an offset.
     PIECES = auto()  # Each argument is written straight into its part of one store.
-    COLUMN_SUMS = auto()  # A fusion adds its argument up over all steps and rows.
+    COLUMN_SUMS = auto()  # A fusion adds its argument up over all steps and, unless it is a `StepTotal`, all rows.
     STAGE = auto()  # A stage of its own reads and writes whole stores.
 
 
@@ -63,7 +63,7 @@ class Primitive:  # Not an ABC, whose isinstance is slow enough to show in plann
     crosses: ClassVar[Axis]  # The axes along which a result depends on other places than its own.
     work: ClassVar[Work] = Work.POINTWISE
     reads: ClassVar[tuple[Read, ...]] = (Read.INLINE,)  # For each argument. The last holds for any more.
-    is_dear: ClassVar[bool] = False  # It is better kept than worked out twice.
+    is_dear: ClassVar[bool] = False  # A scan keeps it, rather than work it out twice.
     is_lasting: ClassVar[bool] = False  # It stands for a store, such as a port's or an embedding's.
     lies_in_memory: ClassVar[bool] = False  # A reader can gather from it as it is, with no store of its own.
     takes_shifted: ClassVar[bool] = False  # It can read another step of a store where that lies.

@@ -29,6 +29,7 @@ class Host(Protocol):
     dtype: np.dtype
     launches: int
     evaluate: Callable[[Node, forms.Place, list[np.ndarray]], Any]
+    largest: runs.Largest
 
 
 class NumpyExecutable(Executable):
