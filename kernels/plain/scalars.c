@@ -43,13 +43,6 @@ INLINE uint64_t whole_part(float x) {
     return as_uvec(size_of(x)) < 0x5f000000u ? (uint64_t)(int64_t)x : (uint64_t)1 << 63;  // Those are the bits of 2^63.
 }
 
-// With no infinity on the way, of which a fast division would make NaN.
-INLINE float fast_sigmoid(float x) {
-    uint32_t power;
-    const float rest = reduced_expm1(limited(-x, -80.0f, 87.0f), &power), scale = as_vec(power + (127u << 23));
-    return 1.0f / (scale * rest + (scale + 1.0f));
-}
-
 INLINE void fill(float *to, int width, float number) {
     for (int j = 0; j < width; j++) to[j] = number;
 }
@@ -125,7 +118,7 @@ INLINE int32_t to_index(float x, int32_t *failed) {
     return is_exact ? (int32_t)x : -1;
 }
 
-// A frame of a small cell is one chain of operations that each wait for the last. This tanh keeps that chain short.
+// A frame of a small cell is one chain of operations that each wait for the last. These two keep that chain short.
 
 // From -most to most, and never NaN. GCC makes quick code only of the lesser of two whole numbers.
 INLINE float within(float x, float most) {
@@ -134,6 +127,16 @@ INLINE float within(float x, float most) {
 }
 
 INLINE float or_nan_of(float x, float y) { return as_vec(as_uvec(y) | (x != x ? ~0u : 0u)); }
+
+// exp(r) is taken as (even + r * odd) / (even - r * odd), Pade's approximant of third degree.
+INLINE float fast_sigmoid(float x) {
+    const float rounder = 12582912.0f + 127.0f;  // Adding it leaves the exponent of a power of two in the low bits.
+    const float usual = within(x, 80.0f);
+    const uint32_t bits = as_uvec(rounder - usual * 1.44269504f);
+    const float r = to_vec(as_ivec(as_uvec(rounder) - bits)) * 0.693147182f - usual;
+    const float even = r * r * 12.0f + 120.0f, odd = r * r + 60.0f, below = even - r * odd;
+    return or_nan_of(x, below) / (as_vec(bits << 23) * (even + r * odd) + below);
+}
 
 // The fraction with the least relative error, 2e-8, up to 9. By 10 it is well over 1.
 INLINE float fast_tanh(float x) {

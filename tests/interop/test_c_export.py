@@ -22,7 +22,8 @@ from test_onnx_export import randomised
 
 import tnn
 from tnn import ops
-from tnn._codegen.plain import constants
+from tnn._codegen.plain import constants, library
+from tnn._codegen.sources import read_source
 from tnn._engine import model_of
 from tnn._graph.lowering import lower
 from tnn._primitives.types import PER_SEQUENCE
@@ -290,3 +291,9 @@ def test_what_is_refused_leaves_an_earlier_export_whole(tmp_path, monkeypatch):
     with pytest.raises(tnn.TNNError, match=r"Cannot write .*model\.c"):
         tnn.export_c(made(shift(1)), tmp_path / "model")
     assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix != ".lock"} == before
+
+
+def test_no_function_hides_another_of_its_name():
+    """An export takes the first that it finds."""
+    names = re.findall(r"^INLINE [^(]*?(\w+)\(", "".join(map(read_source, library._OWN)), re.MULTILINE)
+    assert len(names) == len(set(names)) > 20
