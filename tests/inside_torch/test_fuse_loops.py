@@ -167,6 +167,25 @@ def test_a_call_in_another_mode_leaves_later_ones_fused(differently):
     assert assert_like_the_plain(model, given, fused=fused)[1:] == ([STEPS - 3], [])
 
 
+def test_a_loop_that_copes_with_a_failed_check_says_so():
+    def model(xs):
+        h = torch.zeros_like(xs[0])
+        for x in xs:
+            try:
+                h = h + torch.linalg.cholesky(x.diag_embed())[:, 0]
+            except torch.linalg.LinAlgError:
+                h = -h
+        return h
+
+    good = torch.rand(20, 3, 2) + 0.1
+    bad = good.clone()
+    bad[9, 2, 1] = -1
+    fused, _, [warning] = assert_like_the_plain(model, bad)
+    assert "went on although at step 9 of row 2" in warning
+    assert "step 9 of row 2" in tnn.torch.report(fused)[0].reason
+    assert assert_like_the_plain(model, good, fused=fused)[1:] == ([17], [])
+
+
 class Checkpointed(nn.Module):
     def __init__(self, inner, reentrant):
         super().__init__()

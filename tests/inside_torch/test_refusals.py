@@ -219,6 +219,7 @@ def raises(self, x, h):
         (lambda s, x, h: h + x[:, :1] * torch.multinomial(x, 1), RuntimeError),
         (lambda s, x, h: h + torch.linalg.cholesky(x.diag_embed())[:, 0], torch.linalg.LinAlgError),
         (lambda s, x, h: h + torch.linalg.inv((x + 1).diag_embed())[:, 0], tnn.TNNError),
+        (lambda s, x, h: h + 7 // (x.long() + 1), RuntimeError),
     ],
 )
 @pytest.mark.parametrize("reverse", [False, True])
@@ -226,8 +227,9 @@ def test_a_check_lets_a_cell_fuse_and_still_raises(step, kind, reverse):
     fused, xs = tnn.torch.fuse(Cell(step), reverse=reverse, backend="numpy"), XS.abs() + 0.1
     fused(xs, H)
     xs[5, 2, 1] = -1
-    with pytest.raises(kind, match="At step 5 of row 2"):
+    with pytest.raises(kind, match="At step 5 of row 2") as raised:
         fused(xs, H)
+    assert kind is not RuntimeError or raised.type is kind  # A LinAlgError is one too.
     with pytest.raises(kind, match="At step 5 of row 2"):
         fused(xs, H, lengths=[8, 3, 7])
 

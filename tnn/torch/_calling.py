@@ -84,10 +84,13 @@ def _after(fault: Fault, loop: Loop, steps: Steps, is_turned: bool) -> None:
     try:
         steps.take_the_rest()
     except Exception as error:
-        if fault.problem.startswith(OWN_CHECK):
-            error.add_note(where)
-            raise
-        raise (IndexFault if "index" in fault.problem.partition("\n")[0] else MatrixFault)(where) from error
+        if not fault.problem.startswith(OWN_CHECK):
+            if isinstance(error, torch.linalg.LinAlgError):
+                raise MatrixFault(where) from error
+            if "index" in fault.problem.partition("\n")[0]:  # PyTorch's own error for that is often no IndexError.
+                raise IndexFault(where) from error
+        error.add_note(where)
+        raise
     loop.warn(f"ran this call in Python, where the cell raised nothing. {where}", fault.problem)
 
 

@@ -16,7 +16,7 @@ from tnn.torch._loops.ahead import Ahead, ahead_of, first_of
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement
 from tnn.torch._loops.stepping import Step
-from tnn.torch._loops.steps import FEWEST, LONG, Body, Exit, ForSteps, Left, NotOverTime, variables_of
+from tnn.torch._loops.steps import FEWEST, LONG, Body, CheckFailed, Exit, ForSteps, Left, NotOverTime, variables_of
 from tnn.torch._loops.varying import NUMBERS
 from tnn.torch._nested import leaves, tensors_in
 from tnn.torch._probe.recording import is_recording
@@ -66,17 +66,21 @@ class Site:
             NOW.step.use_whole(iterable)
         if (ahead := ahead_of(items := iter(iterable))) is None:
             return self._run_unseen(items, body)
-        is_over_time = False
+        is_over_time, failure, result = False, None, None
         if ahead.steps and all(map(_may_be_a_step, first_of(ahead.columns))) and NOW.claims(ahead.steps):
             try:
                 is_over_time = self._try(ahead, items, body)
             except Left as ending:
                 return ending.args[0]
+            except CheckFailed as failed:
+                is_over_time, failure = True, str(failed)
         with NOW.having(steps=ahead.steps if is_over_time else NOW.steps):
             for item in items:
                 if (result := body(item)) is not None:
-                    return result
-        return None
+                    break
+        if failure:
+            self._report.note(self._statement.location, f"the model went on although {failure}", is_a_loss=True)
+        return result
 
     def _try(self, ahead: Ahead, items: Iterator[Any], body: Body) -> bool:
         location, report = self._statement.location, self._report

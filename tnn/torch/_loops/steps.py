@@ -34,6 +34,10 @@ Exit = tuple[Any, ...] | None
 Body = Callable[[Any], Exit]
 
 
+class CheckFailed(Exception):
+    """In the kernels. The plain loop then raises its own error, or copes."""
+
+
 class Left(Exception):
     """By `break` or `return`."""
 
@@ -80,8 +84,8 @@ class ForSteps:
             state = probe.state()
             try:
                 ys, last = binding(probe, partial(uses.x, count), state + uses.first_state(), count)
-            except Fault:  # The plain loop raises the error, or copes.
-                return
+            except Fault as fault:
+                raise CheckFailed(f"at step {self._done + fault.step} of row {fault.row}, {fault.problem}") from None
             probe.leave(last[: len(state)])
             uses.leave(count, ys)
             self._done, self.fused = self._done + count, self.fused + count
