@@ -258,6 +258,7 @@ FINE = np.zeros((2, 3))
         (lambda model: decode.ctc_beam(FINE, 2, model.network, tokens="-ab"), "Give a tnn.lm.LanguageModel"),
         (lambda model: decode.ctc_beam(FINE, tokens="-ab"), "Give a tnn.lm.LanguageModel"),
         (lambda model: decode.beam_search(model, [1], 3), "give its .network"),
+        (lambda model: tnn.batches(model, []), "give its .network"),
         (lambda model: decode.beam_search(model.network, [], 3), "The prompt is"),
         (lambda model: decode.beam_search(model.network, [1.5], 3), "The prompt is"),
         (lambda model: decode.beam_search(model.network, [4], 3), "whole numbers from 0 to 3"),

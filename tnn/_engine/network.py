@@ -333,6 +333,11 @@ class BaseNetwork:
 
 
 def model_of(net: BaseNetwork) -> Model:
+    if not isinstance(net, BaseNetwork):
+        raise TNNError(
+            f"The first argument must be a tnn.Network, not {quoted(net)}. "
+            "Open a file with tnn.load. Of a LanguageModel, give its .network."
+        )
     return net._model
 
 

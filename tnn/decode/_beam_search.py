@@ -58,8 +58,6 @@ def beam_search(
 
 def _vocab(net: BaseNetwork, input: Key, output: Key) -> int:
     """How many tokens the network scores, if it can be searched."""
-    if not isinstance(net, BaseNetwork):
-        raise TNNError(f"beam_search takes a tnn.Network, not {quoted(net)}. Of a LanguageModel, give its .network.")
     model, vocab = model_of(net), net.outputs[checks.choice("output", output, net.outputs)]
     if net.inputs[checks.choice("input", input, net.inputs)] != INDEX or not isinstance(vocab, int):
         raise TNNError(

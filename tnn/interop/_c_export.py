@@ -50,8 +50,6 @@ def export_c(
             on no loss and can stream.
         weights: "float32", "bfloat16" or "int8", for matrices and embeddings.
     """
-    if not isinstance(net, BaseNetwork):
-        raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
     write_c(model_of(net), path, outputs, weights, Given(), net.noise_counter)
 
 

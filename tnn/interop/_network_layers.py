@@ -41,8 +41,6 @@ class NetworkLayer:
 
 def network_layers(net: BaseNetwork) -> dict[str, NetworkLayer]:
     """Every layer by its full name, nested ones too."""
-    if not isinstance(net, BaseNetwork):
-        raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}.")
     wiring, layers = model_of(net).wiring, {}
     reader_types = _reader_types(wiring)
     for name, layer in wiring.layers.items():

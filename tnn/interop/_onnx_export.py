@@ -32,8 +32,6 @@ def export_onnx(
     require("onnx", "onnx", "Exporting to ONNX")
     from tnn.interop._onnx_writer.model import build_model
 
-    if not isinstance(net, BaseNetwork):
-        raise TNNError(f"The first argument must be a tnn.Network, not {quoted(net)}. Open a file with tnn.load.")
     model = model_of(net)
     keys = None if outputs is None else list(model.output_keys(outputs))
     if streaming and model.needs_whole_sequences:
