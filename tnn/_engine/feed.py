@@ -10,7 +10,7 @@ import numpy as np
 from tnn._engine.memory import Sizes
 from tnn._engine.model import Model
 from tnn._engine.state import ChosenRows
-from tnn._engine.whole import WholeSequences
+from tnn._engine.whole_sequences import WholeSequences
 from tnn._plan.layout import Control, Extent, Layout, OfRow
 from tnn._plan.stores import FEED, Place, feed_at
 from tnn._primitives.time import LABELLED, SPAN

@@ -11,7 +11,7 @@ from tnn._engine.memory import Sizes
 from tnn._engine.model import Model
 from tnn._engine.needs import IndexLimits
 from tnn._engine.state import ChosenRows, State
-from tnn._engine.whole import WholeSequences
+from tnn._engine.whole_sequences import WholeSequences
 from tnn._errors import TNNError, quoted
 from tnn._flags import Flag
 from tnn._primitives.types import PER_SEQUENCE, Key

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tnn._engine import BaseNetwork, model_of
-from tnn._engine.whole import label_problem
+from tnn._engine.whole_sequences import label_problem
 from tnn._errors import TNNError, quoted
 from tnn._primitives.types import INDEX, Key
 from tnn._sequences.arrays import Arrays, Given, checked_sequence, steps_of

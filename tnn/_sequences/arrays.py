@@ -8,7 +8,7 @@ import numpy as np
 from tnn._engine import BaseNetwork, model_of
 from tnn._engine.checks import numbers
 from tnn._engine.feeding import are_plain_ids
-from tnn._engine.whole import label_problem
+from tnn._engine.whole_sequences import label_problem
 from tnn._errors import TNNError, quoted, suggest
 from tnn._primitives.types import Key, Width
 from tnn._runtimes.interface import VIEW_TYPES

@@ -16,9 +16,9 @@ from tnn._errors import TNNError, printable, quoted
 from tnn._graph.lowering import lower
 from tnn._model_file.atomic import as_path, write_together
 from tnn._plan.commands import Plan
-from tnn._plan.frames import FramePlan, plan_frames
 from tnn._plan.layout import Capacity, Control, Extent
 from tnn._plan.stores import CONTEXTS, PARAMETERS, Store, View, feed_at
+from tnn._plan.ticks import TickPlan, plan_ticks
 from tnn._primitives.node import Builder
 from tnn._primitives.small_weights import BITS, matrices_among
 from tnn._primitives.time import LABELLED
@@ -60,7 +60,7 @@ def write_c(
     dataflow = lower(model.wiring, False, Builder(push_slices=True))
     asked = None if outputs is None else [model.output_keys([key])[0] for key in checks.listed(outputs)]
     keys = outputs_to_export(model, dataflow, asked and list(dict.fromkeys(asked)), streaming=True)
-    plan = plan_frames(dataflow, keys, model.layout)
+    plan = plan_ticks(dataflow, keys, model.layout)
     if model.lookahead < plan.latency:
         raise TNNError(
             f"The network was given a lookahead of {model.lookahead}, but reads {plan.latency} steps ahead, so its "
@@ -87,7 +87,7 @@ def write_c(
     results = [port(key, plan.outputs[key], model.wiring.width_of_output(key) == INDEX) for key in keys]
     export = Export(stem.name, plan, inputs, results, Constants(values, bits), model.period)
     state = {
-        store: given.state[store.name].astype(np.float32) for store in plan.stores.stores if store.name in given.state
+        store: given.state[store.name].astype(np.float32) for store in plan.stager.stores if store.name in given.state
     }
     source = export.source(
         Beginning(noise.key_for(noise_counter, model.noise_key), noise_counter % noise.SERIES, state)
@@ -108,9 +108,7 @@ def _stem_of(path: object) -> Path:
     return stem
 
 
-def _constant_spaces(
-    model: Model, plan: FramePlan, matrices: Mapping, bits: int, given: Given
-) -> dict[str, np.ndarray]:
+def _constant_spaces(model: Model, plan: TickPlan, matrices: Mapping, bits: int, given: Given) -> dict[str, np.ndarray]:
     """The parameters, rounded, and all that follows from them alone."""
     layout, runtime = model.layout, NumpyRuntime(np.dtype(np.float32))
     sizes = plan.invariants | {PARAMETERS: layout.parameters.size, CONTEXTS: layout.contexts.pitch}

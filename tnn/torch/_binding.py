@@ -15,13 +15,13 @@ from tnn._engine.state import AGE
 from tnn._errors import ConfigError
 from tnn._plan import PlannerOptions
 from tnn._runtimes.selection import BACKENDS
+from tnn.torch._cell_steps import by_row
 from tnn.torch._layouts import Layout
 from tnn.torch._nested import leaves
 from tnn.torch._probe.probing import Probe
 from tnn.torch._probe.recording import Record
 from tnn.torch._refusals import Obstacle, Refusal
 from tnn.torch._runner import CallOptions, Tensors
-from tnn.torch._steps import by_row
 from tnn.torch._translation.compiled import LAYER, NUMBERS, Compiled, Interface
 from tnn.torch._translation.expressions import Expression, with_inputs
 from tnn.torch._translation.graph import Graph, counts

@@ -11,11 +11,11 @@ from tnn._errors import TNNError, quoted
 from tnn.interop._c_export import Given, write_c
 from tnn.torch._arguments import Arguments, dense
 from tnn.torch._binding import Settings
+from tnn.torch._cell_steps import Steps
 from tnn.torch._loop import Foreign, Loop
 from tnn.torch._nested import leaves, leaves_by_path, mapped, tensors_in
 from tnn.torch._probe.probing import difference
 from tnn.torch._probe.watching import MISSING
-from tnn.torch._steps import Steps
 
 _ENOUGH_STEPS = 8
 

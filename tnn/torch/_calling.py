@@ -10,11 +10,11 @@ from torch import Tensor
 from tnn._engine.frame import Fault
 from tnn._errors import TNNError
 from tnn.torch._arguments import Arguments, check_mode, what_is_foreign
+from tnn.torch._cell_steps import Steps
 from tnn.torch._loop import Foreign, Loop
 from tnn.torch._nested import mapped, refilled, tensors_in
 from tnn.torch._probe.recording import is_recording
 from tnn.torch._refusals import Obstacle, Refusal
-from tnn.torch._steps import Steps
 from tnn.torch._translation.lowering import OWN_CHECK
 
 

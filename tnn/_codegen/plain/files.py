@@ -14,8 +14,8 @@ from tnn._codegen.plain.library import in_plain_c, used_by
 from tnn._codegen.plain.memory import Memory
 from tnn._codegen.sources import read_source
 from tnn._plan.commands import Fusions, Product
-from tnn._plan.frames import FramePlan, rate_of
 from tnn._plan.stores import Store
+from tnn._plan.ticks import TickPlan, rate_of
 from tnn._primitives.arithmetic import Multiply
 
 _MOST_ON_THE_STACK = 8 << 10  # floats. A larger work area lies in the state.
@@ -53,7 +53,7 @@ class Beginning:
 
 class Export:
     def __init__(
-        self, stem: str, plan: FramePlan, inputs: list[Port], outputs: list[Port], constants: Constants, period: int
+        self, stem: str, plan: TickPlan, inputs: list[Port], outputs: list[Port], constants: Constants, period: int
     ) -> None:
         self._stem, self._name = stem, re.sub(r"\W", "_", stem)
         self._plan, self._inputs, self._outputs = plan, inputs, outputs

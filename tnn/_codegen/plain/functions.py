@@ -7,8 +7,8 @@ from tnn._codegen.plain.constants import Constants
 from tnn._codegen.plain.memory import Memory
 from tnn._codegen.plain.stages import Addresses, at_its_ticks, over_the_block, when_due
 from tnn._plan.commands import Product
-from tnn._plan.frames import FramePlan
 from tnn._plan.stores import View
+from tnn._plan.ticks import TickPlan
 
 
 class Port(NamedTuple):
@@ -26,7 +26,7 @@ class Ticks:
     """The body of a function of `state`, `ports`, `work`, `frames` and, for a block, `count`."""
 
     def __init__(
-        self, plan: FramePlan, inputs: list[Port], outputs: list[Port], memory: Memory, constants: Constants, most: int
+        self, plan: TickPlan, inputs: list[Port], outputs: list[Port], memory: Memory, constants: Constants, most: int
     ) -> None:
         addresses = self.addresses = Addresses(memory, constants)
         parts: list[list[str]] = []
@@ -62,7 +62,7 @@ class Ticks:
             lines.append(f"{given} += {width};")
         return when_due(0, 1, lines) if lines else []
 
-    def _giving(self, plan: FramePlan, outputs: list[Port]) -> list[str]:
+    def _giving(self, plan: TickPlan, outputs: list[Port]) -> list[str]:
         lines, fastest = [], min(outputs, key=lambda port: port.view.store.rate)
         for number, port in enumerate(outputs):
             to, row, width = f"ports->out{number}", self.addresses.row(port.view), port.view.width

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tnn._plan import allocation
 from tnn._plan.commands import Retime
-from tnn._plan.frames import FramePlan, rate_of
 from tnn._plan.stores import Store, View
+from tnn._plan.ticks import TickPlan, rate_of
 
 
 class Use(NamedTuple):
@@ -19,7 +19,7 @@ class Use(NamedTuple):
 class Memory:
     """For a function that takes up to `block` ticks at a time, each phase in its turn. `fed` are the inputs' stores."""
 
-    def __init__(self, plan: FramePlan, fed: list[Store], block: int) -> None:
+    def __init__(self, plan: TickPlan, fed: list[Store], block: int) -> None:
         writes: dict[Store, list[Use]] = defaultdict(list, {store: [Use(0, 0, 0)] for store in fed})
         reads: dict[Store, list[Use]] = defaultdict(list)
         stages = [(phase, stage) for phase, own in enumerate(plan.phases) for stage in own]

@@ -11,8 +11,8 @@ from tnn._codegen.plain.constants import Constants
 from tnn._codegen.plain.memory import Memory
 from tnn._codegen.row_source import RowSource, in_nests
 from tnn._plan.commands import Fusions, Product, Retime, Stage, SumRows
-from tnn._plan.frames import rate_of
 from tnn._plan.stores import View
+from tnn._plan.ticks import rate_of
 from tnn._primitives.node import Node
 from tnn._primitives.parameters import Gather
 

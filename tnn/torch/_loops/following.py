@@ -16,12 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from tnn._errors import TNNError
 from tnn.torch._arguments import other_mode, what_is_foreign
 from tnn.torch._binding import Settings
+from tnn.torch._loops.for_steps import FEWEST, LONG, Body, Exit
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement, rewritten
 from tnn.torch._loops.running import NOW, TOO_FEW, Site, WhileTurns
 from tnn.torch._loops.source import codes_within
 from tnn.torch._loops.stepping import Watched
-from tnn.torch._loops.steps import FEWEST, LONG, Body, Exit
 from tnn.torch._loops.varying import Varying, pinned
 from tnn.torch._recurrent import FORWARDS, Recurrence
 from tnn.torch._refusals import Location, is_library, is_users_code, users_location

@@ -13,10 +13,10 @@ from tnn.torch._arguments import other_mode
 from tnn.torch._binding import Settings
 from tnn.torch._loop import Foreign, Loop
 from tnn.torch._loops.ahead import Ahead, ahead_of, first_of
+from tnn.torch._loops.for_steps import FEWEST, LONG, Body, CheckFailed, Exit, ForSteps, Left, NotOverTime, variables_of
 from tnn.torch._loops.reporting import Report
 from tnn.torch._loops.rewriting import Statement
 from tnn.torch._loops.stepping import Step
-from tnn.torch._loops.steps import FEWEST, LONG, Body, CheckFailed, Exit, ForSteps, Left, NotOverTime, variables_of
 from tnn.torch._loops.varying import NUMBERS
 from tnn.torch._nested import leaves, tensors_in
 from tnn.torch._probe.recording import is_recording

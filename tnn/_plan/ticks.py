@@ -28,7 +28,7 @@ from tnn._primitives.types import PER_SEQUENCE, Key
 
 
 @dataclass
-class FramePlan:
+class TickPlan:
     once: list[Command]  # They fill the loop-invariant stores,
     invariants: dict[str, int]  # which lie in spaces of these sizes.
     phases: list[list[Stage]]  # Each can run for many ticks before the next. Odd ones have products outside all loops.
@@ -36,11 +36,11 @@ class FramePlan:
     outputs: dict[Key, View]
     faults: Faults
     latency: int  # The lag at which all outputs are there.
-    stores: Stager
+    stager: Stager
     keeps_subnormals: bool
 
 
-def plan_frames(dataflow: Dataflow, outputs: Sequence[Key], layout: Layout) -> FramePlan:
+def plan_ticks(dataflow: Dataflow, outputs: Sequence[Key], layout: Layout) -> TickPlan:
     faults = add_faults(dataflow, [dataflow.outputs[key] for key in outputs], OUTPUT)
     keys = *outputs, *faults.outputs
     dataflow = merge_products(dataflow, [dataflow.outputs[key] for key in keys])
@@ -73,7 +73,7 @@ def plan_frames(dataflow: Dataflow, outputs: Sequence[Key], layout: Layout) -> F
     inputs = [node.primitive.key for node in live if isinstance(node.primitive, Input)]
     keeps_subnormals = any(node.primitive.is_subnormal for node in live)
     spaces = allocation.allocate(invariants, "constants", 2**62)
-    return FramePlan(once, spaces, stages, inputs, views, faults, latency, stager, keeps_subnormals)
+    return TickPlan(once, spaces, stages, inputs, views, faults, latency, stager, keeps_subnormals)
 
 
 def rate_of(stage: Stage) -> int:
