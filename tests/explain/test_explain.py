@@ -64,6 +64,20 @@ def test_every_shipped_config_reads_in_100_columns(path, capsys):
     assert max(map(len, explain(capsys, path.stem).out.splitlines())) <= 100
 
 
+def test_a_saved_model_is_explained_and_checked_as_its_config_is(tmp_path, capsys):
+    tnn.Network(tnn.load_config("gru_lm", vocab=7, hidden=8), 3, 5, backend="numpy").save(
+        path := tmp_path / "m.safetensors"
+    )
+    assert main(["explain", "gru_lm", "--set=vocab=7", "--set=hidden=8", "--batch-size=3", "--chunk-size=5"]) == 0
+    expected = capsys.readouterr().out
+    assert main(["explain", str(path)]) == 0
+    found = capsys.readouterr().out
+    assert found.partition("\n\n")[2] == expected.partition("\n\n")[2] != ""
+    assert main(["check", str(path), "--backend=numpy"]) == 0
+    assert main(["check", str(path), "--set=hidden=9"]) == 2
+    assert "a saved model has none" in capsys.readouterr().err
+
+
 def test_ties_the_plan_and_inference(capsys):
     text = explain(capsys, "lstm_lm", "--set", "tied=true", "--plan", "--inference").out
     assert "(vocab=50)" in text and "also out.weight" in text

@@ -3,7 +3,8 @@
 import argparse
 
 from tnn._check import check
-from tnn._cli.options import add_config_arguments, add_device_arguments, config_from
+from tnn._cli.options import add_config_arguments, add_device_arguments, config_from, names_a_model
+from tnn._load import load
 
 HELP = "Test a config's gradients, schedules, kernels and chunking. The exit status is 1 if a check fails."
 EXAMPLE = "tnn check slstm --set hidden=32\ntnn check mine.lua --plugin my_layers.py"
@@ -21,6 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("batch_size", "chunk_size", "seed", "backend", "device")}
-    report = check(config_from(args), **options)
+    report = check(load(args.config, backend="numpy") if names_a_model(args) else config_from(args), **options)
     print(report)
     return 0 if report.ok else 1

@@ -27,7 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PORT",
         help="an output to export (may be repeated; default: all that depend on no loss)",
     )
-    parser.add_argument("--lookahead", type=int, metavar="R", help="with --streaming, the steps that a call sees ahead")
+    parser.add_argument(
+        "--lookahead",
+        type=int,
+        metavar="R",
+        help="with --streaming, the steps that a call sees ahead, for a backward loop. "
+        "With fewer than the model reads ahead, its outputs change",
+    )
     add_weights_argument(parser)
 
 

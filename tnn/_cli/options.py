@@ -6,11 +6,12 @@ from contextlib import suppress
 from tnn._cli.plugins import add_plugin_argument
 from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
+from tnn._errors import TNNError
 from tnn._made_up import VOCAB
 from tnn._primitives.small_weights import BITS
 from tnn._runtimes.selection import BACKENDS
 
-_CONFIG_HELP = f"a .lua file or a shipped config's name; vars.vocab is {VOCAB} unless set"
+_CONFIG_HELP = f"a .lua file, a shipped config's name or a .safetensors model; vars.vocab is {VOCAB} unless set"
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, help: str = _CONFIG_HELP) -> None:
@@ -25,6 +26,13 @@ def add_config_arguments(parser: argparse.ArgumentParser, help: str = _CONFIG_HE
         help="give the config vars.NAME: a number, true, false or text (may be repeated)",
     )
     add_plugin_argument(parser)
+
+
+def names_a_model(args: argparse.Namespace) -> bool:
+    """Whether CONFIG does."""
+    if (is_model := args.config.endswith(".safetensors")) and args.set:
+        raise TNNError("--set gives a Lua config its variables, and a saved model has none. Leave it out.")
+    return bool(is_model)
 
 
 def config_from(args: argparse.Namespace) -> Table:
