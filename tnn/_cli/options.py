@@ -8,6 +8,7 @@ from tnn._config.lua import Table
 from tnn._config.vars import load_with_vars
 from tnn._errors import TNNError
 from tnn._made_up import VOCAB
+from tnn._model_file.reading import is_model_path
 from tnn._primitives.small_weights import BITS
 from tnn._runtimes.selection import BACKENDS
 
@@ -30,9 +31,9 @@ def add_config_arguments(parser: argparse.ArgumentParser, help: str = _CONFIG_HE
 
 def names_a_model(args: argparse.Namespace) -> bool:
     """Whether CONFIG does."""
-    if (is_model := args.config.endswith(".safetensors")) and args.set:
+    if (is_model := is_model_path(args.config)) and args.set:
         raise TNNError("--set gives a Lua config its variables, and a saved model has none. Leave it out.")
-    return bool(is_model)
+    return is_model
 
 
 def config_from(args: argparse.Namespace) -> Table:

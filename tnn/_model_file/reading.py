@@ -53,6 +53,11 @@ def damaged(path: object, cause: str) -> TNNError:
     return TNNError(f"{printable(path)} is damaged: {cause}. Copy it again, or use an earlier checkpoint.")
 
 
+def is_model_path(config: object) -> bool:
+    """Whether what is given in place of a config names a saved model."""
+    return isinstance(config, str | os.PathLike) and os.fsdecode(config).endswith(".safetensors")
+
+
 def read(path: str | os.PathLike[str]) -> ModelFile:
     """The contents of a model file, checked against its checksum. No code from the file is run."""
     file = as_path(path)

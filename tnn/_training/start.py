@@ -19,6 +19,7 @@ from tnn._graph import wire
 from tnn._load import build, load
 from tnn._model_file import ModelFile
 from tnn._model_file.atomic import PathLike
+from tnn._model_file.reading import is_model_path
 from tnn._mpi import Job
 from tnn._network import Network
 from tnn._runtimes.selection import FLOAT32_ONLY
@@ -55,7 +56,7 @@ class Start(Generic[_Settings]):
         config = self._config = arguments.config
         if not isinstance(config, str | os.PathLike | Mapping | Network):
             raise TNNError(f"config must be a path, a shipped name, a dict or a trained model, not {quoted(config)}.")
-        is_file = isinstance(config, str | os.PathLike) and os.fsdecode(config).endswith(".safetensors")
+        is_file = is_model_path(config)
         if self.vars and (is_file or isinstance(config, Network)):
             raise TNNError(f"A trained model's network is fixed, so {kind.spell_vars(self.vars)} would change nothing.")
         self.checkpoint = _model_file.read(folder.last) if arguments.resume else None
